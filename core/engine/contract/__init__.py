@@ -1,0 +1,53 @@
+"""The whole boundary between core and a hardware plugin.
+
+A plugin implements `PlatformInterface` and `Worker`, which exchange plain data with core. A worker
+is composed of an `AttentionBackend` and a `Compiler`; `engine.sdk.TorchWorker` does that for any
+torch device. Importing this package loads neither torch nor a vendor SDK.
+"""
+
+from engine.contract._capabilities import Bucket, Capabilities, DType, Feature
+from engine.contract._config import Config, WorkerConfig
+from engine.contract._errors import EngineError, Unsupported
+from engine.contract._host import Host
+from engine.contract._model import Attend, Forward, LayerSpec, ModelSource, ModelSpec
+from engine.contract._ops import Activation, Ops, Weight
+from engine.contract._platform import Option, PlatformInterface, SupportsSimulation, hookimpl
+from engine.contract._probe import Probe, Status
+from engine.contract._step import SCRATCH_BLOCK, Adjustment, Batch, Sampling, StepResult
+from engine.contract._worker import AttentionBackend, CacheBudget, CachePlan, Compiler, Worker
+
+__all__ = [
+    "SCRATCH_BLOCK",
+    "Activation",
+    "Adjustment",
+    "Attend",
+    "AttentionBackend",
+    "Batch",
+    "Bucket",
+    "CacheBudget",
+    "CachePlan",
+    "Capabilities",
+    "Compiler",
+    "Config",
+    "DType",
+    "EngineError",
+    "Feature",
+    "Forward",
+    "Host",
+    "LayerSpec",
+    "ModelSource",
+    "ModelSpec",
+    "Ops",
+    "Option",
+    "PlatformInterface",
+    "Probe",
+    "Sampling",
+    "Status",
+    "StepResult",
+    "SupportsSimulation",
+    "Unsupported",
+    "Weight",
+    "Worker",
+    "WorkerConfig",
+    "hookimpl",
+]

@@ -1,0 +1,49 @@
+"""What a platform can do, as data that the one scheduler obeys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+DType = Literal["float32", "float16", "bfloat16"]
+
+
+class Feature(StrEnum):
+    """Optional behaviour. Core uses one only on a platform that declares it."""
+
+    OVERLAP = "overlap"
+    """The worker honours `Batch.carried_rows`, so a step is scheduled while the last one runs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bucket:
+    """A static shape that is compiled at warm-up. Each field is an upper bound on a batch."""
+
+    sequences: int
+    query_len: int
+    """New tokens of any one sequence: 1 for a decode bucket."""
+    context_len: int
+    """Past and new tokens of any one sequence."""
+    logit_rows: int
+    """At least `sequences`. More lets a prompt be scored several tokens a step."""
+
+    @property
+    def tokens(self) -> int:
+        """The length that a batch's tokens are padded to."""
+        return self.sequences * self.query_len
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    dtypes: tuple[DType, ...]
+    """The precisions on offer. `--dtype auto` takes the first."""
+    block_size: int
+    """Tokens in a block of the KV cache."""
+    buckets: tuple[Bucket, ...] = ()
+    static_shapes: bool = False
+    """If set, every batch fits a bucket. Otherwise buckets are only a fast path."""
+    mixed_batches: bool = True
+    """If unset, the query lengths of a batch are all 1 or all greater than 1."""
+    features: frozenset[Feature] = frozenset()
+    environments: tuple[Mapping[str, str], ...] = ()
+    """Empty, or variables for each rank: set in its own process before torch is imported."""

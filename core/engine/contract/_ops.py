@@ -1,0 +1,82 @@
+"""The closed set of operations that every model is written in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    import torch
+
+Tensor = TypeVar("Tensor")
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weight:
+    """A tensor of the model, already fused and cut for this rank, and not yet read."""
+
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+    """Returns it on the CPU, in the precision it was stored in. Do not write to the result."""
+
+
+class Ops(Protocol[Tensor]):
+    """A model touches tensors only through these, so `Tensor` is whatever the plugin likes.
+
+    With torch tensors the model runs, or is traced; with a compiler's nodes it builds a graph.
+    `engine.sdk.TorchOps` is the reference for each. T is the number of tokens in the batch. No
+    operation changes its arguments.
+    """
+
+    def constant(self, weight: Weight) -> Tensor:
+        """At load: place a norm's weight, a bias or a table, in the activations' precision."""
+
+    def matrix(self, weight: Weight) -> Any:
+        """At load: place an `[out, in]` matrix, packed as `linear` and `embedding` want it."""
+
+    def embedding(self, ids: Tensor, matrix: Any) -> Tensor:
+        """The matrix's rows at `ids[T]`."""
+
+    def linear(self, x: Tensor, matrix: Any, bias: Tensor | None) -> Tensor:
+        """`x @ matrix.T + bias`."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Over the last axis of `[T, width]` or `[T, heads, head_size]`."""
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """`rms_norm(x + residual)`, and `x + residual`."""
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Over the last axis."""
+
+    def split_heads(self, x: Tensor, counts: Sequence[int], head_size: int) -> Sequence[Tensor]:
+        """Cut `[T, sum(counts) * head_size]` into one `[T, count, head_size]` for each count."""
+
+    def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotate the first R channels of each head, pairing channel i with i + R/2.
+
+        `cos` and `sin` are `[T, R]`, their second half equal to their first.
+        """
+
+    def activation(self, x: Tensor, kind: Activation) -> Tensor:
+        """Elementwise."""
+
+    def gated_activation(self, x: Tensor, kind: Activation) -> Tensor:
+        """`activation(gate) * up`, where x holds `gate` and then `up` along its last axis."""
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        """Elementwise, on equal shapes."""
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """`x * factor`."""
+
+    def softcap(self, x: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(x / cap)`."""
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """`x[rows]`, of an activation or a constant."""

@@ -1,0 +1,33 @@
+"""What a platform found on a host."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    READY = "ready"
+    """A worker can start here."""
+    ABSENT = "absent"
+    """The host shows no sign of this hardware."""
+    UNUSABLE = "unusable"
+    """The hardware is there, but hidden, forbidden, or without its driver or SDK."""
+    BROKEN = "broken"
+    """The plugin itself failed to load or to probe. Core sets this; a plugin does not."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """The usable devices, or the first thing to fix."""
+
+    status: Status
+    devices: tuple[str, ...] = ()
+    """A description of each usable device. When ready there is at least one; a rank takes one."""
+    reason: str = ""
+    """Unless ready: what is wrong, naming the path or variable that shows it."""
+    remedy: str = ""
+    """Unless ready: a command or setting that can be pasted."""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """Driver and SDK versions, for bug reports."""
+    priority: int = 0
+    """Automatic selection takes the highest. `cpu` has 0, and accelerators 100."""

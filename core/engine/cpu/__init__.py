@@ -1,0 +1,55 @@
+"""The `cpu` platform: the default, and the reference for all others."""
+
+from typing import Any
+
+from engine import sdk
+from engine.contract import (
+    AttentionBackend,
+    Capabilities,
+    Compiler,
+    Config,
+    Feature,
+    Host,
+    ModelSpec,
+    PlatformInterface,
+    Probe,
+    Status,
+    Worker,
+    WorkerConfig,
+    hookimpl,
+)
+
+
+class CpuPlatform(PlatformInterface):
+    accelerator = False
+
+    def probe(self, host: Host) -> Probe:
+        if "torch" not in host.packages:
+            return Probe(
+                status=Status.UNUSABLE, reason="torch is not installed", remedy="pip install torch"
+            )
+        return Probe(
+            status=Status.READY, devices=("CPU",), versions={"torch": host.packages["torch"]}
+        )
+
+    def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
+        # float32 comes first: most CPUs have no 16-bit arithmetic, and emulating it is slower.
+        return Capabilities(
+            dtypes=("float32", "bfloat16", "float16"), block_size=16, features=frozenset(Feature)
+        )
+
+    def create_worker(self, config: WorkerConfig) -> Worker:
+        return sdk.TorchWorker(
+            sdk.TorchDevice(config), self.create_attention(config), self.create_compiler(config)
+        )
+
+    def create_attention(self, config: WorkerConfig) -> AttentionBackend[Any, Any, Any]:
+        return sdk.ReferenceAttention(sdk.TorchDevice(config))
+
+    def create_compiler(self, config: WorkerConfig) -> Compiler:
+        return sdk.EagerCompiler()
+
+
+@hookimpl
+def engine_platform() -> PlatformInterface:
+    return CpuPlatform()

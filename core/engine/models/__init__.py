@@ -1,0 +1,1 @@
+"""Each model family once, and the loading of checkpoints."""

@@ -1,0 +1,37 @@
+"""What a plugin may reuse. Each name is imported on first use, so a probe does not load torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from engine.sdk._attention import ReferenceAttention as ReferenceAttention
+    from engine.sdk._batches import padded as padded
+    from engine.sdk._batches import token_slots as token_slots
+    from engine.sdk._compile_cache import compile_cache_dir as compile_cache_dir
+    from engine.sdk._device import TorchDevice as TorchDevice
+    from engine.sdk._eager import EagerCompiler as EagerCompiler
+    from engine.sdk._host_memory import host_cache_bytes as host_cache_bytes
+    from engine.sdk._ops import TorchOps as TorchOps
+    from engine.sdk._sampler import Sampler as Sampler
+    from engine.sdk._worker import TorchWorker as TorchWorker
+
+_MODULES = {
+    "EagerCompiler": "_eager",
+    "ReferenceAttention": "_attention",
+    "Sampler": "_sampler",
+    "TorchDevice": "_device",
+    "TorchOps": "_ops",
+    "TorchWorker": "_worker",
+    "compile_cache_dir": "_compile_cache",
+    "host_cache_bytes": "_host_memory",
+    "padded": "_batches",
+    "token_slots": "_batches",
+}
+__all__ = list(_MODULES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,147 @@
+"""Paged attention in plain torch, for shapes of any size."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from engine.contract import AttentionBackend, Batch, Bucket, LayerSpec, Unsupported
+from engine.sdk._batches import token_slots
+from engine.sdk._device import TorchDevice
+
+# Bounds the copy of keys and values that one group makes.
+_GATHERED_TOKENS = 16384
+
+
+class _Group(NamedTuple):
+    """G sequences with Q new tokens each and contexts of about L, attended in one call."""
+
+    tokens: Tensor
+    """[G * Q]"""
+    slots: Tensor
+    """[G * L]"""
+    mask: Tensor
+    """[G, 1, Q, L], added to the scores."""
+
+
+class _Meta(NamedTuple):
+    write_slots: Tensor
+    groups: dict[int | None, list[_Group]]
+    """By the layer's window."""
+
+
+class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
+    """Gathers each sequence's keys and values, then attends. It takes no buckets.
+
+    A layer's cache is keys and values, each `[blocks, block_size, kv_heads, head_size]`.
+    """
+
+    def __init__(self, device: TorchDevice) -> None:
+        self._device = device
+        self._block_size = device.config.capabilities.block_size
+        self._windows = {layer.window for layer in device.config.model.layers}
+
+    def block_bytes(self, layer: LayerSpec) -> int:
+        return 2 * self._block_size * layer.kv_heads * layer.head_size * self._device.dtype.itemsize
+
+    def allocate(self, layer: LayerSpec, num_blocks: int) -> tuple[Tensor, Tensor]:
+        # Left unwritten, so that the host commits a page only once a block is used.
+        shape = (num_blocks, self._block_size, layer.kv_heads, layer.head_size)
+        keys = torch.empty(shape, dtype=self._device.dtype, device=self._device.torch_device)
+        return keys, torch.empty_like(keys)
+
+    def plan(self, batch: Batch, bucket: Bucket | None) -> _Meta:
+        if bucket is not None:
+            raise Unsupported(
+                "ReferenceAttention has no static shapes. Declare no buckets with it."
+            )
+        similar = list(_similar_sequences(batch))
+        return _Meta(
+            write_slots=self._device.upload(token_slots(batch, self._block_size).astype(np.int64)),
+            groups={
+                window: [self._group(batch, members, window) for members in similar]
+                for window in self._windows
+            },
+        )
+
+    def attend(
+        self,
+        layer: LayerSpec,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: tuple[Tensor, Tensor],
+        meta: _Meta,
+    ) -> Tensor:
+        keys, values = (part.flatten(0, 1) for part in cache)
+        keys.index_copy_(0, meta.write_slots, k)
+        values.index_copy_(0, meta.write_slots, v)
+        groups = meta.groups[layer.window]
+        if len(groups) == 1:
+            return _attend_group(layer, q, keys, values, groups[0])
+        out = q.new_empty(len(q), layer.heads * layer.head_size)
+        for group in groups:
+            out[group.tokens] = _attend_group(layer, q[group.tokens], keys, values, group)
+        return out
+
+    def _group(self, batch: Batch, members: NDArray[np.intp], window: int | None) -> _Group:
+        new = np.arange(batch.query_lens[members[0]])
+        queries = batch.past_lens[members, None] + new
+        first = np.maximum(queries[:, :1] - window + 1, 0) if window else 0 * queries[:, :1]
+        last = queries[:, -1:]
+        seen = first + np.arange((last - first).max() + 1)
+        distance = queries[:, :, None] - seen[:, None, :]
+        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        # Past its end a sequence rereads its last token: a mask alone would let a stale NaN in.
+        blocks, offsets = np.divmod(np.minimum(seen, last), self._block_size)
+        slots = batch.block_tables[members[:, None], blocks] * self._block_size + offsets
+        mask = np.where(visible[:, None], np.float32(0), np.float32(-np.inf))
+        return _Group(
+            tokens=self._device.upload((batch.query_start[members, None] + new).ravel()),
+            slots=self._device.upload(slots.ravel()),
+            mask=self._device.upload(mask).to(self._device.dtype),
+        )
+
+
+def _similar_sequences(batch: Batch) -> Iterator[NDArray[np.intp]]:
+    """Sequences with equal query lengths, and contexts within a factor of two."""
+    by_shape = defaultdict(list)
+    lengths = zip(batch.query_lens.tolist(), batch.context_lens.tolist(), strict=True)
+    for index, (query_len, context_len) in enumerate(lengths):
+        by_shape[query_len, max(context_len, 64).bit_length()].append(index)
+    for (_, context_bits), members in by_shape.items():
+        size = max(1, _GATHERED_TOKENS >> context_bits)
+        for start in range(0, len(members), size):
+            yield np.array(members[start : start + size])
+
+
+def _attend_group(
+    layer: LayerSpec, q: Tensor, keys: Tensor, values: Tensor, group: _Group
+) -> Tensor:
+    count, _, query_len, context_len = group.mask.shape
+    k, v = (
+        part.index_select(0, group.slots).view(count, context_len, *part.shape[1:]).transpose(1, 2)
+        for part in (keys, values)
+    )
+    if query_len == 1:
+        # The heads that share a KV head become rows of one product.
+        q = q.reshape(count, layer.kv_heads, -1, layer.head_size)
+        return _softmax_attention(layer, q, k, v, group.mask).reshape(count, -1)
+    q = q.unflatten(0, (count, query_len)).transpose(1, 2)
+    out = _softmax_attention(layer, q, k, v, group.mask)
+    return out.transpose(1, 2).reshape(count * query_len, -1)
+
+
+def _softmax_attention(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    if layer.softcap is None:
+        return functional.scaled_dot_product_attention(
+            q, k, v, attn_mask=mask, scale=layer.scale, enable_gqa=True
+        )
+    k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+    scores = torch.tanh((q @ k.mT).float() * (layer.scale / layer.softcap)) * layer.softcap
+    return (scores + mask).softmax(-1).to(v.dtype) @ v

@@ -1,0 +1,59 @@
+"""Arithmetic on batches and buckets, on the host."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.contract import SCRATCH_BLOCK, Batch, Bucket
+
+
+def padded(array: NDArray[np.int32], *shape: int, fill: int = 0) -> NDArray[np.int32]:
+    """`array` in the leading corner of a new array of that shape."""
+    result = np.full(shape, fill, array.dtype)
+    result[tuple(slice(size) for size in array.shape)] = array
+    return result
+
+
+def token_slots(batch: Batch, block_size: int, bucket: Bucket | None = None) -> NDArray[np.int32]:
+    """Where each token's key and value go, as `block * block_size + offset`.
+
+    With a bucket, its padding follows, spread over the scratch block.
+    """
+    owners = np.repeat(np.arange(len(batch.past_lens)), batch.query_lens)
+    blocks, offsets = np.divmod(batch.positions, block_size)
+    slots = batch.block_tables[owners, blocks] * block_size + offsets
+    if bucket is not None:
+        spare = np.arange(bucket.tokens - len(slots)) % block_size
+        slots = np.concatenate([slots, SCRATCH_BLOCK * block_size + spare])
+    return np.asarray(slots, np.int32)
+
+
+def smallest_bucket(buckets: Iterable[Bucket], batch: Batch) -> Bucket | None:
+    """The cheapest bucket that holds the batch."""
+    query_len, context_len = int(batch.query_lens.max()), int(batch.context_lens.max())
+    fitting = (
+        bucket
+        for bucket in buckets
+        if len(batch.past_lens) <= bucket.sequences
+        and query_len <= bucket.query_len
+        and context_len <= bucket.context_len
+        and len(batch.logit_rows) <= bucket.logit_rows
+    )
+    return min(fitting, key=lambda b: (b.tokens, b.context_len, b.logit_rows), default=None)
+
+
+def scratch_batch(query_lens: list[int], block_size: int, logit_rows: int = 0) -> Batch:
+    """A batch for warming up, which touches only the scratch block."""
+    query_start = np.cumsum([0, *query_lens], dtype=np.int32)
+    last_rows = query_start[1:] - 1
+    other_rows = np.setdiff1d(np.arange(query_start[-1], dtype=np.int32), last_rows)
+    width = -(-max(query_lens) // block_size)
+    return Batch(
+        token_ids=np.zeros(query_start[-1], np.int32),
+        positions=np.concatenate([np.arange(length, dtype=np.int32) for length in query_lens]),
+        query_start=query_start,
+        past_lens=np.zeros(len(query_lens), np.int32),
+        block_tables=np.full((len(query_lens), width), SCRATCH_BLOCK, np.int32),
+        logit_rows=np.union1d(last_rows, other_rows[: max(0, logit_rows - len(last_rows))]),
+    )

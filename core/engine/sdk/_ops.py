@@ -1,0 +1,89 @@
+"""The reference for every operation of a model."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.contract import Activation, Weight
+from engine.sdk._device import TorchDevice
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+class TorchOps:
+    """`engine.contract.Ops` in plain torch. A plugin overrides those that it has a kernel for."""
+
+    def __init__(self, device: TorchDevice) -> None:
+        self.device = device
+
+    def constant(self, weight: Weight) -> Tensor:
+        # Always a copy: a tensor that still maps its file would change with that file.
+        on_host = weight.read().to(
+            self.device.dtype, memory_format=torch.contiguous_format, copy=True
+        )
+        return on_host.to(self.device.torch_device)
+
+    def matrix(self, weight: Weight) -> Any:
+        return self.constant(weight)
+
+    def embedding(self, ids: Tensor, matrix: Any) -> Tensor:
+        return self.take_rows(matrix, ids)
+
+    def linear(self, x: Tensor, matrix: Any, bias: Tensor | None) -> Tensor:
+        return functional.linear(x, matrix, bias)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return self.rms_norm(total, weight, eps), total
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def split_heads(self, x: Tensor, counts: Sequence[int], head_size: int) -> Sequence[Tensor]:
+        return torch.split(x.view(x.shape[0], -1, head_size), list(counts), dim=1)
+
+    def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+        return _rotate(q, cos, sin), _rotate(k, cos, sin)
+
+    def activation(self, x: Tensor, kind: Activation) -> Tensor:
+        return _ACTIVATIONS[kind](x)
+
+    def gated_activation(self, x: Tensor, kind: Activation) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return self.activation(gate, kind) * up
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def softcap(self, x: Tensor, cap: float) -> Tensor:
+        return torch.tanh(x / cap) * cap
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat([_rotate(x[..., :width], cos, sin), x[..., width:]], dim=-1)
+    first, second = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-second, first], dim=-1) * sin

@@ -1,0 +1,144 @@
+"""A worker for any torch device."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from engine.contract import (
+    AttentionBackend,
+    Batch,
+    Bucket,
+    CacheBudget,
+    CachePlan,
+    Compiler,
+    Forward,
+    ModelSource,
+    Ops,
+    Sampling,
+    StepResult,
+    Worker,
+)
+from engine.sdk._batches import padded, scratch_batch, smallest_bucket
+from engine.sdk._compile_cache import compile_cache_dir
+from engine.sdk._device import TorchDevice
+from engine.sdk._ops import TorchOps
+from engine.sdk._sampler import Sampler
+
+
+class TorchWorker(Worker):
+    """Composes a device, an attention backend, a compiler and ops. It supports `Feature.OVERLAP`.
+
+    The compiler gets `fn(token_ids, positions, logit_rows, meta) -> logits`, which holds the
+    weights and the cache, once for each bucket, largest first, and once for None unless shapes
+    are static. Everything runs under `torch.no_grad`.
+
+    Pass `sampler=Sampler(TorchDevice(config))` if the compiled function returns its logits on the
+    CPU, as on a device that would have to compile for each way of sampling.
+    """
+
+    def __init__(
+        self,
+        device: TorchDevice,
+        attention: AttentionBackend[Tensor, Any, Any],
+        compiler: Compiler,
+        *,
+        ops: Ops[Tensor] | None = None,
+        sampler: Sampler | None = None,
+    ) -> None:
+        self._config = device.config
+        self._device = device
+        self._attention = attention
+        self._compiler = compiler
+        self._ops = ops or TorchOps(device)
+        self._sampler = sampler or Sampler(device)
+        self._selected = False
+        self._loaded: tuple[ModelSource, Forward[Tensor]] | None = None
+        self._steps: dict[Bucket | None, Callable[..., Tensor]] = {}
+        self._logits = torch.empty(0)
+
+    @torch.no_grad()
+    def load(self, model: ModelSource) -> CacheBudget:
+        self._device.select()
+        self._selected = True
+        forward = model.build(self._ops)
+        self._loaded = model, forward
+        self._device.synchronize()
+        block_bytes = sum(map(self._attention.block_bytes, model.spec.layers))
+        free_bytes = self._device.cache_bytes(block_bytes, lambda: self._run_largest_step(forward))
+        return CacheBudget(free_bytes=free_bytes, block_bytes=block_bytes)
+
+    @torch.no_grad()
+    def allocate(self, plan: CachePlan) -> None:
+        assert self._loaded is not None, "load comes before allocate"
+        model, forward = self._loaded
+        step = self._with_cache(forward, plan.num_blocks)
+        self._device.synchronize()
+        capabilities = self._config.capabilities
+        # Largest first, so that the smaller graphs can reuse its memory.
+        shapes: list[Bucket | None] = [*sorted(capabilities.buckets, key=lambda b: -b.tokens)]
+        if not capabilities.static_shapes:
+            shapes.append(None)
+        quiet = len(shapes) == 1 or self._config.rank > 0
+        for bucket in tqdm(shapes, desc="Compiling", unit="shape", disable=quiet):
+            query_lens = [bucket.query_len] * bucket.sequences if bucket else [1]
+            example = self._inputs(scratch_batch(query_lens, capabilities.block_size), bucket)
+            folder = compile_cache_dir(self._config, model, self._compiler, bucket, plan.num_blocks)
+            self._steps[bucket] = self._compiler.compile(step, example, bucket, folder)
+            self._steps[bucket](*example)
+            self._device.synchronize()
+
+    @torch.no_grad()
+    def forward(self, batch: Batch) -> None:
+        bucket = smallest_bucket(self._config.capabilities.buckets, batch)
+        self._logits = self._steps[bucket](*self._inputs(batch, bucket))[: len(batch.logit_rows)]
+
+    @torch.no_grad()
+    def sample(self, sampling: Sampling) -> Future[StepResult]:
+        return self._sampler.sample(self._logits, sampling)
+
+    def close(self) -> None:
+        self._loaded = None
+        self._steps.clear()
+        self._logits = torch.empty(0)
+        if self._selected:
+            self._selected = False
+            self._device.release()
+
+    def _with_cache(self, forward: Forward[Tensor], num_blocks: int) -> Callable[..., Tensor]:
+        attention, layers = self._attention, self._config.model.layers
+        caches = [attention.allocate(layer, num_blocks) for layer in layers]
+
+        def step(token_ids: Tensor, positions: Tensor, logit_rows: Tensor, meta: Any) -> Tensor:
+            def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+                return attention.attend(layers[layer], q, k, v, caches[layer], meta)
+
+            return forward(token_ids, positions, logit_rows, attend)
+
+        return step
+
+    def _inputs(self, batch: Batch, bucket: Bucket | None) -> tuple[Any, ...]:
+        tokens = bucket.tokens if bucket else len(batch.token_ids)
+        rows = bucket.logit_rows if bucket else len(batch.logit_rows)
+        token_ids = self._device.upload(padded(batch.token_ids, tokens))
+        if batch.carried_rows is not None:
+            token_ids = self._sampler.carry(token_ids, padded(batch.carried_rows, tokens, fill=-1))
+        return (
+            token_ids,
+            self._device.upload(padded(batch.positions, tokens)),
+            self._device.upload(padded(batch.logit_rows, rows)),
+            self._attention.plan(batch, bucket),
+        )
+
+    def _run_largest_step(self, forward: Forward[Tensor]) -> None:
+        config = self._config
+        full, rest = divmod(config.max_num_batched_tokens, config.max_model_len)
+        query_lens = [config.max_model_len] * full + [rest] * (rest > 0)
+        batch = scratch_batch(query_lens, config.capabilities.block_size, config.max_logit_rows)
+        logits = self._with_cache(forward, num_blocks=1)(*self._inputs(batch, None))
+        # Stands for the sampler's working copies: adjusted logits, weights, their sort and sum.
+        logits.float().repeat(6, 1)
+        self._device.synchronize()
