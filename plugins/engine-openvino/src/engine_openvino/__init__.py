@@ -1,0 +1,83 @@
+"""The `openvino` platform. Only its factories load OpenVINO and torch."""
+
+from types import MappingProxyType
+from typing import Any
+
+from engine.contract import (
+    AttentionBackend,
+    Capabilities,
+    Compiler,
+    Config,
+    Feature,
+    Host,
+    ModelSpec,
+    Option,
+    PlatformInterface,
+    Probe,
+    Status,
+    Unsupported,
+    Worker,
+    WorkerConfig,
+    hookimpl,
+)
+
+__all__ = ["OpenVinoPlatform", "engine_platform"]
+
+# Fixed by each device's PagedAttention kernel.
+_BLOCK_SIZES = {"CPU": 32, "GPU": 16}
+_PACKAGES = ("openvino", "torch")
+
+
+class OpenVinoPlatform(PlatformInterface):
+    accelerator = False
+    options = MappingProxyType(
+        {"device": Option(default="CPU", help="The OpenVINO device.", choices=tuple(_BLOCK_SIZES))}
+    )
+
+    def probe(self, host: Host) -> Probe:
+        for package in _PACKAGES:
+            if package not in host.packages:
+                return Probe(
+                    status=Status.UNUSABLE,
+                    reason=f"{package} is not installed",
+                    remedy=f"pip install {package}",
+                )
+        versions = {package: host.packages[package] for package in _PACKAGES}
+        return Probe(status=Status.READY, devices=("CPU",), versions=versions, priority=10)
+
+    def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
+        if config.enforce_eager:
+            raise _unsupported("run a model without compiling it (--enforce-eager)")
+        if config.world_size > 1:
+            raise _unsupported("split a model over several workers")
+        if any(layer.softcap is not None for layer in model.layers):
+            raise _unsupported(f"cap attention scores, as this {model.architecture} does")
+        return Capabilities(
+            dtypes=("float16", "float32"),
+            block_size=_BLOCK_SIZES[config.options["device"]],
+            features=frozenset({Feature.OVERLAP}),
+        )
+
+    def create_worker(self, config: WorkerConfig) -> Worker:
+        from engine_openvino._worker import OpenVinoWorker
+
+        return OpenVinoWorker(config, self.create_attention(config), self.create_compiler(config))
+
+    def create_attention(self, config: WorkerConfig) -> AttentionBackend[Any, Any, Any]:
+        from engine_openvino._attention import PagedAttention
+
+        return PagedAttention(config)
+
+    def create_compiler(self, config: WorkerConfig) -> Compiler:
+        from engine_openvino._compiler import OpenVinoCompiler
+
+        return OpenVinoCompiler(config)
+
+
+def _unsupported(what: str) -> Unsupported:
+    return Unsupported(f"The openvino platform cannot {what}. Use --platform cpu.")
+
+
+@hookimpl
+def engine_platform() -> PlatformInterface:
+    return OpenVinoPlatform()

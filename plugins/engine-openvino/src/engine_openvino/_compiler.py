@@ -1,0 +1,100 @@
+"""Turns a function over nodes into a compiled model, and runs that on arrays."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.contract import Bucket, Compiler, EngineError, WorkerConfig
+from engine_openvino import _store
+from engine_openvino._attention import Pages
+from engine_openvino._device import Device
+from engine_openvino._openvino import Node, opset, ov
+
+
+
+class OpenVinoCompiler(Compiler):
+    """Inputs are arrays, `Pages`, and tuples of them. An array's first axis may change in length.
+
+    `fn` gets a node for each, and returns one. It is not called if its graph is on disk.
+    """
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self._device = Device(config)
+
+    def compile(
+        self,
+        fn: Callable[..., Any],
+        example_inputs: tuple[Any, ...],
+        bucket: Bucket | None,
+        cache_dir: Path,
+    ) -> "Step":
+        device = self._device
+        model = _store.load(device.core, cache_dir)
+        if model is None:
+            model = _store.save(device.core, _trace(fn, example_inputs), cache_dir)
+        return Step(device.core.compile_model(model, device.name, device.properties), device)
+
+    def fingerprint(self) -> str:
+        device = self._device
+        # The code decides the graph, also between two releases.
+        code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        digest = hashlib.sha256(code).hexdigest()
+        return repr((ov.get_version(), device.name, device.properties, digest))
+
+
+class Step:
+    """A compiled function. Its result is a view that lasts until the next call."""
+
+    def __init__(self, compiled: Any, device: Device) -> None:
+        self.compiled = compiled
+        self._device = device
+        self._request = compiled.create_infer_request()
+        self._bound: list[Any] = [None] * len(compiled.inputs)
+
+    def __call__(self, *inputs: Any) -> NDArray[np.float32]:
+        for index, value in enumerate(_leaves(inputs)):
+            if not isinstance(value, Pages):
+                self._request.set_input_tensor(index, ov.Tensor(value))
+            elif value is not self._bound[index]:
+                self._bind(index, value)
+        result: NDArray[np.float32] = self._request.infer(share_outputs=True)[0]
+        return result
+
+    def _bind(self, index: int, pages: Pages) -> None:
+        port = self.compiled.input(index)
+        element_type = port.get_element_type()
+        block = [size.get_length() for size in list(port.get_partial_shape())[1:]]
+        if np.prod(block) * element_type.size != pages.block_bytes:
+            raise EngineError(
+                f"OpenVINO laid out the KV cache as {element_type.get_type_name()}{block}, which "
+                "this plugin does not know. Try another --dtype, or --platform cpu."
+            )
+        if pages.tensor is None:
+            pages.tensor = self._device.empty(element_type, [pages.num_blocks, *block])
+        self._request.set_input_tensor(index, pages.tensor)
+        self._bound[index] = pages
+
+
+def _trace(fn: Callable[..., Any], example_inputs: tuple[Any, ...]) -> Any:
+    parameters = _parameters(example_inputs)
+    return ov.Model([opset.result(fn(*parameters))], list(_leaves(parameters)))
+
+
+def _parameters(example: Any) -> Node:
+    if isinstance(example, tuple):
+        return getattr(example, "_make", tuple)(map(_parameters, example))
+    if isinstance(example, Pages):
+        return opset.parameter(ov.PartialShape.dynamic(4), ov.Type.dynamic)
+    return opset.parameter([-1, *example.shape[1:]] if example.ndim else [], example.dtype)
+
+
+def _leaves(inputs: tuple[Any, ...]) -> Iterator[Any]:
+    for value in inputs:
+        if isinstance(value, tuple):
+            yield from _leaves(value)
+        else:
+            yield value

@@ -1,0 +1,60 @@
+"""The OpenVINO device that the user chose, and the precision that it runs at."""
+
+from functools import cached_property
+from typing import Any
+
+from engine import sdk
+from engine.contract import EngineError, WorkerConfig
+from engine_openvino._openvino import ov
+
+
+class Device:
+    """The constructor does not touch the device."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
+        self.name = config.options["device"]
+        self.cache_type = {"float32": "f32", "float16": "f16"}[config.dtype]
+        # Most CPUs have no float16 arithmetic, and its range is too small for some models.
+        self.activation_type = "f32" if self.name == "CPU" else self.cache_type
+
+    @cached_property
+    def core(self) -> Any:
+        core = ov.Core()
+        if not core.get_property(self.name, "AVAILABLE_DEVICES"):
+            raise EngineError(
+                f"OpenVINO finds no {self.name}. It needs an Intel GPU, its OpenCL driver and "
+                "access to /dev/dri. To run without one, use --platform-option device=CPU."
+            )
+        return core
+
+    @property
+    def full_name(self) -> str:
+        return str(self.core.get_property(self.name, "FULL_DEVICE_NAME")).strip()
+
+    @property
+    def properties(self) -> dict[str, str]:
+        """Left alone, OpenVINO would quantize the cache and the activations to 8 bits."""
+        return {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": self.activation_type,
+            "KV_CACHE_PRECISION": self.cache_type,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+        }
+
+    def empty(self, element_type: Any, shape: list[int]) -> Any:
+        """Left unwritten, so that the host commits a page only once it is used."""
+        if self.name == "CPU":
+            return ov.Tensor(element_type, shape)
+        context = self.core.get_default_context(self.name)
+        return context.create_tensor(element_type, ov.Shape(shape), {})
+
+    def cache_bytes(self, block_bytes: int) -> int:
+        """The memory left for the KV cache, once the weights are loaded."""
+        on_host = sdk.host_cache_bytes(self._config, block_bytes)
+        if self.name == "CPU":
+            return on_host
+        # An integrated GPU draws on the host's memory, so both limits hold.
+        total = self.core.get_property(self.name, "GPU_DEVICE_TOTAL_MEM_SIZE")
+        used = sum(self.core.get_property(self.name, "GPU_MEMORY_STATISTICS").values())
+        return max(0, min(on_host, int(total * self._config.memory_utilization - used)))
