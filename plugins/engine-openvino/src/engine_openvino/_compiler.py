@@ -15,7 +15,6 @@ from engine_openvino._device import Device
 from engine_openvino._openvino import Node, opset, ov
 
 
-
 class OpenVinoCompiler(Compiler):
     """Inputs are arrays, `Pages`, and tuples of them. An array's first axis may change in length.
 

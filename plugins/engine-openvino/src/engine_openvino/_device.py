@@ -21,9 +21,10 @@ class Device:
     @cached_property
     def core(self) -> Any:
         core = ov.Core()
-        if not core.get_property(self.name, "AVAILABLE_DEVICES"):
+        # Listing the devices loads each one's driver, which the CPU can do without.
+        if self.name == "GPU" and not any(n.startswith("GPU") for n in core.available_devices):
             raise EngineError(
-                f"OpenVINO finds no {self.name}. It needs an Intel GPU, its OpenCL driver and "
+                "OpenVINO finds no GPU. It needs an Intel GPU, its OpenCL driver and "
                 "access to /dev/dri. To run without one, use --platform-option device=CPU."
             )
         return core
@@ -34,9 +35,11 @@ class Device:
 
     @property
     def properties(self) -> dict[str, str]:
-        """Left alone, OpenVINO would quantize the cache and the activations to 8 bits."""
         return {
             "PERFORMANCE_HINT": "LATENCY",
+            # Pinned threads cannot make way for the server's, and are no faster.
+            "ENABLE_CPU_PINNING": "NO",
+            # Left alone, OpenVINO would quantize the cache and the activations.
             "INFERENCE_PRECISION_HINT": self.activation_type,
             "KV_CACHE_PRECISION": self.cache_type,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",

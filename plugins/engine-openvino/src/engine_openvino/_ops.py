@@ -99,7 +99,11 @@ def reshape(x: Node, *row_shape: int) -> Node:
 def _rotate(x: Node, cos: Node, sin: Node) -> Node:
     (heads, head_size), (width,) = _row_shape(x), _row_shape(cos)
     # The fused kernel takes [batch, heads, length, head_size], so each token is a batch of one.
-    x, cos, sin = reshape(x, heads, 1, head_size), reshape(cos, 1, 1, width), reshape(sin, 1, 1, width)
+    x, cos, sin = (
+        reshape(x, heads, 1, head_size),
+        reshape(cos, 1, 1, width),
+        reshape(sin, 1, 1, width),
+    )
     x, *kept = _split(x, [width, head_size - width]) if width < head_size else [x]
     first, second = _split(x, [width // 2] * 2)
     turned = opset.concat([opset.multiply(second, np.float32(-1)), first], -1)

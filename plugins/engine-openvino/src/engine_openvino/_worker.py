@@ -27,14 +27,8 @@ from engine_openvino._openvino import Node
 from engine_openvino._ops import GraphOps
 
 _log = logging.getLogger("engine.openvino")
-_ONE_TOKEN = Batch(
-    token_ids=np.zeros(1, np.int32),
-    positions=np.zeros(1, np.int32),
-    query_start=np.arange(2, dtype=np.int32),
-    past_lens=np.zeros(1, np.int32),
-    block_tables=np.full((1, 1), SCRATCH_BLOCK, np.int32),
-    logit_rows=np.zeros(1, np.int32),
-)
+# The CPU's kernels pack the weights on first use: one way for a few rows, another for many.
+_WARM_UP_ROWS = (1, 8)
 
 
 class OpenVinoWorker(Worker):
@@ -76,16 +70,16 @@ class OpenVinoWorker(Worker):
         torch.set_num_threads(1)
         self._caches = tuple(attention.allocate(layer, 1) for layer in layers)
         folder = sdk.compile_cache_dir(config, model, self._compiler)
-        self._step = self._compiler.compile(graph, self._inputs(_ONE_TOKEN), None, folder)
-        # The first run packs the weights, so free memory is measured after it.
-        self.forward(_ONE_TOKEN)
+        self._step = self._compiler.compile(graph, self._inputs(_scratch_batch(1)), None, folder)
+        for rows in _WARM_UP_ROWS:
+            self.forward(_scratch_batch(rows))
         block_bytes = sum(map(attention.block_bytes, layers))
         return CacheBudget(free_bytes=device.cache_bytes(block_bytes), block_bytes=block_bytes)
 
     def allocate(self, plan: CachePlan) -> None:
         layers = self._config.model.layers
         self._caches = tuple(self._attention.allocate(layer, plan.num_blocks) for layer in layers)
-        self.forward(_ONE_TOKEN)
+        self.forward(_scratch_batch(1))
 
     def forward(self, batch: Batch) -> None:
         assert self._step is not None, "load comes first"
@@ -108,3 +102,15 @@ class OpenVinoWorker(Worker):
             token_ids = self._sampler.carry(torch.from_numpy(token_ids), batch.carried_rows).numpy()
         meta = self._attention.plan(batch, None)
         return token_ids, batch.positions, batch.logit_rows, meta, self._caches
+
+
+def _scratch_batch(sequences: int) -> Batch:
+    zeros = np.zeros(sequences, np.int32)
+    return Batch(
+        token_ids=zeros,
+        positions=zeros,
+        query_start=np.arange(sequences + 1, dtype=np.int32),
+        past_lens=zeros,
+        block_tables=np.full((sequences, 1), SCRATCH_BLOCK, np.int32),
+        logit_rows=np.arange(sequences, dtype=np.int32),
+    )

@@ -1,0 +1,91 @@
+"""Each operation against its torch reference."""
+
+import typing
+
+import numpy as np
+import pytest
+import torch
+
+from engine import sdk
+from engine.contract import Activation, EngineError, Ops, Weight
+from engine_openvino._ops import GraphOps
+
+ROWS = np.array([4, 0, 0, 2], np.int32)
+
+
+def random(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def weight(*shape, dtype=torch.float32, factor=1):
+    values = torch.from_numpy(random(*shape) * factor).to(dtype)
+    return Weight(name="weight", shape=shape, read=lambda: values)
+
+
+def vector(ops, size=48):
+    return ops.constant(weight(size, dtype=torch.bfloat16))
+
+
+def rope(ops, x, width, which):
+    halves = random(5, width // 2).clip(-3, 3)
+    angles = torch.from_numpy(np.tile(halves, 2))
+    cos, sin = (
+        ops.constant(Weight(name="table", shape=(5, width), read=read))
+        for read in (angles.cos, angles.sin)
+    )
+    return ops.rope(*ops.split_heads(x, (2, 1), 16), cos, sin)[which]
+
+
+CASES = {
+    "embedding": lambda ops, x, y, rows: ops.embedding(rows, ops.matrix(weight(7, 48))),
+    "embedding-bfloat16": lambda ops, x, y, rows: ops.embedding(
+        rows, ops.matrix(weight(7, 48, dtype=torch.bfloat16))
+    ),
+    "linear-bias": lambda ops, x, y, rows: ops.linear(x, ops.matrix(weight(9, 48)), vector(ops, 9)),
+    "rms_norm": lambda ops, x, y, rows: ops.rms_norm(x, vector(ops), 0.1),
+    "rms_norm-heads": lambda ops, x, y, rows: ops.rms_norm(
+        ops.split_heads(x, (2, 1), 16)[0], vector(ops, 16), 0.1
+    ),
+    "add_rms_norm-normed": lambda ops, x, y, rows: ops.add_rms_norm(x, y, vector(ops), 0.1)[0],
+    "add_rms_norm-sum": lambda ops, x, y, rows: ops.add_rms_norm(x, y, vector(ops), 0.1)[1],
+    "layer_norm": lambda ops, x, y, rows: ops.layer_norm(
+        x, vector(ops), ops.constant(weight(48, factor=2)), 0.1
+    ),
+    "split_heads": lambda ops, x, y, rows: ops.split_heads(x, (1, 3, 2), 8)[1],
+    "rope-q": lambda ops, x, y, rows: rope(ops, x, 16, 0),
+    "rope-k": lambda ops, x, y, rows: rope(ops, x, 16, 1),
+    "rope-partial": lambda ops, x, y, rows: rope(ops, x, 4, 0),
+    "add": lambda ops, x, y, rows: ops.add(x, y),
+    "scale": lambda ops, x, y, rows: ops.scale(x, 0.3),
+    "softcap": lambda ops, x, y, rows: ops.softcap(x, 1.5),
+    "take_rows": lambda ops, x, y, rows: ops.take_rows(x, rows),
+    "take_rows-constant": lambda ops, x, y, rows: ops.take_rows(ops.constant(weight(5, 6)), rows),
+}
+for kind in typing.get_args(Activation):
+    CASES[f"activation-{kind}"] = lambda ops, x, y, rows, k=kind: ops.activation(x, k)
+    CASES[f"gated_activation-{kind}"] = lambda ops, x, y, rows, k=kind: ops.gated_activation(x, k)
+for stored in (torch.float32, torch.float16, torch.bfloat16):
+    CASES[f"linear-{stored}"] = lambda ops, x, y, rows, stored=stored: ops.linear(
+        x, ops.matrix(weight(40, 48, dtype=stored)), None
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_op_matches_reference(name, platform, configure):
+    config, case = configure(), CASES[name]
+    inputs = random(5, 48) * 2, random(6, 48)[:5], ROWS
+    step = platform.create_compiler(config).compile(
+        lambda *nodes: case(GraphOps("float32"), *nodes), inputs, None, config.cache_dir
+    )
+    expected = case(sdk.TorchOps(sdk.TorchDevice(config)), *map(torch.from_numpy, inputs))
+    np.testing.assert_allclose(step(*inputs), expected.numpy(), rtol=1e-5, atol=2e-5, strict=True)
+
+
+def test_every_op_of_the_contract_has_a_case():
+    declared = {name for name in vars(Ops) if not name.startswith("_")}
+    assert declared == {name.split("-")[0] for name in CASES} | {"constant", "matrix"}
+
+
+def test_a_matrix_that_overflows_float16_is_refused():
+    with pytest.raises(EngineError, match="--dtype float32"):
+        GraphOps("float16").matrix(weight(4, 4, factor=1e6))
