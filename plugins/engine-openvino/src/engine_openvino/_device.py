@@ -21,6 +21,8 @@ class Device:
     @cached_property
     def core(self) -> Any:
         core = ov.Core()
+        # Loads the CPU's plugin, without which PagedAttention is unknown in a saved graph.
+        core.get_versions("CPU")
         # Listing the devices loads each one's driver, which the CPU can do without.
         if self.name == "GPU" and not any(n.startswith("GPU") for n in core.available_devices):
             raise EngineError(
