@@ -23,7 +23,7 @@ class Sampler:
         self._chosen = torch.empty(0, dtype=torch.int32)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Future[StepResult]:
-        """What `Worker.sample` returns, given logits `[R, vocab_size]`, which it leaves unchanged."""
+        """What `Worker.sample` returns, given logits `[R, vocab_size]`, which stay unchanged."""
         logits = logits.float()
         adjusted = self._adjust(logits, sampling.adjustments) if sampling.adjustments else logits
         chosen = _argmax(adjusted)

@@ -1,0 +1,117 @@
+"""The engine as a Python object."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from tqdm.auto import tqdm
+
+from engine._errors import RequestError
+from engine._outputs import RequestOutput
+from engine._params import SamplingParams
+from engine._settings import Settings
+from engine.runtime.blocking import updates
+from engine.runtime.start import start_engine
+from engine.text.chat import Message, render_chat
+
+if TYPE_CHECKING:
+    from engine.runtime.request import Request
+
+Prompt = str | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model. Keywords are the flags of `engine serve`, as in `max_model_len=2048`.
+
+    Use it in a `with` block, or call `close`, to release the device before the program ends.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._engine = start_engine(Settings.from_keywords(model=model, **settings))
+        self._close = weakref.finalize(self, self._engine.loop.close)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Complete each prompt, given as text or as `{"prompt_token_ids": [...]}`.
+
+        Results come in the order of the prompts. If one prompt is wrong, none is run.
+        """
+        listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        pairs = zip(listed, self._params_for(len(listed), sampling_params), strict=True)
+        return self._run([self._request(prompt, params) for prompt, params in pairs], use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them."""
+        several = bool(messages) and isinstance(messages[0], list | tuple)
+        conversations = cast(Sequence[Sequence[Message]], messages if several else [messages])
+        intake, requests = self._engine.intake, []
+        all_params = self._params_for(len(conversations), sampling_params)
+        for conversation, params in zip(conversations, all_params, strict=True):
+            text = render_chat(
+                intake.tokenizer,
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+            requests.append(intake.request(text, params, add_special_tokens=False))
+        return self._run(requests, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The tokenizer, as transformers loaded it."""
+        return self._engine.intake.tokenizer.pretrained
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _params_for(self, count: int, given: Params) -> Sequence[SamplingParams]:
+        if given is None or isinstance(given, SamplingParams):
+            return [given or self._engine.intake.params()] * count
+        if len(given) != count:
+            raise RequestError(
+                f"There are {count} prompts and {len(given)} SamplingParams. "
+                "Give one for all, or one for each."
+            )
+        return given
+
+    def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        match prompt:
+            case str(text):
+                return self._engine.intake.request(text, params)
+            case {"prompt_token_ids": content} | {"prompt": content} if prompt.keys() <= _KEYS:
+                salt = prompt.get("cache_salt")
+                return self._engine.intake.request(content, params, cache_salt=salt)
+        raise RequestError('A prompt must be text, or {"prompt_token_ids": [...]}.')
+
+    def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        total = sum(len(request.choices) for request in requests)
+        with tqdm(total=total, desc="Generating", unit="output", disable=not use_tqdm) as bar:
+            for _, update in updates(self._engine.loop, requests):
+                if update.finish_reason:
+                    bar.update()
+        return [request.output for request in requests]
+
+
+_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}

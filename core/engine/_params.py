@@ -1,0 +1,92 @@
+"""How one request is sampled and when it stops."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from engine._errors import RequestError
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """The names and defaults are vLLM's. A wrong value raises `RequestError`."""
+
+    n: int = 1
+    """Completions of each prompt."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 or -1 is off."""
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    max_tokens: int | None = 16
+    """None runs to the end of the context."""
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    """Ignores the model's own end tokens, and not `stop_token_ids`."""
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    """Report each generated token's logprob, and those of this many likeliest tokens."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens."""
+
+    def __post_init__(self) -> None:
+        self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
+        self.stop_token_ids = _listed("stop_token_ids", self.stop_token_ids)
+        self.logit_bias = dict(self.logit_bias) if self.logit_bias else None
+
+        _check_integer("n", self.n, 1)
+        _check_integer("top_k", self.top_k, -1)
+        _check_integer("min_tokens", self.min_tokens, 0)
+        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                _check_integer(name, getattr(self, name), 0)
+        if self.seed is not None:
+            _check_integer("seed", self.seed, -(2**63))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
+            )
+        _check_number("temperature", self.temperature, 0, 1e6)
+        _check_number("top_p", self.top_p, 0, 1, above=True)
+        _check_number("min_p", self.min_p, 0, 1)
+        _check_number("presence_penalty", self.presence_penalty, -2, 2)
+        _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        _check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        for token_id in self.stop_token_ids:
+            _check_integer("Each of stop_token_ids", token_id, 0)
+        for token_id, bias in (self.logit_bias or {}).items():
+            _check_integer("Each key of logit_bias", token_id, 0)
+            _check_number("Each value of logit_bias", bias, -100, 100)
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise RequestError("Each of stop must be a string that is not empty.")
+
+
+def _listed(name: str, values: object) -> list[Any]:
+    if values is None:
+        return []
+    if not isinstance(values, list | tuple | set):
+        raise RequestError(f"{name} must be a list, not {values!r}.")
+    return list(values)
+
+
+def _check_integer(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise RequestError(f"{name} must be an integer of at least {least}, not {value!r}.")
+
+
+def _check_number(name: str, value: object, low: float, high: float, above: bool = False) -> None:
+    number = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not low <= number <= high or (above and number == low):  # type: ignore[operator]
+        start = f"above {low:g} and at most" if above else f"from {low:g} to"
+        raise RequestError(f"{name} must be a number {start} {high:g}, not {value!r}.")

@@ -1,0 +1,125 @@
+"""The engine's settings. Each is both a keyword of `LLM` and a flag of the command line."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from engine._errors import ConfigError
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def setting(default: Any, help: str, **flag: Any) -> Any:
+    """A field with its help, and argparse's `type`, `choices` or `metavar` for its flag."""
+    return field(default=default, metadata={"help": help, **flag})
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def size_in_units(text: str) -> int:
+    """An integer, or a number with a suffix: k, m, g for powers of 1000, and K, M, G of 1024."""
+    for power, suffix in enumerate("kmg", start=1):
+        if text[-1:].lower() == suffix:
+            return int(float(text[:-1]) * (1000 if text[-1] == suffix else 1024) ** power)
+    return int(text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str
+
+    platform: str | None = setting(
+        None, "the hardware to run on (default: ENGINE_PLATFORM, or the best that is ready)"
+    )
+    platform_option: Mapping[str, Any] | None = setting(
+        None, "a setting that the platform declares; may be repeated", metavar="KEY=VALUE"
+    )
+    simulate: bool = setting(False, "run the named platform's code without its device")
+    dtype: str = setting(
+        "auto",
+        "the precision; auto is the platform's choice",
+        choices=("auto", "float32", "float16", "bfloat16", *_DTYPE_ALIASES),
+    )
+    enforce_eager: bool = setting(False, "capture no graphs")
+    distributed_executor_backend: str | None = setting(
+        None, "run the worker in this process (uni) or in its own (mp)", choices=("uni", "mp")
+    )
+
+    revision: str | None = setting(None, "the model's branch, tag or commit on the hub")
+    download_dir: str | None = setting(None, "where to keep downloads (default: under HF_HOME)")
+    load_format: str = setting(
+        "auto", "dummy runs on random weights", choices=("auto", "safetensors", "dummy")
+    )
+    tokenizer: str | None = setting(None, "a tokenizer other than the model's own")
+    skip_tokenizer_init: bool = setting(False, "load no tokenizer; take and give token ids only")
+
+    max_model_len: int | None = setting(
+        None,
+        "the most tokens in a prompt and its output (default: the model's)",
+        type=size_in_units,
+    )
+    max_num_seqs: int = setting(256, "the most sequences that run at once", type=int)
+    max_num_batched_tokens: int = setting(2048, "the most tokens in a step", type=size_in_units)
+    gpu_memory_utilization: float = setting(
+        0.9, "the share of the device's memory that may be used", type=float
+    )
+    kv_cache_memory_bytes: int | None = setting(
+        None, "the KV cache's size, such as 2G (default: from free memory)", type=size_in_units
+    )
+    enable_prefix_caching: bool = setting(True, "reuse the KV cache of prompts that begin alike")
+    max_logprobs: int = setting(20, "the most logprobs a request may ask for a token", type=int)
+    seed: int | None = setting(None, "seeds the requests that bring no seed", type=int)
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Self:
+        if unknown := sorted(keywords.keys() - {item.name for item in fields(cls)}):
+            raise ConfigError(
+                f"The setting {unknown[0]} is not implemented. Remove it; "
+                "`engine serve --help` lists the settings."
+            )
+        # None asks for the default, as it does in vLLM.
+        given = {name: _plain(value) for name, value in keywords.items() if value is not None}
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        if not self.model or not isinstance(self.model, str):
+            raise ConfigError("Name a model: a folder, or its name on the Hugging Face hub.")
+        for item in fields(self):
+            value, choices = getattr(self, item.name), item.metadata.get("choices")
+            if choices and value is not None and value not in choices:
+                self._refuse(item.name, f"one of {', '.join(choices)}")
+            if item.type is bool and not isinstance(value, bool):
+                self._refuse(item.name, "True or False")
+        for name, least in _INTEGER_MINIMA.items():
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < least):
+                self._refuse(name, f"an integer of at least {least}")
+        share = self.gpu_memory_utilization
+        if not isinstance(share, int | float) or not 0 < share <= 1:
+            self._refuse("gpu_memory_utilization", "above 0 and at most 1")
+        if not isinstance(self.platform_option, Mapping | None):
+            self._refuse("platform_option", "a dict of keys and values")
+        object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(self.dtype, self.dtype))
+
+    def _refuse(self, name: str, wanted: str) -> None:
+        raise ConfigError(f"{flag_name(name)} must be {wanted}, not {getattr(self, name)!r}.")
+
+
+_INTEGER_MINIMA = {
+    "max_model_len": 1,
+    "max_num_seqs": 1,
+    "max_num_batched_tokens": 1,
+    "kv_cache_memory_bytes": 1,
+    "max_logprobs": 0,
+    "seed": 0,
+}
+
+
+def _plain(value: Any) -> Any:
+    """Paths and torch's dtypes as the text that their flags would have."""
+    if type(value).__module__ == "torch":
+        return str(value).removeprefix("torch.")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

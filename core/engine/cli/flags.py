@@ -1,0 +1,74 @@
+"""The flags that the commands share."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from engine._errors import ConfigError
+from engine._settings import Settings, flag_name
+
+_SAMPLING_FLAGS = {
+    "max_tokens": (int, "the most tokens to generate"),
+    "temperature": (float, "0 is greedy"),
+    "top_p": (float, "sample from the likeliest tokens that hold this much probability"),
+    "top_k": (int, "sample from this many likeliest tokens"),
+}
+
+
+def with_dashes(argv: Sequence[str]) -> list[str]:
+    """vLLM takes `--max_model_len` as well as `--max-model-len`."""
+    words = []
+    for word in argv:
+        name, equals, value = word.partition("=")
+        is_flag = name.startswith("--") and " " not in name
+        words.append(name.replace("_", "-") + equals + value if is_flag else word)
+    return words
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model_name", nargs="?", metavar="MODEL", help="a folder, or a name on the Hugging Face hub"
+    )
+    group = parser.add_argument_group("engine")
+    group.add_argument("--model", help="another way to give MODEL")
+    for item in fields(Settings):
+        if not item.metadata:
+            continue
+        flag: dict[str, Any] = dict(item.metadata)
+        if item.type is bool:
+            flag["action"] = argparse.BooleanOptionalAction
+        if flag.get("metavar") == "KEY=VALUE":
+            flag |= {"action": "append", "type": _key_and_value}
+        if item.default not in (None, False):
+            flag["help"] += f" (default: {'on' if item.default is True else item.default})"
+        group.add_argument(flag_name(item.name), **flag)
+
+
+def engine_settings(arguments: argparse.Namespace, **defaults: Any) -> Settings:
+    given = {item.name: getattr(arguments, item.name) for item in fields(Settings)}
+    if arguments.model and arguments.model_name:
+        raise ConfigError("The model is named twice. Give either MODEL or --model.")
+    given["model"] = arguments.model or arguments.model_name or ""
+    given["platform_option"] = dict(arguments.platform_option or ())
+    stated = {name: value for name, value in given.items() if value is not None}
+    return Settings.from_keywords(**defaults | stated)
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling (defaults come from generation_config.json)")
+    for name, (kind, help) in _SAMPLING_FLAGS.items():
+        group.add_argument(flag_name(name), type=kind, help=help)
+    group.add_argument("--stop", action="append", metavar="TEXT", help="stop here; may be repeated")
+
+
+def sampling_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(arguments, name) for name in (*_SAMPLING_FLAGS, "stop")}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form KEY=VALUE")
+    return key.strip(), value.strip()

@@ -1,0 +1,1 @@
+"""Finding the installed platforms, and choosing one."""

@@ -1,0 +1,102 @@
+"""Loads platforms from their entry points, each on its own."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import importlib_metadata
+import pluggy
+from importlib_metadata import EntryPoint
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from engine._errors import PlatformError
+from engine.contract import PlatformInterface
+
+ENTRY_POINT_GROUP = "engine.plugins.v1"
+_hookspec = pluggy.HookspecMarker("engine")
+
+
+class _Hooks:
+    @_hookspec(firstresult=True)
+    def engine_platform(self) -> PlatformInterface | None:
+        """The plugin's platform."""
+
+
+class BrokenPlugin(PlatformError):
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason, remedy)
+        self.reason, self.remedy = reason, remedy
+
+    def __str__(self) -> str:
+        return f"{self.reason}. Fix: {self.remedy}"
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A platform's name, and the entry points that claim it. Nothing is imported until `load`."""
+
+    name: str
+    entry_points: tuple[EntryPoint, ...]
+
+    def load(self) -> PlatformInterface:
+        if len(self.entry_points) > 1:
+            raise BrokenPlugin(
+                f"{' and '.join(map(_origin, self.entry_points))} each provide {self.name}",
+                "pip uninstall all but one of them",
+            )
+        self._check_core_version()
+        manager = pluggy.PluginManager("engine")
+        manager.add_hookspecs(_Hooks)
+        try:
+            manager.register(self.entry_points[0].load(), name=self.name)
+            platform = manager.hook.engine_platform()
+        except (Exception, SystemExit) as error:
+            raise self.broken(f"failed to load: {type(error).__name__}: {error}") from error
+        if not isinstance(platform, PlatformInterface):
+            raise self.broken("has no `engine_platform` hook that returns a PlatformInterface")
+        return platform
+
+    def broken(self, problem: str) -> BrokenPlugin:
+        entry_point = self.entry_points[0]
+        return BrokenPlugin(
+            f"{_origin(entry_point)} {problem}",
+            f"pip install --upgrade {_distribution(entry_point).name}, "
+            "and if that does not help, send this message to its authors",
+        )
+
+    def _check_core_version(self) -> None:
+        version = importlib_metadata.version("core")
+        for text in _distribution(self.entry_points[0]).requires or ():
+            wanted = Requirement(text)
+            applies = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
+            met = wanted.specifier.contains(version, prereleases=True)
+            if canonicalize_name(wanted.name) == "core" and applies and not met:
+                raise self.broken(f"needs core{wanted.specifier}, but core {version} is installed")
+
+
+def installed_plugins() -> dict[str, Plugin]:
+    claims = defaultdict(list)
+    for entry_point in importlib_metadata.entry_points(group=ENTRY_POINT_GROUP):
+        claims[entry_point.name].append(entry_point)
+    return {name: Plugin(name, tuple(claims[name])) for name in sorted(claims)}
+
+
+def plugin_named(name: str) -> Plugin:
+    plugins = installed_plugins()
+    if name not in plugins:
+        raise PlatformError(
+            f"No platform named {name!r} is installed. "
+            f"Install its plugin, or use one of: {', '.join(plugins)}."
+        )
+    return plugins[name]
+
+
+def _distribution(entry_point: EntryPoint) -> Any:
+    assert entry_point.dist is not None, "entry_points() sets it"
+    return entry_point.dist
+
+
+def _origin(entry_point: EntryPoint) -> str:
+    distribution = _distribution(entry_point)
+    return f"{distribution.name} {distribution.version} (in {distribution.locate_file('')})"

@@ -1,0 +1,1 @@
+"""The running engine: its start, its step loop, and the executors that hold the workers."""

@@ -1,0 +1,1 @@
+"""Where the workers run: in this process, or in processes of their own."""

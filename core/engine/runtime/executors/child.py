@@ -1,0 +1,50 @@
+"""The main program of a rank's own process. It ends when its parent says so, or is gone."""
+
+import os
+import sys
+import threading
+import traceback
+from concurrent.futures import Future
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+from engine.contract import EngineError
+from engine.runtime.executors.thread import RankThread
+from engine.runtime.logs import log_to_stderr
+
+
+def main(connection: Connection) -> None:
+    log_to_stderr()
+    rank = RankThread()
+    unanswered: SimpleQueue[Future[Any]] = SimpleQueue()
+    threading.Thread(target=_answer, args=(connection, unanswered), daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        while (call := connection.recv()) is not None:
+            method, arguments = call
+            unanswered.put(rank.call(method, *arguments))
+        rank.close()
+
+
+def _answer(connection: Connection, unanswered: SimpleQueue[Future[Any]]) -> None:
+    with suppress(ConnectionError):
+        while True:
+            future = unanswered.get()
+            if (error := future.exception()) is None:
+                connection.send((future.result(), None))
+            else:
+                connection.send((None, _portable(error)))
+
+
+def _portable(error: BaseException) -> BaseException:
+    """An error that the parent can unpickle without importing a vendor's SDK."""
+    if isinstance(error, EngineError):
+        return error if type(error).__module__.startswith("engine.") else EngineError(str(error))
+    return RuntimeError("In the worker process:\n" + "".join(traceback.format_exception(error)))
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))
+    # The worker may be in the middle of a step, which a normal exit would pull the rug from under.
+    os._exit(0)

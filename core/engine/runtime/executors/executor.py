@@ -1,0 +1,65 @@
+"""Drives all ranks as one worker."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, as_completed
+from typing import TYPE_CHECKING, Any, Protocol
+
+from engine.contract import Batch, CacheBudget, CachePlan, Sampling, StepResult
+
+if TYPE_CHECKING:
+    from engine.runtime.executors.rank import Job
+
+
+class RankHandle(Protocol):
+    """A `Rank`, wherever it runs."""
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        """Queue a call and return at once. If the method returns a future, this one follows it."""
+
+    def check_alive(self) -> None:
+        """Raise `EngineDeadError` if the rank is gone."""
+
+    def close(self) -> None: ...
+
+
+class Pending:
+    """One call to every rank."""
+
+    def __init__(self, futures: list[Future[Any]]) -> None:
+        self._futures = futures
+
+    def done(self) -> bool:
+        return all(future.done() for future in self._futures)
+
+    def results(self) -> list[Any]:
+        # The first failure ends the wait: the other ranks may be waiting for that one forever.
+        for future in as_completed(self._futures):
+            future.result()
+        return [future.result() for future in self._futures]
+
+    def step_result(self) -> StepResult:
+        result: StepResult = self.results()[0]
+        return result
+
+
+class Executor:
+    def __init__(self, ranks: Sequence[RankHandle]) -> None:
+        self._ranks = ranks
+
+    def load(self, jobs: Sequence["Job"]) -> list[CacheBudget]:
+        pairs = zip(self._ranks, jobs, strict=True)
+        return Pending([rank.call("load", job) for rank, job in pairs]).results()
+
+    def allocate(self, plan: CachePlan) -> None:
+        Pending([rank.call("allocate", plan) for rank in self._ranks]).results()
+
+    def step(self, batch: Batch, sampling: Sampling) -> Pending:
+        return Pending([rank.call("step", batch, sampling) for rank in self._ranks])
+
+    def check_alive(self) -> None:
+        for rank in self._ranks:
+            rank.check_alive()
+
+    def close(self) -> None:
+        for rank in self._ranks:
+            rank.close()

@@ -1,0 +1,93 @@
+"""A rank in a child process, as its parent sees it."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+from engine._errors import EngineDeadError
+
+_EXIT_SECONDS = 5
+_STDERR = 2
+
+
+class RankProcess:
+    """A fresh interpreter: unlike multiprocessing's spawn, it does not rerun the user's script."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,  # Standard output is for results.
+                start_new_session=True,  # Ctrl-C is for the parent, which may drain first.
+            )
+        self._connection = Connection(ours.detach())
+        self._outbox: SimpleQueue[tuple[str, tuple[Any, ...]] | None] = SimpleQueue()
+        self._unanswered: deque[Future[Any]] = deque()
+        self._lock = threading.Lock()
+        self._death: EngineDeadError | None = None
+        self._threads = [
+            threading.Thread(target=target, name="engine-rank-link", daemon=True)
+            for target in (self._send, self._receive)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            self.check_alive()
+            self._unanswered.append(future)
+        self._outbox.put((method, arguments))
+        return future
+
+    def check_alive(self) -> None:
+        if self._death is not None:
+            raise self._death
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        self._process.kill()
+        self._process.wait()
+        for thread in self._threads:
+            thread.join(_EXIT_SECONDS)
+        self._connection.close()
+
+    def _send(self) -> None:
+        # On its own thread, so that a child that has stopped reading blocks nobody.
+        with suppress(OSError):
+            while (call := self._outbox.get()) is not None:
+                self._connection.send(call)
+            self._connection.send(None)
+
+    def _receive(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                result, error = self._connection.recv()
+                future = self._unanswered.popleft()
+                future.set_exception(error) if error else future.set_result(result)
+        status = self._process.wait()
+        cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        with self._lock:
+            self._death = EngineDeadError(
+                f"The worker process {cause}. Signal 9 usually means that memory ran out: lower "
+                "--kv-cache-memory-bytes or --max-num-batched-tokens."
+                if status == -9
+                else f"The worker process {cause}. Its own messages are above in the log."
+            )
+        while self._unanswered:
+            self._unanswered.popleft().set_exception(self._death)

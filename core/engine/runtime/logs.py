@@ -1,0 +1,13 @@
+"""Where the engine's log goes."""
+
+import logging
+
+
+def log_to_stderr() -> None:
+    """Unless the program has set up logging of its own."""
+    logger = logging.getLogger("engine")
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S"))
+        logger.addHandler(handler)
+        logger.setLevel(logger.level or logging.INFO)

@@ -1,0 +1,105 @@
+"""From the user's settings and a platform's capabilities to what the workers run with."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+from engine._errors import ConfigError
+from engine._settings import Settings
+from engine.contract import (
+    CacheBudget,
+    CachePlan,
+    Capabilities,
+    Config,
+    DType,
+    ModelSpec,
+    Unsupported,
+    WorkerConfig,
+)
+from engine.models.family import Definition
+from engine.platforms.selection import Selection
+
+logger = logging.getLogger(__name__)
+
+# Logits are the largest tensor of a step, so a prompt is scored this many tokens at a time.
+_SCORED_ROWS = 256
+
+
+def plan_worker(settings: Settings, selection: Selection, definition: Definition) -> WorkerConfig:
+    max_model_len = settings.max_model_len or definition.max_positions
+    if max_model_len > definition.max_positions:
+        raise ConfigError(
+            f"--max-model-len {max_model_len} is past the {definition.max_positions} positions "
+            "that this model has. Lower it."
+        )
+    asked = Config(
+        dtype=None if settings.dtype == "auto" else cast(DType, settings.dtype),
+        max_model_len=max_model_len,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        memory_utilization=settings.gpu_memory_utilization,
+        enforce_eager=settings.enforce_eager,
+        simulate=settings.simulate,
+        options=selection.checked_options(settings.platform_option or {}),
+    )
+    capabilities = selection.platform.capabilities(selection.probe, definition.spec, asked)
+    _check_support(selection.name, capabilities, definition.spec, asked)
+    dtype = asked.dtype or capabilities.dtypes[0]
+    logger.info("dtype: %s%s.", dtype, "" if asked.dtype else f", which {selection.name} chose")
+    return WorkerConfig(
+        **{**vars(asked), "dtype": dtype},
+        model=definition.spec,
+        probe=selection.probe,
+        capabilities=capabilities,
+        max_logit_rows=max(settings.max_num_seqs, _SCORED_ROWS),
+        cache_dir=_cache_root() / selection.name,
+    )
+
+
+def plan_cache(
+    budgets: Sequence[CacheBudget], config: WorkerConfig, requested_bytes: int | None
+) -> CachePlan:
+    block_size = config.capabilities.block_size
+    block_bytes = max(budget.block_bytes for budget in budgets)
+    per_request = -(-config.max_model_len // block_size)
+    size = requested_bytes or max(0, min(budget.free_bytes for budget in budgets))
+    usable = size // block_bytes - 1  # One is the scratch block.
+    if usable < per_request:
+        shorter = f", or lower --max-model-len to {usable * block_size}" if usable > 0 else ""
+        raise ConfigError(
+            f"The KV cache has {size:,} bytes, too few for one request of {config.max_model_len} "
+            f"tokens. Give it --kv-cache-memory-bytes {(per_request + 1) * block_bytes}{shorter}."
+        )
+    if requested_bytes is None:
+        usable = min(usable, per_request * config.max_num_seqs)
+    megabytes = (usable + 1) * block_bytes / 2**20
+    logger.info("KV cache: %s tokens in %.0f MiB.", f"{usable * block_size:,}", megabytes)
+    return CachePlan(num_blocks=usable + 1)
+
+
+def _check_support(name: str, capabilities: Capabilities, model: ModelSpec, asked: Config) -> None:
+    if asked.dtype and asked.dtype not in capabilities.dtypes:
+        raise Unsupported(
+            f"The platform {name} cannot run --dtype {asked.dtype}. "
+            f"Use one of: auto, {', '.join(capabilities.dtypes)}."
+        )
+    if missing := model.requires - capabilities.features:
+        raise Unsupported(
+            f"The platform {name} cannot run {model.architecture}, which needs "
+            f"{', '.join(sorted(missing))}. Use another model or platform."
+        )
+    # Any bucket with the full context can carry any request, if need be a token at a time.
+    longest = max((bucket.context_len for bucket in capabilities.buckets), default=0)
+    if capabilities.static_shapes and longest < asked.max_model_len:
+        raise Unsupported(
+            f"The buckets of the platform {name} hold {longest} tokens at most, and a request "
+            f"may have {asked.max_model_len}. Lower --max-model-len."
+        )
+
+
+def _cache_root() -> Path:
+    if chosen := os.environ.get("ENGINE_CACHE_DIR"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "engine"

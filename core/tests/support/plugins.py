@@ -1,0 +1,29 @@
+"""Plugins that exist only for one test."""
+
+import textwrap
+
+
+def install_plugin(folder, name, source, requires="core>=1.0,<2", distribution=None):
+    """Lay a distribution out in `folder`, which the test puts on the path."""
+    module = (distribution or f"engine-{name}").replace("-", "_")
+    (folder / f"{module}.py").write_text(textwrap.dedent(source))
+    info = folder / f"{module}-0.3.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: {module.replace('_', '-')}\nVersion: 0.3\n"
+        f"Requires-Dist: {requires}\n"
+    )
+    (info / "entry_points.txt").write_text(f"[engine.plugins.v1]\n{name} = {module}\n")
+
+
+def cpu_variant(body="pass"):
+    """The source of a plugin that is the cpu platform, but for the methods in `body`."""
+    return (
+        "from dataclasses import replace\n"
+        "from engine.contract import *\n"
+        "from engine.cpu import CpuPlatform\n"
+        f"class Platform(CpuPlatform):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+        "@hookimpl\n"
+        "def engine_platform():\n"
+        "    return Platform()\n"
+    )

@@ -1,0 +1,157 @@
+"""The Python interface, on a tiny model."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from engine import LLM, ConfigError, EngineDeadError, RequestError, SamplingParams
+
+from support.models import BOS, EOS, VOCAB_SIZE
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+
+
+def complete(llm, params=GREEDY, prompt="Once", **changes):
+    return llm.generate(prompt, replace(params, **changes))[0].outputs[0]
+
+
+def test_a_seed_gives_the_same_tokens_alone_and_in_a_crowd(tiny_llm):
+    seeded = SamplingParams(seed=7, max_tokens=24, top_p=0.95, ignore_eos=True)
+    alone = complete(tiny_llm, seeded).token_ids
+    crowd = tiny_llm.generate(
+        ["Twice upon", "Once", "Once", "Once"], [GREEDY, seeded, replace(seeded, seed=8), seeded]
+    )
+    assert [result.outputs[0].token_ids == alone for result in crowd] == [False, True, False, True]
+
+
+def test_each_choice_is_its_own(tiny_llm):
+    (result,) = tiny_llm.generate("Once", SamplingParams(n=3, seed=1, ignore_eos=True))
+    assert [output.index for output in result.outputs] == [0, 1, 2]
+    assert len({tuple(output.token_ids) for output in result.outputs}) == 3
+    assert result.finished
+
+
+def test_the_end_token_stops_unless_ignored_or_too_early(tiny_llm):
+    eager = SamplingParams(logit_bias={EOS: 100}, max_tokens=5)
+    output = complete(tiny_llm, eager)
+    assert (output.token_ids, output.text, output.finish_reason) == ([EOS], "", "stop")
+    assert complete(tiny_llm, eager, ignore_eos=True).token_ids == [EOS] * 5
+    assert complete(tiny_llm, eager, min_tokens=3).token_ids.index(EOS) == 3
+
+
+def test_a_stop_token_holds_with_ignore_eos(tiny_llm):
+    tokens = complete(tiny_llm).token_ids
+    output = complete(tiny_llm, stop_token_ids=[tokens[4]])
+    assert output.token_ids == tokens[: tokens.index(tokens[4]) + 1]
+    assert (output.finish_reason, output.stop_reason) == ("stop", tokens[4])
+
+
+def test_a_stop_string_across_tokens_is_cut_off(tiny_llm):
+    letters = dict.fromkeys(tiny_llm.get_tokenizer().convert_tokens_to_ids(list("abcdefgh")), 50)
+    params = SamplingParams(seed=3, max_tokens=30, logit_bias=letters)
+    text = complete(tiny_llm, params).text
+    output = complete(tiny_llm, params, stop=text[10:14])
+    assert (output.text, output.stop_reason) == (text[: text.index(text[10:14])], text[10:14])
+    assert len(output.token_ids) == len(output.text) + 4
+
+
+def test_penalties_discourage_repeats(tiny_llm):
+    stuck = replace(GREEDY, logit_bias={5: 8}, max_tokens=20)
+    usual = complete(tiny_llm, stuck).token_ids.count(5)
+    assert complete(tiny_llm, stuck, frequency_penalty=2).token_ids.count(5) < 8 < usual
+    assert len(set(complete(tiny_llm, max_tokens=40, repetition_penalty=100).token_ids)) == 40
+
+
+def test_a_chat_has_one_bos_and_takes_text_parts(tiny_llm):
+    plain = [{"role": "user", "content": "Hi"}]
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    first, second = tiny_llm.chat([plain, parts], GREEDY)
+    assert first.prompt == "<s>[user]Hi[assistant]"
+    assert first.prompt_token_ids.count(BOS) == 1
+    assert first.prompt_token_ids == second.prompt_token_ids
+
+
+def test_output_ends_with_the_context(tiny_llm):
+    output = complete(tiny_llm, prompt={"prompt_token_ids": [1] * 509})
+    assert (len(output.token_ids), output.finish_reason) == (3, "length")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "changes", "message"),
+    [
+        ("", {}, "empty"),
+        ("x" * 600, {}, "601 tokens.*512.*--max-model-len"),
+        ("\ud800", {}, "Unicode"),
+        ({"prompt_token_ids": [VOCAB_SIZE]}, {}, "no token id"),
+        ({"prompt_token_ids": [-1]}, {}, "no token id"),
+        ({"prompt": "x", "multi_modal_data": {}}, {}, "must be text"),
+        ("x", {"logit_bias": {VOCAB_SIZE: 1}}, "logit_bias"),
+        ("x", {"top_k": 0.01}, "top_k must be an integer"),
+        ("x", {"temperature": float("nan")}, "temperature"),
+        ("x", {"top_p": 0}, "top_p"),
+        ("x", {"logprobs": 21}, "--max-logprobs"),
+        ("x", {"stop": ""}, "stop"),
+    ],
+)
+def test_a_bad_request_is_refused_and_the_next_is_served(tiny_llm, prompt, changes, message):
+    with pytest.raises(RequestError, match=message):
+        complete(tiny_llm, prompt=prompt, **changes)
+    assert len(complete(tiny_llm, temperature=1, top_k=10**12).token_ids) == 12
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"enable_lora": True}, "enable_lora is not implemented"),
+        ({"dtype": "int3"}, "--dtype must be one of"),
+        ({"max_num_seqs": 0}, "--max-num-seqs must be"),
+        ({"max_model_len": 513}, "past the 512 positions"),
+        (
+            {"kv_cache_memory_bytes": 50_000},
+            "--kv-cache-memory-bytes 270336.*--max-model-len to 80",
+        ),
+        ({"platform_option": {"device": "GPU"}}, "no option 'device'"),
+    ],
+)
+def test_a_bad_setting_names_its_fix(tiny_model, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        LLM(tiny_model, platform="cpu", **settings)
+
+
+def test_generation_config_gives_defaults_and_every_end_id(tiny_model, tiny_llm, tmp_path):
+    tokens = complete(tiny_llm).token_ids
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    advice = {"eos_token_id": [EOS, tokens[3]], "top_k": 1}
+    (folder / "generation_config.json").write_text(json.dumps(advice))
+    with LLM(folder, platform="cpu") as llm:
+        assert llm.generate("Once")[0].outputs[0].token_ids == tokens[: tokens.index(tokens[3]) + 1]
+
+
+def test_dummy_weights_and_no_tokenizer_need_only_a_config(tiny_model, tmp_path):
+    shutil.copy(f"{tiny_model}/config.json", tmp_path)
+    with LLM(tmp_path, platform="cpu", load_format="dummy", skip_tokenizer_init=True) as llm:
+        output = complete(llm, prompt={"prompt_token_ids": [1, 2]}, logprobs=0)
+        assert (len(output.token_ids), output.text) == (12, "")
+        assert -100 < output.cumulative_logprob < 0
+        with pytest.raises(RequestError, match="--skip-tokenizer-init"):
+            complete(llm)
+
+
+def test_a_closed_engine_refuses_work(tiny_model):
+    with LLM(tiny_model, platform="cpu") as llm:
+        pass
+    with pytest.raises(EngineDeadError, match="closed"):
+        complete(llm)
+
+
+def test_a_worker_process_gives_the_same_tokens_and_its_death_is_an_error(tiny_model, tiny_llm):
+    others = set(psutil.Process().children())
+    with LLM(tiny_model, platform="cpu", distributed_executor_backend="mp") as llm:
+        assert complete(llm).token_ids == complete(tiny_llm).token_ids
+        (worker,) = set(psutil.Process().children()) - others
+        worker.kill()
+        with pytest.raises(EngineDeadError, match="killed by signal 9"):
+            complete(llm)

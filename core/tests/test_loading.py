@@ -1,0 +1,125 @@
+"""Checkpoints as people have them, sound and broken."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine import LLM, ModelError, SamplingParams
+
+from support.models import assert_matches, load_reference, save_tiny_model
+
+SCORED = SamplingParams(temperature=0, max_tokens=8, logprobs=1, prompt_logprobs=1, ignore_eos=True)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != ...}))
+
+
+def assert_runs_like_transformers(model):
+    with LLM(model, platform="cpu") as llm:
+        (result,) = llm.generate("A prompt that is longer than the rope's original length.", SCORED)
+    assert_matches(load_reference(model), result)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"shard_size": "100KB"},
+        {"tie_word_embeddings": True},
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 24},
+        {"rope_parameters": LLAMA3_ROPE},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_variants_of_llama(tmp_path, changes):
+    assert_runs_like_transformers(save_tiny_model(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+def test_the_older_spellings_of_rope(folder, key):
+    edit_config(
+        folder, rope_parameters=..., rope_theta=50.0, rope_scaling={key: "linear", "factor": 4.0}
+    )
+    assert_runs_like_transformers(folder)
+
+
+def test_a_config_saved_with_a_byte_order_mark(folder):
+    path = folder / "config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    with LLM(folder, platform="cpu") as llm:
+        assert len(llm.generate("Hi", SCORED)[0].outputs[0].token_ids) == 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1.0}}, "spiral"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"hidden_size": "wide"}, "config.json.*hidden_size"),
+        ({"intermediate_size": 100}, r"gate_proj.weight as \[96, 64\], not \[100, 64\]"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"num_hidden_layers": 1}, "no place for, such as model.layers.1"),
+    ],
+)
+def test_a_config_that_cannot_run_is_named(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(ModelError, match=message):
+        LLM(folder, platform="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "keep", "message"),
+    [
+        ("model.safetensors", None, "neither model.safetensors.*--load-format dummy"),
+        ("model.safetensors", 50_000, "model.safetensors is truncated"),
+        ("model.safetensors", 0, "model.safetensors is truncated"),
+        ("config.json", None, "no config.json"),
+        ("config.json", 40, "config.json cannot be read as JSON"),
+        ("tokenizer.json", None, "tokenizer.*--skip-tokenizer-init"),
+        ("tokenizer.json", 40, "tokenizer.*--skip-tokenizer-init"),
+    ],
+)
+def test_a_missing_or_truncated_file_is_named(folder, name, keep, message):
+    path = folder / name
+    path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(ModelError, match=message):
+        LLM(folder, platform="cpu")
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    save_tiny_model(tmp_path, shard_size="100KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(ModelError, match=f"lacks {shard.name}"):
+        LLM(tmp_path, platform="cpu")
+
+
+def test_a_saved_rope_buffer_is_no_stray_weight(folder):
+    path = folder / "model.safetensors"
+    buffer = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    save_file({name: t.clone() for name, t in load_file(path).items()} | buffer, path)
+    assert_runs_like_transformers(folder)
+
+
+@pytest.mark.parametrize("name", ["./no/such/folder", "HuggingFaceTB/SmolLM2-no-such-model"])
+def test_an_unknown_model_is_named(name):
+    with pytest.raises(ModelError, match=f"Cannot find the model '{name}'"):
+        LLM(name, platform="cpu")
