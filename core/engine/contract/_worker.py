@@ -113,6 +113,9 @@ class Compiler(ABC):
         With a bucket, later inputs have the example's shapes; with None, any shapes. The example
         is safe to run. `cache_dir` belongs to this function and bucket alone, and outlives the
         process: create it to keep artifacts there. A result need only last until the next call.
+
+        What `fn` takes is between a worker and its compiler; `engine.sdk.TorchWorker` says what it
+        passes. A compiler that finds its artifact in `cache_dir` need not call `fn`.
         """
 
     @abstractmethod

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from engine.sdk._attention import ReferenceAttention as ReferenceAttention
     from engine.sdk._batches import padded as padded
+    from engine.sdk._batches import scratch_batch as scratch_batch
     from engine.sdk._batches import token_slots as token_slots
     from engine.sdk._compile_cache import compile_cache_dir as compile_cache_dir
     from engine.sdk._device import TorchDevice as TorchDevice
@@ -25,6 +26,7 @@ _MODULES = {
     "compile_cache_dir": "_compile_cache",
     "host_cache_bytes": "_host_memory",
     "padded": "_batches",
+    "scratch_batch": "_batches",
     "token_slots": "_batches",
 }
 __all__ = list(_MODULES)

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
 import torch
 
 from engine import sdk
 from engine.contract import (
-    SCRATCH_BLOCK,
     AttentionBackend,
     Batch,
     CacheBudget,
@@ -70,16 +68,18 @@ class OpenVinoWorker(Worker):
         torch.set_num_threads(1)
         self._caches = tuple(attention.allocate(layer, 1) for layer in layers)
         folder = sdk.compile_cache_dir(config, model, self._compiler)
-        self._step = self._compiler.compile(graph, self._inputs(_scratch_batch(1)), None, folder)
+        self._step = self._compiler.compile(
+            graph, self._inputs(self._scratch_batch(1)), None, folder
+        )
         for rows in _WARM_UP_ROWS:
-            self.forward(_scratch_batch(rows))
+            self.forward(self._scratch_batch(rows))
         block_bytes = sum(map(attention.block_bytes, layers))
         return CacheBudget(free_bytes=device.cache_bytes(block_bytes), block_bytes=block_bytes)
 
     def allocate(self, plan: CachePlan) -> None:
         layers = self._config.model.layers
         self._caches = tuple(self._attention.allocate(layer, plan.num_blocks) for layer in layers)
-        self.forward(_scratch_batch(1))
+        self.forward(self._scratch_batch(1))
 
     def forward(self, batch: Batch) -> None:
         assert self._step is not None, "load comes first"
@@ -103,14 +103,5 @@ class OpenVinoWorker(Worker):
         meta = self._attention.plan(batch, None)
         return token_ids, batch.positions, batch.logit_rows, meta, self._caches
 
-
-def _scratch_batch(sequences: int) -> Batch:
-    zeros = np.zeros(sequences, np.int32)
-    return Batch(
-        token_ids=zeros,
-        positions=zeros,
-        query_start=np.arange(sequences + 1, dtype=np.int32),
-        past_lens=zeros,
-        block_tables=np.full((sequences, 1), SCRATCH_BLOCK, np.int32),
-        logit_rows=np.arange(sequences, dtype=np.int32),
-    )
+    def _scratch_batch(self, sequences: int) -> Batch:
+        return sdk.scratch_batch([1] * sequences, self._config.capabilities.block_size)
