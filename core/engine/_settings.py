@@ -44,8 +44,19 @@ class Settings:
         choices=("auto", "float32", "float16", "bfloat16", *_DTYPE_ALIASES),
     )
     enforce_eager: bool = setting(False, "capture no graphs")
+    quantization: str | None = setting(
+        None, "round the weights to this as they load", choices=("int8", "int4")
+    )
+    kv_cache_dtype: str = setting(
+        "auto",
+        "the KV cache's precision; auto follows --dtype",
+        choices=("auto", "float32", "float16", "bfloat16", "int8"),
+    )
+    tensor_parallel_size: int = setting(1, "the devices to split the model over", type=int)
     distributed_executor_backend: str | None = setting(
-        None, "run the worker in this process (uni) or in its own (mp)", choices=("uni", "mp")
+        None,
+        "run workers in this process (uni), in their own (mp), or on a Ray cluster",
+        choices=("uni", "mp", "ray"),
     )
 
     revision: str | None = setting(None, "the model's branch, tag or commit on the hub")
@@ -53,6 +64,11 @@ class Settings:
     load_format: str = setting(
         "auto", "dummy runs on random weights", choices=("auto", "safetensors", "dummy")
     )
+    trust_remote_code: bool = setting(False, "run Python code that comes with the model")
+    generation_config: str = setting(
+        "auto", "the sampling defaults: the model's (auto), none (vllm), or a folder's"
+    )
+    chat_template: str | None = setting(None, "a Jinja template, or its file, for the model's own")
     tokenizer: str | None = setting(None, "a tokenizer other than the model's own")
     skip_tokenizer_init: bool = setting(False, "load no tokenizer; take and give token ids only")
 
@@ -110,6 +126,7 @@ class Settings:
 
 _INTEGER_MINIMA = {
     "max_model_len": 1,
+    "tensor_parallel_size": 1,
     "max_num_seqs": 1,
     "max_num_batched_tokens": 1,
     "kv_cache_memory_bytes": 1,

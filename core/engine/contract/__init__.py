@@ -10,9 +10,9 @@ from engine.contract._config import Config, WorkerConfig
 from engine.contract._errors import EngineError, Unsupported
 from engine.contract._host import Host
 from engine.contract._model import Attend, Forward, LayerSpec, ModelSource, ModelSpec
-from engine.contract._ops import Activation, Ops, Weight
+from engine.contract._ops import Activation, ExpertOps, Ops, ParallelOps, Weight
 from engine.contract._platform import Option, PlatformInterface, SupportsSimulation, hookimpl
-from engine.contract._probe import Probe, Status
+from engine.contract._probe import Device, Probe, Status
 from engine.contract._step import SCRATCH_BLOCK, Adjustment, Batch, Sampling, StepResult
 from engine.contract._worker import AttentionBackend, CacheBudget, CachePlan, Compiler, Worker
 
@@ -30,7 +30,9 @@ __all__ = [
     "Compiler",
     "Config",
     "DType",
+    "Device",
     "EngineError",
+    "ExpertOps",
     "Feature",
     "Forward",
     "Host",
@@ -39,6 +41,7 @@ __all__ = [
     "ModelSpec",
     "Ops",
     "Option",
+    "ParallelOps",
     "PlatformInterface",
     "Probe",
     "Sampling",

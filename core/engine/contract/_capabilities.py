@@ -13,6 +13,13 @@ class Feature(StrEnum):
 
     OVERLAP = "overlap"
     """The worker honours `Batch.carried_rows`, so a step is scheduled while the last one runs."""
+    EXPERTS = "experts"
+    """The worker's ops have `ExpertOps`."""
+    TENSOR_PARALLEL = "tensor_parallel"
+    """The worker's ops have `ParallelOps`, and it joins the other ranks as `WorkerConfig` says."""
+    TORCH_MODULES = "torch_modules"
+    """The worker's tensors are torch's, and a model may run any torch code on them between ops.
+    Core needs that to run transformers' own classes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,3 +54,11 @@ class Capabilities:
     features: frozenset[Feature] = frozenset()
     environments: tuple[Mapping[str, str], ...] = ()
     """Empty, or variables for each rank: set in its own process before torch is imported."""
+    collective_backend: str = "gloo"
+    """With `Feature.TENSOR_PARALLEL`: the backend of `torch.distributed`."""
+    ray_resource: str | None = None
+    """The resource of which a rank takes one in a Ray cluster, such as `GPU`. None takes a CPU."""
+    quantizations: tuple[str, ...] = ()
+    """The values of `Config.quantization` that the worker applies."""
+    kv_cache_dtypes: tuple[str, ...] = ()
+    """The values of `Config.kv_cache_dtype` that the attention backend stores."""

@@ -15,6 +15,10 @@ class Config:
 
     dtype: DType | None = None
     """None leaves the choice to the platform."""
+    quantization: str | None = None
+    """`int8` or `int4`: what `Ops.matrix` rounds weights to. Core refuses an undeclared one."""
+    kv_cache_dtype: str | None = None
+    """A `DType` or `int8`; None follows `dtype`. Core refuses an undeclared one."""
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -25,6 +29,7 @@ class Config:
     simulate: bool = False
     """Run without the device. Set only for a platform that has `SupportsSimulation`."""
     world_size: int = 1
+    """The ranks that the model is split over. Core refuses more than 1 unless declared."""
     options: Mapping[str, str] = field(default_factory=dict)
     """A checked value for each of `PlatformInterface.options`, defaults filled in."""
 
@@ -44,3 +49,5 @@ class WorkerConfig(Config):
     rank: int = 0
     device_index: int = 0
     """This rank's place in `Probe.devices`."""
+    rendezvous: str | None = None
+    """With several ranks: the `init_method` of `torch.distributed`."""

@@ -80,3 +80,37 @@ class Ops(Protocol[Tensor]):
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """`x[rows]`, of an activation or a constant."""
+
+
+class ExpertOps(Protocol[Tensor]):
+    """What `Feature.EXPERTS` adds to `Ops`."""
+
+    def experts(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        top_k: int,
+        renormalize: bool,
+        kind: Activation,
+    ) -> Tensor:
+        """For each token, the weighted sum of its `top_k` likeliest of E gated MLPs.
+
+        The weights are the softmax of `router_logits[T, E]`, scaled to sum to 1 over the chosen
+        ones if `renormalize`. `gate_up` is a constant `[E, 2 * inner, width]`, and `down` a
+        constant `[E, width, inner]`.
+        """
+
+
+class ParallelOps(Protocol[Tensor]):
+    """What `Feature.TENSOR_PARALLEL` adds to `Ops`. Every rank makes the same calls in order."""
+
+    def embedding_shard(self, ids: Tensor, matrix: Any, first_id: int) -> Tensor:
+        """As `embedding`, where the matrix has the rows from `first_id` on. Other ids give 0."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over the ranks. Unlike other ops it may overwrite `x`."""
+
+    def all_gather(self, x: Tensor, width: int) -> Tensor:
+        """The ranks' `[R, part]` side by side, in their order, cut to `[R, width]`."""

@@ -17,12 +17,23 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Device:
+    """What one rank runs on: a card, or one core of a chip."""
+
+    name: str
+    index: int = 0
+    """Its number on the host, as the vendor's visibility variable counts."""
+    architecture: str = ""
+    memory_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Probe:
     """The usable devices, or the first thing to fix."""
 
     status: Status
-    devices: tuple[str, ...] = ()
-    """A description of each usable device. When ready there is at least one; a rank takes one."""
+    devices: tuple[Device, ...] = ()
+    """The usable ones. When ready there is at least one."""
     reason: str = ""
     """Unless ready: what is wrong, naming the path or variable that shows it."""
     remedy: str = ""

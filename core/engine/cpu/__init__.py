@@ -8,6 +8,7 @@ from engine.contract import (
     Capabilities,
     Compiler,
     Config,
+    Device,
     Feature,
     Host,
     ModelSpec,
@@ -29,13 +30,19 @@ class CpuPlatform(PlatformInterface):
                 status=Status.UNUSABLE, reason="torch is not installed", remedy="pip install torch"
             )
         return Probe(
-            status=Status.READY, devices=("CPU",), versions={"torch": host.packages["torch"]}
+            status=Status.READY,
+            devices=(Device(name="CPU"),),
+            versions={"torch": host.packages["torch"]},
         )
 
     def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
         # float32 comes first: most CPUs have no 16-bit arithmetic, and emulating it is slower.
         return Capabilities(
-            dtypes=("float32", "bfloat16", "float16"), block_size=16, features=frozenset(Feature)
+            dtypes=("float32", "bfloat16", "float16"),
+            block_size=16,
+            features=frozenset(
+                {Feature.OVERLAP, Feature.EXPERTS, Feature.TORCH_MODULES, Feature.TENSOR_PARALLEL}
+            ),
         )
 
     def create_worker(self, config: WorkerConfig) -> Worker:

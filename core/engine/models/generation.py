@@ -1,10 +1,13 @@
 """What a model's authors advise for generating with it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from engine._errors import ConfigError
 from engine.models.repository import Repository
 
+_FILE = "generation_config.json"
 _SAMPLING_NAMES = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -22,11 +25,20 @@ class GenerationDefaults:
     """Keywords of `SamplingParams`, for what a request leaves unsaid."""
 
 
-def generation_defaults(repository: Repository, config: Any) -> GenerationDefaults:
-    advice = repository.read_json("generation_config.json") or {}
+def generation_defaults(repository: Repository, config: Any, source: str) -> GenerationDefaults:
+    """`source` is the value of --generation-config. End ids are always the model's own."""
+    advice = repository.read_json(_FILE) or {}
     end_ids: set[int] = set()
     for ids in (advice.get("eos_token_id"), getattr(config, "eos_token_id", None)):
         end_ids.update([ids] if isinstance(ids, int) else ids or ())
+    if source == "vllm":
+        advice = {}
+    elif source != "auto":
+        if not (Path(source) / _FILE).is_file():
+            raise ConfigError(
+                f"--generation-config must be auto, vllm or a folder with a {_FILE}, not {source!r}."
+            )
+        advice = Repository(source).read_json(_FILE) or {}
     sampling = {
         ours: advice[theirs]
         for theirs, ours in _SAMPLING_NAMES.items()

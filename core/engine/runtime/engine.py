@@ -27,7 +27,7 @@ class Engine:
         model_config = read_config(repository)
         definition = define(model_config)
         config = plan_worker(settings, selection, definition)
-        defaults = generation_defaults(repository, model_config)
+        defaults = generation_defaults(repository, model_config, settings.generation_config)
         self.intake = Intake(settings, config, _tokenizer(settings, model_config), defaults)
 
         weights = None if settings.load_format == "dummy" else repository

@@ -36,6 +36,8 @@ def plan_worker(settings: Settings, selection: Selection, definition: Definition
         )
     asked = Config(
         dtype=None if settings.dtype == "auto" else cast(DType, settings.dtype),
+        quantization=settings.quantization,
+        kv_cache_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
         max_model_len=max_model_len,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
@@ -80,11 +82,14 @@ def plan_cache(
 
 
 def _check_support(name: str, capabilities: Capabilities, model: ModelSpec, asked: Config) -> None:
-    if asked.dtype and asked.dtype not in capabilities.dtypes:
-        raise Unsupported(
-            f"The platform {name} cannot run --dtype {asked.dtype}. "
-            f"Use one of: auto, {', '.join(capabilities.dtypes)}."
-        )
+    for flag, value, offered in (
+        ("--dtype", asked.dtype, capabilities.dtypes),
+        ("--quantization", asked.quantization, capabilities.quantizations),
+        ("--kv-cache-dtype", asked.kv_cache_dtype, capabilities.kv_cache_dtypes),
+    ):
+        if value and value not in offered:
+            others = f", or use one of: {', '.join(offered)}" if offered else ""
+            raise Unsupported(f"The platform {name} cannot run {flag} {value}. Drop it{others}.")
     if missing := model.requires - capabilities.features:
         raise Unsupported(
             f"The platform {name} cannot run {model.architecture}, which needs "

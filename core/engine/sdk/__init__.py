@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from engine.sdk._compile_cache import compile_cache_dir as compile_cache_dir
     from engine.sdk._device import TorchDevice as TorchDevice
     from engine.sdk._eager import EagerCompiler as EagerCompiler
+    from engine.sdk._graphs import Graph as Graph
+    from engine.sdk._graphs import GraphCompiler as GraphCompiler
     from engine.sdk._host_memory import host_cache_bytes as host_cache_bytes
     from engine.sdk._ops import TorchOps as TorchOps
     from engine.sdk._sampler import Sampler as Sampler
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "EagerCompiler": "_eager",
+    "Graph": "_graphs",
+    "GraphCompiler": "_graphs",
     "ReferenceAttention": "_attention",
     "Sampler": "_sampler",
     "TorchDevice": "_device",

@@ -22,7 +22,7 @@ def compile_cache_dir(
         compiler.fingerprint(),
         model.fingerprint,
         model.spec.layers,
-        config.dtype,
+        (config.dtype, config.quantization, config.kv_cache_dtype),
         config.max_model_len,
         config.simulate,
         (config.rank, config.world_size),

@@ -27,6 +27,15 @@ class TorchDevice:
     def select(self) -> None:
         """Make this the thread's device. It is called first."""
 
+    def join_ranks(self) -> None:
+        """Join the other ranks' process group. It follows `select`, if there are other ranks."""
+        torch.distributed.init_process_group(
+            self.config.capabilities.collective_backend,
+            init_method=self.config.rendezvous,
+            rank=self.config.rank,
+            world_size=self.config.world_size,
+        )
+
     def cache_bytes(self, block_bytes: int, run_largest_step: Callable[[], None]) -> int:
         """The memory left for the KV cache, once the weights are loaded.
 

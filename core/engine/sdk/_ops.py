@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import functional
 
 from engine.contract import Activation, Weight
@@ -79,6 +79,21 @@ class TorchOps:
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
+
+    def embedding_shard(self, ids: Tensor, matrix: Any, first_id: int) -> Tensor:
+        local = ids - first_id
+        nearest = local.clamp(0, len(matrix) - 1)
+        return self.embedding(nearest, matrix) * (local == nearest).unsqueeze(1)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        distributed.all_reduce(x)
+        return x
+
+    def all_gather(self, x: Tensor, width: int) -> Tensor:
+        ranks = self.device.config.world_size
+        parts = x.new_empty(ranks * len(x), x.shape[1])
+        distributed.all_gather_into_tensor(parts, x.contiguous())
+        return torch.cat(parts.chunk(ranks), dim=1)[:, :width]
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

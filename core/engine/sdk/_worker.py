@@ -64,6 +64,8 @@ class TorchWorker(Worker):
     def load(self, model: ModelSource) -> CacheBudget:
         self._device.select()
         self._selected = True
+        if self._config.world_size > 1:
+            self._device.join_ranks()
         forward = model.build(self._ops)
         self._loaded = model, forward
         self._device.synchronize()

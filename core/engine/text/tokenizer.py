@@ -8,14 +8,14 @@ from engine._errors import ModelError, RequestError
 
 
 class Tokenizer:
-    def __init__(self, name: str, **options: Any) -> None:
+    def __init__(self, name: str, trust_remote_code: bool = False, **options: Any) -> None:
         """The options are those of `AutoTokenizer.from_pretrained`."""
         from transformers import AutoTokenizer  # It loads torch.
 
         remedy = "Name another with --tokenizer, or send token ids with --skip-tokenizer-init."
         try:
             self.pretrained: Any = AutoTokenizer.from_pretrained(
-                name, trust_remote_code=False, **options
+                name, trust_remote_code=trust_remote_code, **options
             )
             self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # A damaged file surfaces as any type of error.

@@ -8,6 +8,7 @@ from engine.contract import (
     Capabilities,
     Compiler,
     Config,
+    Device,
     Feature,
     Host,
     ModelSpec,
@@ -43,7 +44,9 @@ class OpenVinoPlatform(PlatformInterface):
                     remedy=f"pip install {package}",
                 )
         versions = {package: host.packages[package] for package in _PACKAGES}
-        return Probe(status=Status.READY, devices=("CPU",), versions=versions, priority=10)
+        return Probe(
+            status=Status.READY, devices=(Device(name="CPU"),), versions=versions, priority=10
+        )
 
     def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
         if config.enforce_eager:

@@ -1,0 +1,60 @@
+"""Graph capture, for a device that can record its kernels once and replay them."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from engine.contract import Bucket, Compiler
+
+
+class Graph(Protocol):
+    """The device's own graph class, as `GraphCompiler` needs it."""
+
+    def capture(self, run: Callable[[], Tensor]) -> Tensor:
+        """Record `run`, and return the tensor that each replay will write its result to."""
+
+    def replay(self, inputs: tuple[Any, ...]) -> None:
+        """Run the recording. The tensors of `inputs` are in place; its host values are not."""
+
+
+class GraphCompiler(Compiler):
+    """Captures one graph for each bucket, and runs other shapes eagerly.
+
+    The inputs' tensors may be nested in tuples, named tuples, lists and dicts.
+    """
+
+    def __init__(self, new_graph: Callable[[], Graph]) -> None:
+        self._new_graph = new_graph
+
+    def compile(
+        self,
+        fn: Callable[..., Any],
+        example_inputs: tuple[Any, ...],
+        bucket: Bucket | None,
+        cache_dir: Path,
+    ) -> Callable[..., Any]:
+        if bucket is None:
+            return fn
+        recorded = tree_map_only(Tensor, Tensor.clone, example_inputs)
+        buffers = _tensors(recorded)
+        fn(*recorded)  # Kernels that are built or tuned on first use cannot be while recording.
+        graph = self._new_graph()
+        output = graph.capture(lambda: fn(*recorded))
+
+        def replay(*inputs: Any) -> Tensor:
+            for buffer, value in zip(buffers, _tensors(inputs), strict=True):
+                buffer.copy_(value, non_blocking=True)
+            graph.replay(inputs)
+            return output
+
+        return replay
+
+    def fingerprint(self) -> str:
+        return "graphs last as long as their process"
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
