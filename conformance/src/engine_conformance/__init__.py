@@ -1,0 +1,1 @@
+"""Proves a hardware plugin against the contract, without the chip."""
