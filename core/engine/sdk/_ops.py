@@ -80,6 +80,36 @@ class TorchOps:
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
+    def experts(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        top_k: int,
+        renormalize: bool,
+        kind: Activation,
+    ) -> Tensor:
+        shares = _expert_shares(router_logits, top_k, renormalize).to(x.dtype)
+        buckets = self.device.config.capabilities.buckets
+        if any(len(x) <= max(bucket.tokens, bucket.logit_rows) for bucket in buckets):
+            # A captured or compiled step has fixed shapes, so every expert sees every token.
+            inner = functional.linear(x, gate_up.flatten(0, 1)).view(-1, gate_up.shape[1])
+            inner = self.gated_activation(inner, kind).view(*shares.shape, -1)
+            shares = shares.unsqueeze(2)
+            # An expert that was not chosen may overflow, and 0 * inf is NaN.
+            inner = torch.where(shares > 0, inner * shares, torch.zeros_like(inner))
+            return torch.bmm(inner.transpose(0, 1), down.transpose(1, 2)).sum(0)
+        chosen, tokens = shares.T.nonzero(as_tuple=True)
+        used, counts = torch.stack(chosen.unique_consecutive(return_counts=True)).tolist()
+        total = torch.zeros_like(x)
+        for expert, rows in zip(used, tokens.split(counts), strict=True):
+            inner = self.gated_activation(functional.linear(x[rows], gate_up[expert]), kind)
+            total.index_add_(
+                0, rows, functional.linear(inner, down[expert]) * shares[rows, expert, None]
+            )
+        return total
+
     def embedding_shard(self, ids: Tensor, matrix: Any, first_id: int) -> Tensor:
         local = ids - first_id
         nearest = local.clamp(0, len(matrix) - 1)
@@ -94,6 +124,16 @@ class TorchOps:
         parts = x.new_empty(ranks * len(x), x.shape[1])
         distributed.all_gather_into_tensor(parts, x.contiguous())
         return torch.cat(parts.chunk(ranks), dim=1)[:, :width]
+
+
+def _expert_shares(router_logits: Tensor, top_k: int, renormalize: bool) -> Tensor:
+    """`[T, E]`, 0 where not chosen. It counts rivals, as `topk` would give 64-bit indices."""
+    shares = router_logits.float().softmax(-1)
+    order = torch.arange(shares.shape[1], dtype=torch.int32, device=shares.device)
+    own, rival = shares.unsqueeze(2), shares.unsqueeze(1)
+    ahead = (rival > own) | ((rival == own) & (order.unsqueeze(0) < order.unsqueeze(1)))
+    shares = shares * (ahead.float().sum(-1) < float(top_k)).float()
+    return shares / shares.sum(-1, keepdim=True) if renormalize else shares
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -31,14 +31,15 @@ class Pending:
     def done(self) -> bool:
         return all(future.done() for future in self._futures)
 
-    def results(self) -> list[Any]:
+    def results(self, timeout: float | None = None) -> list[Any]:
+        """Raises `TimeoutError` after that many seconds, and may then be called again."""
         # The first failure ends the wait: the other ranks may be waiting for that one forever.
-        for future in as_completed(self._futures):
+        for future in as_completed(self._futures, timeout):
             future.result()
         return [future.result() for future in self._futures]
 
-    def step_result(self) -> StepResult:
-        result: StepResult = self.results()[0]
+    def step_result(self, timeout: float | None = None) -> StepResult:
+        result: StepResult = self.results(timeout)[0]
         return result
 
 

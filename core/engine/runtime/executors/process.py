@@ -16,6 +16,7 @@ from typing import Any
 from engine._errors import EngineDeadError
 
 _EXIT_SECONDS = 5
+_BUSY_SECONDS = 0.5
 _STDERR = 2
 
 
@@ -60,7 +61,8 @@ class RankProcess:
     def close(self) -> None:
         self._outbox.put(None)
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
+            # One that is still at work may be hung, or waiting for a rank that has died.
+            self._process.wait(_BUSY_SECONDS if self._unanswered else _EXIT_SECONDS)
         self._process.kill()
         self._process.wait()
         for thread in self._threads:
