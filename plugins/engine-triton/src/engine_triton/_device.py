@@ -1,0 +1,116 @@
+"""The GPU, and the CPU that stands in for it. ROCm's torch calls its device `cuda` too."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+import triton
+from numpy.typing import NDArray
+
+from engine import sdk
+from engine.contract import EngineError, WorkerConfig
+from engine_triton._tiles import tiles_for
+
+Result = TypeVar("Result")
+
+# An allowance for the driver's copy of one graph, and for its inputs.
+_GRAPH_BYTES = 16 << 20
+# Left free in any case: the driver loads kernels as they are first used.
+_SPARE_BYTES = 256 << 20
+
+
+class Gpu(sdk.TorchDevice):
+    """All work goes to one stream, in order. Only the thread that hands out results waits."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        super().__init__(config)
+        self._index = config.device_index
+        self._free_at_start = 0
+        # Its thread starts with the first result, and would otherwise open a context on GPU 0.
+        self._waiter = ThreadPoolExecutor(
+            1, "engine-results", initializer=torch.cuda.set_device, initargs=(self._index,)
+        )
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device("cuda", self._index)
+
+    @property
+    def architecture(self) -> str:
+        properties = torch.cuda.get_device_properties(self._index)
+        if torch.version.hip:
+            return str(properties.gcnArchName).partition(":")[0]
+        return f"sm_{properties.major}{properties.minor}"
+
+    def select(self) -> None:
+        if (count := torch.cuda.device_count() * torch.cuda.is_available()) <= self._index:
+            raise EngineError(
+                f"torch {torch.__version__} can use {count} GPUs, and this worker needs number "
+                f"{self._index}. Check that this build of torch suits the GPU and its driver; "
+                "`engine doctor` shows both."
+            )
+        torch.cuda.set_device(self._index)
+        # An old GPU is refused before the weights are read.
+        tiles_for(self.architecture, self.config.model.layers[0], self.config.dtype)
+        self._free_at_start, _ = torch.cuda.mem_get_info(self._index)
+
+    def cache_bytes(self, block_bytes: int, run_largest_step: Callable[[], None]) -> int:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self._index)
+        run_largest_step()
+        torch.cuda.empty_cache()
+        peak = torch.cuda.max_memory_reserved(self._index)
+        step = peak - torch.cuda.memory_reserved(self._index)
+        # The driver's figure also counts what torch does not: kernels, BLAS and collectives.
+        free, total = torch.cuda.mem_get_info(self._index)
+        taken = self._free_at_start - free
+        allowed = min(total * self.config.memory_utilization - taken, free - _SPARE_BYTES)
+        # The graphs share one pool of their own. It holds a decode step, without the sampler.
+        buckets = self.config.capabilities.buckets
+        graphs = step // 2 + len(buckets) * _GRAPH_BYTES if buckets else 0
+        return max(0, int(allowed) - step - graphs)
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        # torch lends a pinned buffer out again only after the copies from it have finished.
+        return torch.from_numpy(array).pin_memory().to(self.torch_device, non_blocking=True)
+
+    def download(
+        self, tensors: Mapping[str, torch.Tensor], into: Callable[..., Result]
+    ) -> Future[Result]:
+        pinned = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
+        copied = torch.cuda.Event(blocking=True)
+        copied.record()
+
+        def result() -> Result:
+            copied.synchronize()
+            return into(**{name: tensor.numpy().copy() for name, tensor in pinned.items()})
+
+        return self._waiter.submit(result)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._index)
+
+    def release(self) -> None:
+        self._waiter.shutdown()
+        super().release()
+        torch.cuda.empty_cache()
+
+
+class SimulatedGpu(sdk.TorchDevice):
+    """The CPU, with Triton's interpreter running the kernels."""
+
+    @property
+    def architecture(self) -> str:
+        return self.config.probe.devices[self.config.device_index].architecture
+
+    def select(self) -> None:
+        if not triton.knobs.runtime.interpret:
+            raise EngineError(
+                "A simulated GPU needs Triton's interpreter. Set TRITON_INTERPRET=1 before the "
+                "worker's process starts, as `Capabilities.environments` asks."
+            )
+
+
+def device_for(config: WorkerConfig) -> Gpu | SimulatedGpu:
+    return SimulatedGpu(config) if config.simulate else Gpu(config)

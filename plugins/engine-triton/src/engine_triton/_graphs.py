@@ -1,0 +1,59 @@
+"""The graph classes for `sdk.GraphCompiler`: the GPU's, and the one that stands in for it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+
+class DeviceGraphs:
+    """Makes graphs that share one pool of memory, which is safe as they run one at a time."""
+
+    def __init__(self) -> None:
+        self.captured: WeakSet[DeviceGraph] = WeakSet()
+
+    @cached_property
+    def stream(self) -> torch.cuda.Stream:
+        """The default stream cannot record, and a pool is reused only within one stream."""
+        return torch.cuda.Stream()
+
+    def new_graph(self) -> "DeviceGraph":
+        return DeviceGraph(self)
+
+
+class DeviceGraph:
+    def __init__(self, family: DeviceGraphs) -> None:
+        self._family = family
+        self._graph = torch.cuda.CUDAGraph()
+
+    def capture(self, run: Callable[[], Tensor]) -> Tensor:
+        stream = self._family.stream
+        # BLAS sets up a handle and a workspace for each stream, and cannot while recording.
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run()
+        # A pool dies with its last graph, so it is taken from one that is alive.
+        pool = next((other._graph.pool() for other in self._family.captured), None)
+        # Only this thread is held to the rules of recording: NCCL's watchdog polls its events.
+        with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
+            result = run()
+        self._family.captured.add(self)
+        return result
+
+    def replay(self, inputs: tuple[Any, ...]) -> None:
+        self._graph.replay()
+
+
+class RerunGraph:
+    """Reruns the recorded function on the recorded buffers. Host values stay as recorded."""
+
+    def capture(self, run: Callable[[], Tensor]) -> Tensor:
+        self._run = run
+        self._result = run()
+        return self._result
+
+    def replay(self, inputs: tuple[Any, ...]) -> None:
+        self._result.copy_(self._run())

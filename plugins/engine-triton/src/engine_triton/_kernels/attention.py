@@ -1,0 +1,238 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators
+"""Causal attention over the paged cache, `[blocks, kv_heads, block_size, head_size]`.
+
+The host cuts a batch into spans: some consecutive new tokens of one sequence. A program takes one
+span and one KV head. Its rows are each of the span's tokens with each query head of that KV head,
+so that keys and values are read once for the group, and decoding too uses the matrix units.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.contract import LayerSpec
+from engine_triton._tiles import Tile, padded_size
+
+MOST_SPLITS = 64
+LEAST_SPLIT_TOKENS = 128
+
+
+@triton.jit
+def _context(position, count, splits, WINDOW: tl.constexpr, LEAST: tl.constexpr):
+    """The positions that a span sees, and how many of them one of `splits` programs takes."""
+    end = position + count
+    start = position * 0
+    if WINDOW > 0:
+        start = tl.maximum(position - WINDOW + 1, 0)
+    return start, end, (end - start + splits * LEAST - 1) // (splits * LEAST) * LEAST
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _attend(
+    out,
+    partial_out,
+    partial_lse,
+    q,
+    keys,
+    values,
+    spans,
+    tables,
+    table_stride,
+    q_token_stride,
+    q_head_stride,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    LEAST: tl.constexpr,
+    SPLIT: tl.constexpr,
+    WIDEN: tl.constexpr,
+):
+    span, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    table = tables + tl.load(spans + span * 4) * table_stride
+    first_token = tl.load(spans + span * 4 + 1)
+    count = tl.load(spans + span * 4 + 2)
+    position = tl.load(spans + span * 4 + 3)
+    start, end, share = _context(position, count, splits, WINDOW, LEAST)
+    whole = end - start <= share
+    if SPLIT:
+        start += split * share
+        end = tl.minimum(end, start + share)
+        if start >= end:
+            return
+
+    rows, channels = tl.arange(0, ROWS), tl.arange(0, CHANNELS)
+    in_head = (channels < HEAD)[None, :]
+    # Spare rows repeat the last token, so that none is left with nothing to see.
+    offsets = tl.minimum(rows // GROUP, count - 1)
+    tokens = (first_token + offsets).to(tl.int64)
+    heads = kv_head * GROUP + rows % GROUP
+    q_rows = q + tokens * q_token_stride + heads * q_head_stride
+    query = tl.load(q_rows[:, None] + channels[None, :], mask=in_head, other=0.0)
+    if WIDEN:
+        query = query.to(tl.float32)
+
+    # Finite, since a row may see nothing of its first tile, and inf - inf is NaN.
+    best = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.full([ROWS], 0.0, tl.float32)
+    result = tl.full([ROWS, CHANNELS], 0.0, tl.float32)
+    for tile in range(start, end, KEYS):
+        # Past the end the last token is read again: what lies there is stale, and may be NaN.
+        seen = tile + tl.arange(0, KEYS)
+        read = tl.minimum(seen, end - 1)
+        blocks = tl.load(table + read // BLOCK).to(tl.int64)
+        slots = ((blocks * KV_HEADS + kv_head) * BLOCK + read % BLOCK) * HEAD
+        # Spare channels wrap around, which needs no mask. The query is 0 there.
+        places = slots[:, None] + (channels % HEAD)[None, :]
+        k, v = tl.load(keys + places), tl.load(values + places)
+        if WIDEN:
+            k, v = k.to(tl.float32), v.to(tl.float32)
+
+        # Scores are kept in units of log 2, as exp2 is what the hardware has.
+        scores = tl.dot(query, tl.trans(k), input_precision="ieee")
+        if SOFTCAP > 0:
+            doubled = tl.minimum(scores * (2 * SCALE / SOFTCAP * 1.4426950408889634), 64.0)
+            scores = (1 - 2 / (tl.exp2(doubled) + 1)) * (SOFTCAP * 1.4426950408889634)
+        else:
+            scores *= SCALE * 1.4426950408889634
+        if SPLIT:
+            visible = (seen < end)[None, :]
+        else:
+            distance = (position + offsets)[:, None] - seen[None, :]
+            visible = distance >= 0
+            if WINDOW > 0:
+                visible &= distance < WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
+
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_best[:, None])
+        decay = tl.exp2(best - new_best)
+        total = total * decay + tl.sum(weights, 1)
+        result = tl.dot(weights.to(v.dtype), v, result * decay[:, None], input_precision="ieee")
+        best = new_best
+
+    result *= (1 / total)[:, None]
+    used = rows < count * GROUP
+    stored = used[:, None] & in_head
+    out_places = ((tokens * (KV_HEADS * GROUP) + heads) * HEAD)[:, None] + channels[None, :]
+    if SPLIT:
+        if whole:
+            tl.store(out + out_places, result.to(out.dtype.element_ty), mask=stored)
+        else:
+            parts = (span.to(tl.int64) * (KV_HEADS * GROUP) + heads) * splits + split
+            tl.store(partial_lse + parts, best + tl.log2(total), mask=used)
+            tl.store(partial_out + parts[:, None] * HEAD + channels[None, :], result, mask=stored)
+    else:
+        tl.store(out + out_places, result.to(out.dtype.element_ty), mask=stored)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    out,
+    partial_out,
+    partial_lse,
+    spans,
+    splits,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    LEAST: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+):
+    span, head = tl.program_id(0), tl.program_id(1)
+    start, end, share = _context(tl.load(spans + span * 4 + 3), 1, splits, WINDOW, LEAST)
+    written = (end - start + share - 1) // share
+    if written == 1:
+        return
+    first = (span.to(tl.int64) * HEADS + head) * splits
+    every = tl.arange(0, MOST_SPLITS)
+    lse = tl.load(partial_lse + first + every, mask=every < written, other=float("-inf"))
+    best = tl.max(lse, 0)
+    total = tl.sum(tl.exp2(lse - best), 0)
+
+    channels = tl.arange(0, CHANNELS)
+    in_head = channels < HEAD
+    sums = tl.full([8, CHANNELS], 0.0, tl.float32)
+    for step in range(0, written, 8):
+        some = step + tl.arange(0, 8)
+        parts, live = first + some, some < written
+        weights = tl.exp2(tl.load(partial_lse + parts, mask=live, other=float("-inf")) - best)
+        places = parts[:, None] * HEAD + channels[None, :]
+        part = tl.load(partial_out + places, mask=live[:, None] & in_head[None, :], other=0.0)
+        sums += part * weights[:, None]
+    row = tl.load(spans + span * 4 + 1).to(tl.int64) * HEADS + head
+    result = tl.sum(sums, 0) / total
+    tl.store(out + row * HEAD + channels, result.to(out.dtype.element_ty), mask=in_head)
+
+
+def attend(
+    layer: LayerSpec,
+    tile: Tile,
+    q: Tensor,
+    cache: tuple[Tensor, Tensor],
+    spans: Tensor,
+    tables: Tensor,
+    out: Tensor,
+    splits: int | None = None,
+) -> None:
+    """Fill the spans' rows of `out`. A span is (row of `tables`, first token, tokens, position).
+
+    With `splits`, each span has one token, and up to that many programs share its context.
+    """
+    partial_out = partial_lse = None
+    if splits is not None:
+        parts = len(spans) * layer.heads * splits
+        partial_out = q.new_empty(parts, layer.head_size, dtype=torch.float32)
+        partial_lse = q.new_empty(parts, dtype=torch.float32)
+    shared = {
+        "HEAD": layer.head_size,
+        "WINDOW": layer.window or 0,
+        "CHANNELS": max(16, padded_size(layer.head_size)),
+        "LEAST": LEAST_SPLIT_TOKENS,
+    }
+    _attend[len(spans) * layer.kv_heads, splits or 1](
+        out,
+        partial_out,
+        partial_lse,
+        q,
+        *cache,
+        spans,
+        tables,
+        tables.stride(0),
+        q.stride(0),
+        q.stride(1),
+        KV_HEADS=layer.kv_heads,
+        GROUP=layer.heads // layer.kv_heads,
+        SCALE=float(layer.scale),
+        SOFTCAP=float(layer.softcap or 0),
+        BLOCK=cache[0].shape[2],
+        ROWS=tile.rows,
+        KEYS=tile.keys,
+        SPLIT=splits is not None,
+        # The interpreter multiplies bfloat16 matrices as if they held integers.
+        WIDEN=q.dtype == torch.bfloat16 and triton.knobs.runtime.interpret,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **shared,
+    )
+    if splits is not None and splits > 1:
+        _merge[len(spans), layer.heads](
+            out,
+            partial_out,
+            partial_lse,
+            spans,
+            splits,
+            HEADS=layer.heads,
+            MOST_SPLITS=MOST_SPLITS,
+            num_warps=1,
+            **shared,
+        )

@@ -1,0 +1,125 @@
+"""All of a GPU platform but its probe."""
+
+from typing import Any, ClassVar
+
+from engine import sdk
+from engine.contract import (
+    AttentionBackend,
+    Bucket,
+    Capabilities,
+    Compiler,
+    Config,
+    Device,
+    DType,
+    Feature,
+    Host,
+    ModelSpec,
+    PlatformInterface,
+    Probe,
+    Status,
+    Unsupported,
+    Worker,
+    WorkerConfig,
+)
+from engine_triton._tiles import LARGEST_GROUP, LARGEST_HEAD
+
+_BLOCK_SIZE = 16
+_TRITONS = ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
+_LARGEST_GRAPH = 512
+_LARGEST_SIMULATED_GRAPH = 4
+_FEATURES = frozenset(
+    {Feature.OVERLAP, Feature.EXPERTS, Feature.TORCH_MODULES, Feature.TENSOR_PARALLEL}
+)
+
+
+class TritonPlatform(PlatformInterface):
+    """A platform for a GPU that torch calls `cuda`. A subclass adds `probe` and these names."""
+
+    distribution: ClassVar[str]
+    """The plugin's own, to say what to install."""
+    simulated_architecture: ClassVar[str]
+    """The GPU whose tiles a simulation runs with."""
+
+    def probe_simulation(self, host: Host) -> Probe:
+        tritons = {name: host.packages[name] for name in _TRITONS if name in host.packages}
+        if not tritons or "torch" not in host.packages:
+            return Probe(
+                status=Status.UNUSABLE,
+                reason=f"{'torch' if tritons else 'triton'} is not installed",
+                remedy=f"pip install './plugins/{self.distribution}[simulate]'",
+            )
+        architecture = self.simulated_architecture
+        return Probe(
+            status=Status.READY,
+            devices=tuple(
+                Device(name=f"simulated {architecture}", index=index, architecture=architecture)
+                for index in range(2)
+            ),
+            versions={"torch": host.packages["torch"], **tritons},
+        )
+
+    def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
+        _check_layers(model)
+        # Code that is not written in the ops may read a tensor on the host, which a graph cannot.
+        eager = config.enforce_eager or Feature.TORCH_MODULES in model.requires
+        # Triton reads this as it is imported.
+        environment = {"TRITON_INTERPRET": "1" if config.simulate else "0"}
+        return Capabilities(
+            dtypes=_dtypes(model),
+            block_size=_BLOCK_SIZE,
+            buckets=() if eager else _decode_buckets(config),
+            features=_FEATURES,
+            environments=(environment,) * config.world_size,
+            collective_backend="gloo" if config.simulate else "nccl",
+            ray_resource=None if config.simulate else "GPU",
+        )
+
+    def create_worker(self, config: WorkerConfig) -> Worker:
+        from engine_triton._device import device_for
+        from engine_triton._worker import GpuWorker
+
+        attention, compiler = self.create_attention(config), self.create_compiler(config)
+        return GpuWorker(device_for(config), attention, compiler)
+
+    def create_attention(self, config: WorkerConfig) -> AttentionBackend[Any, Any, Any]:
+        from engine_triton._attention import PagedAttention
+        from engine_triton._device import device_for
+
+        return PagedAttention(device_for(config))
+
+    def create_compiler(self, config: WorkerConfig) -> Compiler:
+        from engine_triton._graphs import DeviceGraphs, RerunGraph
+
+        return sdk.GraphCompiler(RerunGraph if config.simulate else DeviceGraphs().new_graph)
+
+
+def _check_layers(model: ModelSpec) -> None:
+    for layer in model.layers:
+        if layer.head_size > LARGEST_HEAD:
+            problem = f"a head size of {layer.head_size}; they take up to {LARGEST_HEAD}"
+        elif (group := layer.heads // layer.kv_heads) > LARGEST_GROUP:
+            problem = f"{group} query heads to a KV head; they take up to {LARGEST_GROUP}"
+        else:
+            continue
+        raise Unsupported(
+            f"The GPU kernels cannot run {model.architecture}, which has {problem}. "
+            "Use --platform cpu."
+        )
+
+
+def _dtypes(model: ModelSpec) -> tuple[DType, ...]:
+    # bfloat16 has the range of float32, so a checkpoint of any precision fits it.
+    if model.stored_dtype == "float16":
+        return "float16", "bfloat16", "float32"
+    return "bfloat16", "float16", "float32"
+
+
+def _decode_buckets(config: Config) -> tuple[Bucket, ...]:
+    """The kernels read lengths from the device, so one graph serves contexts of any length."""
+    limit = _LARGEST_SIMULATED_GRAPH if config.simulate else _LARGEST_GRAPH
+    most = min(config.max_num_seqs, config.max_num_batched_tokens, limit)
+    sizes = [1] if config.simulate else [1, 2, 4, *range(8, 64, 8), *range(64, most, 16)]
+    return tuple(
+        Bucket(sequences=size, query_len=1, context_len=config.max_model_len, logit_rows=size)
+        for size in [*(size for size in sizes if size < most), most]
+    )

@@ -1,0 +1,77 @@
+"""The shapes of attention's tiles, for each family of GPUs.
+
+They fit each family's registers and shared memory, as the compile tests show. None has been timed.
+"""
+
+import re
+from typing import NamedTuple
+
+from engine.contract import LayerSpec, Unsupported
+
+LARGEST_HEAD = 256
+LARGEST_GROUP = 64
+# Fewer rows than this use no matrix instructions.
+_LEAST_ROWS = 16
+
+
+class Tile(NamedTuple):
+    rows: int
+    """Pairs of a token and a query head."""
+    keys: int
+    warps: int
+    stages: int
+
+
+class Tiles(NamedTuple):
+    prefill: Tile
+    decode: Tile
+
+
+# Each by the largest head size that it takes.
+_CDNA = {
+    64: Tiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 2)),
+    128: Tiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 1)),
+    256: Tiles(Tile(64, 32, 4, 1), Tile(16, 32, 4, 1)),
+}
+_RDNA = {
+    64: Tiles(Tile(64, 32, 4, 1), Tile(16, 32, 2, 1)),
+    128: Tiles(Tile(64, 16, 4, 1), Tile(16, 32, 4, 1)),
+    256: Tiles(Tile(32, 16, 8, 1), Tile(16, 16, 8, 1)),
+}
+_HOPPER = {
+    64: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
+    128: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
+    256: Tiles(Tile(64, 32, 8, 2), Tile(16, 64, 8, 3)),
+}
+# Sized for the 99 KiB of shared memory that the smaller cards have.
+_AMPERE = {
+    64: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
+    128: Tiles(Tile(64, 32, 4, 3), Tile(16, 64, 4, 3)),
+    256: Tiles(Tile(32, 32, 8, 2), Tile(16, 32, 4, 3)),
+}
+_FAMILIES = {
+    r"gfx9(08|0a|4.|5.)": _CDNA,
+    r"gfx1[12]..": _RDNA,
+    r"sm_90": _HOPPER,
+    r"sm_(8\d|1\d\d)": _AMPERE,
+}
+# IEEE float32 is for checking results, so one small tile serves every GPU.
+_FLOAT32 = Tiles(Tile(32, 16, 4, 1), Tile(16, 16, 4, 1))
+
+
+def padded_size(size: int) -> int:
+    """The next power of two, which each side of a Triton tensor must be."""
+    return 1 << (size - 1).bit_length()
+
+
+def tiles_for(architecture: str, layer: LayerSpec, dtype: str) -> Tiles:
+    family = next((f for name, f in _FAMILIES.items() if re.fullmatch(name, architecture)), None)
+    if family is None:
+        raise Unsupported(
+            f"The kernels need matrix units that this GPU ({architecture}) lacks. Use an AMD GPU "
+            "from MI100 or Radeon RX 7000 on, an NVIDIA GPU from Ampere on, or --platform cpu."
+        )
+    fitting = family[min(size for size in family if size >= layer.head_size)]
+    group = max(_LEAST_ROWS, padded_size(layer.heads // layer.kv_heads))
+    tiles = _FLOAT32 if dtype == "float32" else fitting
+    return Tiles(*(tile._replace(rows=max(tile.rows, group)) for tile in tiles))

@@ -1,0 +1,83 @@
+"""The torch worker, with a fuller warm-up and a remedy for running out of memory."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from engine import sdk
+from engine.contract import (
+    SCRATCH_BLOCK,
+    AttentionBackend,
+    Batch,
+    CacheBudget,
+    CachePlan,
+    Compiler,
+    EngineError,
+    ModelSource,
+    Sampling,
+    StepResult,
+)
+from engine_triton._kernels.attention import LEAST_SPLIT_TOKENS
+from engine_triton._ops import TritonOps
+
+_SMALLER_MODEL = (
+    "Stop other programs that use it, lower --max-num-batched-tokens, split the model with "
+    "--tensor-parallel-size, or use a smaller one."
+)
+_SMALLER_CACHE = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes if you gave it."
+
+
+@contextmanager
+def _out_of_memory(task: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # The driver's own failures, as in building a graph, have no class of their own.
+        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+            raise
+        raise EngineError(f"The GPU ran out of memory while {task}. {remedy}") from error
+
+
+class GpuWorker(sdk.TorchWorker):
+    def __init__(
+        self,
+        device: sdk.TorchDevice,
+        attention: AttentionBackend[torch.Tensor, Any, Any],
+        compiler: Compiler,
+    ) -> None:
+        super().__init__(device, attention, compiler, ops=TritonOps(device))
+        self._gpu = device
+
+    def load(self, model: ModelSource) -> CacheBudget:
+        with _out_of_memory("loading the model", _SMALLER_MODEL):
+            return super().load(model)
+
+    def allocate(self, plan: CachePlan) -> None:
+        with _out_of_memory("making the KV cache and the graphs", _SMALLER_CACHE):
+            super().allocate(plan)
+            # This needs the real cache: on AMD, a tensor past 2 GiB gets kernels of its own.
+            super().forward(self._batch_for_every_kernel())
+            self._gpu.synchronize()
+
+    def forward(self, batch: Batch) -> None:
+        with _out_of_memory("running a step", _SMALLER_CACHE):
+            super().forward(batch)
+
+    def sample(self, sampling: Sampling) -> Future[StepResult]:
+        with _out_of_memory("sampling", _SMALLER_CACHE):
+            return super().sample(sampling)
+
+    def _batch_for_every_kernel(self) -> Batch:
+        """A prompt, beside one token whose context is long enough to be split."""
+        config = self._gpu.config
+        block_size = config.capabilities.block_size
+        batch = sdk.scratch_batch([min(2, config.max_model_len), 1], block_size)
+        past = min(LEAST_SPLIT_TOKENS, config.max_model_len - 1)
+        batch.past_lens[-1] = batch.positions[-1] = past
+        tables = np.full((2, past // block_size + 1), SCRATCH_BLOCK, np.int32)
+        return replace(batch, block_tables=tables)

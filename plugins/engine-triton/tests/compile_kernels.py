@@ -1,0 +1,113 @@
+"""Compiles the kernels for a GPU that is not there, and prints a line of JSON for each.
+
+Usage: compile_kernels.py ARCHITECTURE [DTYPE:HEAD_SIZE:GROUP[:capped]]...
+
+The backend and the ops launch the kernels as they do in a step, so Triton specialises them as it
+would on the device. Only the launch itself is left out.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from engine import sdk
+from engine.contract import LayerSpec
+from engine_triton._attention import PagedAttention
+from engine_triton._kernels import rows
+
+
+def compile_only(architecture):
+    """From now on launches only compile. Returns the list that new kernels are added to."""
+    if architecture.startswith("sm_"):
+        target = GPUTarget("cuda", int(architecture[3:]), 32)
+    else:
+        target = GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled, run = [], triton.JITFunction.run
+
+    def record(self, *args, grid, warmup, **kwargs):
+        if (kernel := run(self, *args, grid=grid, warmup=True, **kwargs)) not in compiled:
+            compiled.append(kernel)
+
+    triton.JITFunction.run = record
+    return compiled
+
+
+def describe(kernel):
+    if "amdgcn" in kernel.asm:
+        code = kernel.asm["amdgcn"]
+        spills = int(re.search(r"\.vgpr_spill_count:\s+(\d+)", code)[1])
+        registers = int(re.search(r"\.vgpr_count:\s+(\d+)", code)[1])
+    else:
+        code = kernel.asm["ptx"]
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            usage = subprocess.check_output(command, text=True)
+        spills, registers = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("STACK", "REG"))
+    return {
+        "kernel": kernel.name,
+        "matrix": bool(re.search(r"v_mfma|v_wmma|mma\.sync|wgmma\.|tcgen05\.mma", code)),
+        "tf32": bool(re.search(r"\.tf32|_xf32", code)),
+        "spills": spills,
+        "registers": registers,
+        "shared": kernel.metadata.shared,
+    }
+
+
+def launch_attention(architecture, dtype, head_size, group, capped=None):
+    limits = {"window": 4096, "softcap": 50.0} if capped else {}
+    layer = LayerSpec(
+        heads=2 * int(group), kv_heads=2, head_size=int(head_size), scale=0.1, **limits
+    )
+    config = SimpleNamespace(
+        dtype=dtype,
+        model=SimpleNamespace(layers=(layer,)),
+        capabilities=SimpleNamespace(block_size=16),
+    )
+    device = sdk.TorchDevice(config)
+    device.architecture = architecture
+    attention = PagedAttention(device)
+    # A real cache is past 2 GiB, which on AMD rules out 32-bit offsets. Its pages stay untouched.
+    cache = attention.allocate(layer, (4 << 30) // attention.block_bytes(layer) + 1)
+    batch = sdk.scratch_batch([2, 1], 16)
+    meta = attention.plan(batch, None)._replace(longest=4096)
+    qkv = torch.empty(3, layer.heads + 4, layer.head_size, dtype=device.dtype)
+    attention.attend(layer, *qkv.split([layer.heads, 2, 2], dim=1), cache, meta)
+
+
+def launch_rows():
+    for dtype, kind in zip(
+        (torch.bfloat16, torch.float16, torch.float32), ("silu", "gelu_tanh", "gelu"), strict=True
+    ):
+        x, heads = torch.empty(3, 4096, dtype=dtype), torch.empty(3, 8, 128, dtype=dtype)
+        rotated = torch.empty(3, 128 if kind == "silu" else 96, dtype=dtype)
+        rows.rms_norm(x, None if kind == "gelu" else x, x[0], 1e-5)
+        rows.rope(heads, heads[:, :2], rotated, rotated)
+        rows.gated_activation(x, kind)
+
+
+def main(architecture, *cases):
+    compiled = compile_only(architecture)
+    for case in cases:
+        before = len(compiled)
+        launch_rows() if case == "rows" else launch_attention(architecture, *case.split(":"))
+        for kernel in compiled[before:]:
+            print(json.dumps({"case": case, **describe(kernel)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,232 @@
+"""The kernels against plain torch: on a GPU, or with TRITON_INTERPRET=1 on the CPU.
+
+Triton reads that variable as it is imported, so test_triton_kernels.py runs these in a process of
+their own.
+"""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from engine import sdk
+from engine.contract import (
+    SCRATCH_BLOCK,
+    Batch,
+    Bucket,
+    Capabilities,
+    Device,
+    LayerSpec,
+    ModelSpec,
+    Probe,
+    Status,
+    WorkerConfig,
+)
+from engine_triton._attention import PagedAttention
+from engine_triton._device import device_for
+from engine_triton._graphs import DeviceGraphs, RerunGraph
+from engine_triton._ops import TritonOps
+
+SIMULATED = os.environ.get("TRITON_INTERPRET") == "1"
+BLOCK = 16
+# The interpreter rounds to bfloat16 by cutting off, which doubles the error.
+TOLERANCES = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 3e-2}
+
+
+def layer_of(heads=4, kv_heads=2, head_size=32, **rest):
+    return LayerSpec(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=0.17, **rest)
+
+
+def device_of(dtype="float32", layer=None, architecture="gfx942"):
+    torch.manual_seed(0)
+    layers = (layer or layer_of(),)
+    config = WorkerConfig(
+        dtype=dtype,
+        max_model_len=2048,
+        max_num_seqs=8,
+        max_num_batched_tokens=512,
+        max_logit_rows=8,
+        simulate=SIMULATED,
+        model=ModelSpec(architecture="Test", vocab_size=8, hidden_size=8, layers=layers),
+        probe=Probe(status=Status.READY, devices=(Device(name="", architecture=architecture),)),
+        capabilities=Capabilities(dtypes=(dtype,), block_size=BLOCK),
+        cache_dir=Path(),
+    )
+    return device_for(config)
+
+
+def random(device, *shape):
+    return torch.randn(shape).to(device.torch_device, device.dtype)
+
+
+def assert_near(device, found, expected):
+    tolerance = TOLERANCES[device.config.dtype]
+    assert found.dtype == device.dtype
+    torch.testing.assert_close(found.float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def dense_attention(layer, q, k, v):
+    """Of the last `len(q)` tokens."""
+    k, v = (x.float().repeat_interleave(layer.heads // layer.kv_heads, 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * layer.scale
+    if layer.softcap:
+        scores = torch.tanh(scores / layer.softcap) * layer.softcap
+    positions = torch.arange(len(k), device=q.device)
+    distance = positions[-len(q) :, None] - positions
+    scores[:, (distance < 0) | (distance >= (layer.window or math.inf))] = -math.inf
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
+
+
+def step_with_history(device, cache, lengths, first_block=1):
+    """For (past, new) lengths: the batch, q, k and v side by side, and the right result."""
+    (layer,) = device.config.model.layers
+    widths = [-(-(past + new) // BLOCK) for past, new in lengths]
+    unused = iter(first_block + np.random.default_rng(0).permutation(sum(widths)))
+    tables = np.full((len(lengths), max(widths)), SCRATCH_BLOCK, np.int32)
+    fused, expected = [], []
+    for table, width, (past, new) in zip(tables, widths, lengths, strict=True):
+        table[:width] = [next(unused) for _ in range(width)]
+        qkv = random(device, past + new, layer.heads + 2 * layer.kv_heads, layer.head_size)
+        q, k, v = split(layer, qkv)
+        blocks, offsets = np.divmod(np.arange(past), BLOCK)
+        for part, history in zip(cache, (k, v), strict=True):
+            part[table[:width].tolist()] = math.nan
+            part[table[blocks].tolist(), :, offsets.tolist()] = history[:past]
+        fused.append(qkv[past:])
+        expected.append(dense_attention(layer, q[past:], k, v))
+    query_start = np.cumsum([0, *(new for _, new in lengths)], dtype=np.int32)
+    batch = Batch(
+        token_ids=np.zeros(query_start[-1], np.int32),
+        positions=np.concatenate([np.arange(p, p + n, dtype=np.int32) for p, n in lengths]),
+        query_start=query_start,
+        past_lens=np.array([past for past, _ in lengths], np.int32),
+        block_tables=tables,
+        logit_rows=query_start[1:] - 1,
+    )
+    return batch, torch.cat(fused), torch.cat(expected)
+
+
+def split(layer, qkv):
+    return qkv.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+
+
+def check_attention(device, lengths, blocks=256, first_block=1):
+    (layer,) = device.config.model.layers
+    attention = PagedAttention(device)
+    cache = attention.allocate(layer, blocks)
+    batch, qkv, expected = step_with_history(device, cache, lengths, first_block)
+    found = attention.attend(layer, *split(layer, qkv), cache, attention.plan(batch, None))
+    assert_near(device, found, expected)
+
+
+MIXED = [(0, 1), (0, 70), (140, 1), (37, 21), (15, 2), (16, 1)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "heads", "kv_heads", "architecture"),
+    [
+        ("float32", 32, 4, 2, "gfx942"),
+        ("float16", 64, 7, 1, "gfx1100"),
+        ("bfloat16", 80, 2, 2, "gfx942"),
+        ("float16", 96, 3, 1, "sm_86"),
+        ("bfloat16", 128, 4, 1, "sm_90"),
+        ("float16", 256, 2, 1, "gfx90a"),
+        ("float16", 8, 24, 1, "sm_90"),
+    ],
+)
+def test_a_mixed_batch(dtype, head_size, heads, kv_heads, architecture):
+    check_attention(device_of(dtype, layer_of(heads, kv_heads, head_size), architecture), MIXED)
+
+
+@pytest.mark.parametrize(
+    "limits", [{"window": 1}, {"window": 5}, {"window": 130, "softcap": 1.5}], ids=str
+)
+def test_windows_and_capped_scores(limits):
+    check_attention(device_of("float32", layer_of(2, 1, **limits)), MIXED)
+
+
+def test_contexts_at_the_edges_of_splits():
+    lengths = [(past, 1) for past in (127, 128, 255, 256, 1200)]
+    check_attention(device_of("float16", layer_of(2, 1)), lengths)
+
+
+def test_a_context_that_needs_several_rounds_in_each_split(monkeypatch):
+    monkeypatch.setattr("engine_triton._attention._WANTED_PROGRAMS", 1)
+    check_attention(device_of("float16", layer_of(2, 1)), [(700, 1), (3, 1)])
+
+
+def test_blocks_past_32_bit_offsets():
+    # Only the pages that are used take memory on the host.
+    first = 2**31 // (BLOCK * 256)
+    device = device_of("float16", layer_of(1, 1, 256))
+    check_attention(device, [(20, 1), (3, 4)], blocks=first + 3, first_block=first)
+
+
+def test_one_graph_serves_any_batch_of_its_bucket():
+    layer = layer_of(2, 1)
+    device = device_of("float16", layer)
+    attention = PagedAttention(device)
+    cache = attention.allocate(layer, 64)
+    bucket = Bucket(sequences=3, query_len=1, context_len=600, logit_rows=3)
+
+    def step(qkv, meta):
+        return attention.attend(layer, *split(layer, qkv), cache, meta)
+
+    compiler = sdk.GraphCompiler(RerunGraph if SIMULATED else DeviceGraphs().new_graph)
+    example = random(device, 3, 4, 32), attention.plan(sdk.scratch_batch([1] * 3, BLOCK), bucket)
+    replay = compiler.compile(step, example, bucket, Path())
+    for lengths in ([(599, 1), (0, 1), (40, 1)], [(200, 1)]):
+        batch, qkv, expected = step_with_history(device, cache, lengths)
+        before = cache[0].clone()
+        padded = torch.cat([qkv, random(device, 3 - len(qkv), 4, 32)])
+        found = replay(padded, attention.plan(batch, bucket))
+        assert_near(device, found[: len(qkv)], expected)
+        assert found.isfinite().all()
+        changed = cache[0].view(torch.int16) != before.view(torch.int16)
+        assert changed[SCRATCH_BLOCK + 1 :].any(-1).sum() == len(lengths)
+
+
+@pytest.fixture(params=TOLERANCES)
+def ops(request):
+    return TritonOps(device_of(request.param))
+
+
+def assert_as_reference(ops, name, *arguments):
+    before = [x.clone() if torch.is_tensor(x) else x for x in arguments]
+    wide = [x.float() if torch.is_tensor(x) else x for x in before]
+    found, expected = getattr(ops, name)(*arguments), getattr(sdk.TorchOps(ops.device), name)(*wide)
+    pairs = [(found, expected)] if torch.is_tensor(found) else zip(found, expected, strict=True)
+    for one, other in pairs:
+        assert_near(ops.device, one, other)
+    for argument, copy in zip(arguments, before, strict=True):
+        assert not torch.is_tensor(argument) or argument.equal(copy)
+
+
+@pytest.mark.parametrize("width", [48, 2500])
+def test_norms(ops, width):
+    x, residual, weight = (random(ops.device, *shape, width) for shape in ([3], [3], []))
+    assert_as_reference(ops, "rms_norm", x * 300, weight, 1e-5)
+    assert_as_reference(ops, "add_rms_norm", x, residual, weight, 0.5)
+
+
+def test_a_norm_of_each_head(ops):
+    heads = random(ops.device, 5, 7, 80)[:, 2:5]
+    assert_as_reference(ops, "rms_norm", heads, random(ops.device, 80), 1e-6)
+
+
+@pytest.mark.parametrize(("head_size", "rotated"), [(64, 64), (96, 96), (128, 96), (80, 20)])
+def test_rope(ops, head_size, rotated):
+    q, k, _ = random(ops.device, 9, 10, head_size).split([6, 2, 2], dim=1)
+    angles = random(ops.device, 9, rotated // 2).repeat(1, 2)
+    assert_as_reference(ops, "rope", q, k, angles.cos(), angles.sin())
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+def test_gated_activations(ops, kind):
+    for width in (24, 1100):
+        x = random(ops.device, 3, 2 * width)
+        x[0, :2] = torch.tensor([-200, 200])
+        assert_as_reference(ops, "gated_activation", x, kind)

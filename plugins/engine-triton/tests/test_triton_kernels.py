@@ -1,0 +1,44 @@
+"""The kernels under Triton's interpreter, and compiled for GPUs that are not here."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+# What one program may use.
+SHARED_BYTES = {"gfx90a": 65536, "gfx942": 65536, "gfx1100": 65536, "sm_90": 232448}
+# Each tile of each family once: dtype, head size, query heads to a KV head, window and softcap.
+CASES = ["float16:64:7", "bfloat16:128:4", "float16:80:1", "bfloat16:256:2:capped", "float32:128:4"]
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_interpreted_kernels_agree_with_torch():
+    python("-m", "pytest", "-q", HERE / "kernel_checks.py", TRITON_INTERPRET="1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_every_kernel_compiles_and_fits(architecture, tmp_path):
+    script = HERE / "compile_kernels.py"
+    output = python(script, architecture, *CASES, "rows", TRITON_CACHE_DIR=str(tmp_path))
+    kernels = [json.loads(line) for line in output.splitlines()]
+    names = {"_attend", "_merge", "_write_kv", "_rms_norm", "_rope", "_gated_activation"}
+    assert {kernel["kernel"] for kernel in kernels} == names
+    attention = [kernel for kernel in kernels if kernel["kernel"] == "_attend"]
+    assert len(attention) == 2 * len(CASES)  # Prefill and decode.
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_BYTES[architecture], kernel
+        assert not kernel["tf32"], kernel
+        if not kernel["case"].startswith("float32"):
+            assert kernel["spills"] == 0, kernel
+            assert kernel["matrix"] == (kernel in attention), kernel
