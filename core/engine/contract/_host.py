@@ -19,6 +19,8 @@ class Host:
     gids: frozenset[int] = frozenset()
     packages: Mapping[str, str] = field(default_factory=dict)
     """Installed distributions, by normalised name (`torch-npu`), to their versions."""
+    python_path: tuple[Path, ...] = ()
+    """The folders that imports search. Like `environ` and `packages`, not beneath `root`."""
 
     def exists(self, path: str) -> bool:
         return os.path.exists(self._beneath_root(path))
@@ -34,6 +36,30 @@ class Host:
         """The paths that match, sorted."""
         found = self.root.glob(pattern.lstrip("/"))
         return sorted(f"/{path.relative_to(self.root).as_posix()}" for path in found)
+
+    def stat(self, path: str) -> os.stat_result | None:
+        """The file's mode and owner, or None if it is missing."""
+        try:
+            return self._beneath_root(path).stat()
+        except OSError:
+            return None
+
+    def can_open(self, path: str) -> bool:
+        """Whether the user may read and write a device node. It is not opened."""
+        if self.root == Path("/"):
+            # Only the kernel knows of access lists and control groups.
+            return os.access(path, os.R_OK | os.W_OK)
+        if (node := self.stat(path)) is None:
+            return False
+        shift = 6 if node.st_uid == self.uid else 3 if node.st_gid in self.gids else 0
+        return self.uid == 0 or (node.st_mode >> shift) & 0o6 == 0o6
+
+    def read_module(self, name: str) -> str | None:
+        """The source of an installed module such as `torch.version`, which is not imported."""
+        for folder in self.python_path:
+            if (source := Host(root=folder).read(f"{name.replace('.', '/')}.py")) is not None:
+                return source
+        return None
 
     def _beneath_root(self, path: str) -> Path:
         return self.root / path.lstrip("/")

@@ -11,7 +11,10 @@ class Status(StrEnum):
     ABSENT = "absent"
     """The host shows no sign of this hardware."""
     UNUSABLE = "unusable"
-    """The hardware is there, but hidden, forbidden, or without its driver or SDK."""
+    """The hardware is there, but hidden, forbidden, or without its driver or SDK.
+
+    Core also sets this where a cluster's scheduler has granted no device.
+    """
     BROKEN = "broken"
     """The plugin itself failed to load or to probe. Core sets this; a plugin does not."""
 
@@ -42,3 +45,14 @@ class Probe:
     """Driver and SDK versions, for bug reports."""
     priority: int = 0
     """Automatic selection takes the highest. `cpu` has 0, and accelerators 100."""
+    reachable: bool = False
+    """When unusable: the devices can be opened, so the fault is not in a cluster's allocation."""
+    scheduler_resource: str = "gpu"
+    """What clusters usually call the device, as in `sbatch --gres=gpu:1`."""
+    imports: Mapping[str, str] = field(default_factory=dict)
+    """When ready: SDK modules whose import touches no device, each with the remedy if it fails.
+
+    Core tries them in another process, so that the user is shown the real error at once.
+    """
+    import_environ: Mapping[str, str] = field(default_factory=dict)
+    """Variables to set in that process."""

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from engine.sdk._accelerator import Accelerator as Accelerator
     from engine.sdk._attention import ReferenceAttention as ReferenceAttention
     from engine.sdk._batches import padded as padded
     from engine.sdk._batches import scratch_batch as scratch_batch
@@ -14,14 +15,19 @@ if TYPE_CHECKING:
     from engine.sdk._graphs import Graph as Graph
     from engine.sdk._graphs import GraphCompiler as GraphCompiler
     from engine.sdk._host_memory import host_cache_bytes as host_cache_bytes
+    from engine.sdk._host_reading import PciDevice as PciDevice
+    from engine.sdk._host_reading import pci_devices as pci_devices
+    from engine.sdk._host_reading import torch_build as torch_build
     from engine.sdk._ops import TorchOps as TorchOps
     from engine.sdk._sampler import Sampler as Sampler
     from engine.sdk._worker import TorchWorker as TorchWorker
 
 _MODULES = {
+    "Accelerator": "_accelerator",
     "EagerCompiler": "_eager",
     "Graph": "_graphs",
     "GraphCompiler": "_graphs",
+    "PciDevice": "_host_reading",
     "ReferenceAttention": "_attention",
     "Sampler": "_sampler",
     "TorchDevice": "_device",
@@ -30,8 +36,10 @@ _MODULES = {
     "compile_cache_dir": "_compile_cache",
     "host_cache_bytes": "_host_memory",
     "padded": "_batches",
+    "pci_devices": "_host_reading",
     "scratch_batch": "_batches",
     "token_slots": "_batches",
+    "torch_build": "_host_reading",
 }
 __all__ = list(_MODULES)
 
