@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from engine._outputs import Logprob as Logprob
     from engine._outputs import RequestOutput as RequestOutput
     from engine._params import SamplingParams as SamplingParams
+    from engine._structured import StructuredOutputsParams as StructuredOutputsParams
     from engine.contract import EngineError as EngineError
 
 # Imported on first use: a plugin that imports `engine.contract` loads nothing else of core.
@@ -29,6 +30,7 @@ _MODULES = {
     "RequestError": "_errors",
     "RequestOutput": "_outputs",
     "SamplingParams": "_params",
+    "StructuredOutputsParams": "_structured",
 }
 __all__ = list(_MODULES)
 

@@ -7,6 +7,11 @@ from numbers import Integral, Real
 from typing import Any
 
 from engine._errors import RequestError
+from engine._structured import StructuredOutputsParams
+
+_MAX_CHOICES = 128
+_MAX_STOP_LENGTH = 1024
+_MAX_ENTRIES = {"stop": 128, "stop_token_ids": 4096, "logit_bias": 4096}
 
 
 @dataclass(kw_only=True)
@@ -39,13 +44,28 @@ class SamplingParams:
     """Report each generated token's logprob, and those of this many likeliest tokens."""
     prompt_logprobs: int | None = None
     """The same for the prompt's tokens."""
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
         self.stop_token_ids = _listed("stop_token_ids", self.stop_token_ids)
-        self.logit_bias = dict(self.logit_bias) if self.logit_bias else None
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            self.structured_outputs = StructuredOutputsParams.from_fields(self.structured_outputs)
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise RequestError("logit_bias must map token ids to numbers.")
+        for name, most in _MAX_ENTRIES.items():
+            if len(getattr(self, name) or ()) > most:
+                raise RequestError(f"{name} has more than the limit of {most} entries. Send fewer.")
+        # JSON has only text for keys.
+        biases = (self.logit_bias or {}).items()
+        self.logit_bias = {_token_key(key): bias for key, bias in biases} or None
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            if getattr(self, name) not in (True, False):
+                raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r}.")
 
         _check_integer("n", self.n, 1)
+        if self.n > _MAX_CHOICES:
+            raise RequestError(f"n is more than the limit of {_MAX_CHOICES}. Ask for fewer.")
         _check_integer("top_k", self.top_k, -1)
         _check_integer("min_tokens", self.min_tokens, 0)
         for name in ("max_tokens", "logprobs", "prompt_logprobs"):
@@ -68,8 +88,12 @@ class SamplingParams:
         for token_id, bias in (self.logit_bias or {}).items():
             _check_integer("Each key of logit_bias", token_id, 0)
             _check_number("Each value of logit_bias", bias, -100, 100)
-        if not all(isinstance(stop, str) and stop for stop in self.stop):
-            raise RequestError("Each of stop must be a string that is not empty.")
+        if not all(isinstance(s, str) and 0 < len(s) <= _MAX_STOP_LENGTH for s in self.stop):
+            raise RequestError(f"Each of stop must have from 1 to {_MAX_STOP_LENGTH} characters.")
+
+
+def _token_key(key: Any) -> Any:
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key
 
 
 def _listed(name: str, values: object) -> list[Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from engine._errors import ConfigError
+from engine._speculation import Speculation
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -86,6 +87,9 @@ class Settings:
         None, "the KV cache's size, such as 2G (default: from free memory)", type=size_in_units
     )
     enable_prefix_caching: bool = setting(True, "reuse the KV cache of prompts that begin alike")
+    speculative_config: Mapping[str, Any] | str | None = setting(
+        None, 'guess tokens ahead, as in \'{"method": "ngram"}\'', metavar="JSON"
+    )
     max_logprobs: int = setting(20, "the most logprobs a request may ask for a token", type=int)
     seed: int | None = setting(None, "seeds the requests that bring no seed", type=int)
 
@@ -119,6 +123,11 @@ class Settings:
         if not isinstance(self.platform_option, Mapping | None):
             self._refuse("platform_option", "a dict of keys and values")
         object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(self.dtype, self.dtype))
+        self.speculation()
+
+    def speculation(self) -> Speculation | None:
+        config = self.speculative_config
+        return None if config is None else Speculation.parse(config)
 
     def _refuse(self, name: str, wanted: str) -> None:
         raise ConfigError(f"{flag_name(name)} must be {wanted}, not {getattr(self, name)!r}.")

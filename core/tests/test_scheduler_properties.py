@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from engine import SamplingParams
+from engine._speculation import Speculation
 from engine.contract import SCRATCH_BLOCK, Bucket, Capabilities, Feature, StepResult
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.room import Limits
@@ -18,7 +19,9 @@ VOCAB, CONTEXT = 6, 40
 
 
 def next_token(history):
-    return zlib.crc32(bytes(history)) % VOCAB
+    """Mostly a cycle, so that guesses are often right, and otherwise anything."""
+    noise = zlib.crc32(bytes(history))
+    return (history[-1] + 1 if noise % 101 < 75 else noise) % VOCAB
 
 
 class Device:
@@ -130,12 +133,18 @@ def run_traffic(seed):
     )
     num_blocks = 1 + int(-(-CONTEXT // capabilities.block_size) * rng.choice([1, 1.5, 6]))
     scheduler = Scheduler(
-        limits, capabilities, num_blocks=num_blocks, vocab_size=VOCAB, prefix_caching=seed % 4 > 0
+        limits,
+        capabilities,
+        num_blocks=num_blocks,
+        vocab_size=VOCAB,
+        prefix_caching=seed % 4 > 0,
+        speculation=Speculation(prompt_lookup_min=1) if seed % 3 == 0 else None,
     )
     device = Device(limits, capabilities, num_blocks)
     stems = [rng.choices(range(VOCAB), k=24) for _ in range(2)]
     sequences = [random_sequence(rng, stems) for _ in range(14)]
     arrivals, in_flight, aborted = deque(sequences), deque(), set()
+    right_guesses = 0
     scored = {sequence: [] for sequence in sequences}
 
     for _ in range(5000):
@@ -151,6 +160,7 @@ def run_traffic(seed):
             step, result = in_flight.popleft()
             assert all(chunk.sequence.blocks for chunk in step.chunks), "freed while being written"
             for progress in scheduler.update(step, result):
+                right_guesses += len(progress.token_rows[1:])
                 scored[progress.sequence] += [result.token_ids[r] for r in progress.prompt_rows]
         elif not arrivals:
             break
@@ -165,14 +175,14 @@ def run_traffic(seed):
         assert scored[sequence] == (
             sequence.tokens[1 : sequence.prompt_len] if wants_scores else []
         )
-    return scheduler.preemptions, sum(sequence.cached_tokens or 0 for sequence in sequences)
+    cache_hits = sum(sequence.cached_tokens or 0 for sequence in sequences)
+    return scheduler.preemptions, cache_hits, right_guesses
 
 
 @pytest.mark.parametrize("first_seed", range(0, 400, 50))
 def test_any_traffic_gives_each_request_its_own_tokens(first_seed):
     outcomes = [run_traffic(seed) for seed in range(first_seed, first_seed + 50)]
-    preemptions, cache_hits = map(sum, zip(*outcomes, strict=True))
-    assert preemptions > 0 and cache_hits > 0, "the traffic no longer reaches these paths"
+    assert all(map(sum, zip(*outcomes, strict=True))), "the traffic no longer reaches these paths"
 
 
 @pytest.mark.parametrize("seed", range(10))

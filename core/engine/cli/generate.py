@@ -1,9 +1,15 @@
-"""Complete a prompt, and print only the new text."""
+"""Complete a prompt and print only the new text, or run a file of prompts."""
 
 import argparse
-from contextlib import closing
+import sys
+from contextlib import AbstractContextManager, closing, nullcontext
+from pathlib import Path
+from typing import Any, TextIO
 
+from engine._errors import ConfigError
 from engine._params import SamplingParams
+from engine._settings import Settings
+from engine.cli.batch import BatchRun, read_lines
 from engine.cli.flags import (
     add_engine_flags,
     add_sampling_flags,
@@ -17,16 +23,51 @@ _USUAL_MAX_TOKENS = 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", required=True, help="the text, used as it is, with no template")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", help="the text, used as it is, with no template")
+    source.add_argument("--input", type=Path, metavar="FILE", help="prompts, as JSON Lines")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="where the results of --input go (default: stdout)",
+    )
     add_sampling_flags(parser)
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sampling = sampling_keywords(arguments)
+    settings, sampling = engine_settings(arguments), sampling_keywords(arguments)
     SamplingParams(**sampling)  # Refuses a wrong value before the model is loaded.
-    engine = start_engine(engine_settings(arguments))
+    sampling["usual_max_tokens"] = _USUAL_MAX_TOKENS
+    if arguments.input:
+        return _run_file(settings, sampling, arguments.input, arguments.output)
+    if arguments.output:
+        raise ConfigError("--output goes with --input. For one --prompt, redirect stdout.")
+    engine = start_engine(settings)
     with closing(engine.loop):
-        params = engine.intake.params(usual_max_tokens=_USUAL_MAX_TOKENS, **sampling)
-        print_as_generated(engine.loop, engine.intake.request(arguments.prompt, params))
+        request = engine.intake.request(arguments.prompt, engine.intake.params(**sampling))
+        print_as_generated(engine.loop, request)
     return 0
+
+
+def _run_file(
+    settings: Settings, sampling: dict[str, Any], source: Path, target: Path | None
+) -> int:
+    lines = read_lines(source)
+    if target and target.exists() and target.samefile(source):
+        raise ConfigError("--output would overwrite --input. Name another file.")
+    # Tried now, but emptied only once the model has started.
+    with _opened(target, "a"):
+        engine = start_engine(settings)
+    with closing(engine.loop), _opened(target, "w") as out:
+        batch = BatchRun(engine, sampling, out)
+        batch.run(lines)
+    return int(batch.failures > 0)
+
+
+def _opened(path: Path | None, mode: Any) -> AbstractContextManager[TextIO | Any]:
+    try:
+        return path.open(mode, encoding="utf-8") if path else nullcontext(sys.stdout)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Check --output.") from error

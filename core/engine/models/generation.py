@@ -36,7 +36,7 @@ def generation_defaults(repository: Repository, config: Any, source: str) -> Gen
     elif source != "auto":
         if not (Path(source) / _FILE).is_file():
             raise ConfigError(
-                f"--generation-config must be auto, vllm or a folder with a {_FILE}, not {source!r}."
+                f"--generation-config must be auto, vllm or a folder with {_FILE}, not {source!r}."
             )
         advice = Repository(source).read_json(_FILE) or {}
     sampling = {

@@ -16,7 +16,13 @@ from engine.contract import WorkerConfig
 from engine.models.generation import GenerationDefaults
 from engine.runtime.request import Choice, Request
 from engine.scheduling.sequence import Sequence
+from engine.text.chat import use_chat_template
+from engine.text.grammar import Constraint, Grammars
+from engine.text.reasoning import Thinking
 from engine.text.tokenizer import Tokenizer
+
+# Far above any language's average, so that a longer text cannot fit and need not be tokenized.
+_MOST_CHARACTERS_A_TOKEN = 64
 
 
 class Intake:
@@ -32,11 +38,14 @@ class Intake:
         self.max_model_len = config.max_model_len
         self._vocab_size = config.model.vocab_size
         self._max_logprobs = settings.max_logprobs
-        self._tokenizer = tokenizer
+        self.optional_tokenizer = tokenizer
         self._sampling_defaults = defaults.sampling
         self._seeds = random.Random(settings.seed)
         end_ids = {*defaults.end_ids, tokenizer and tokenizer.pretrained.eos_token_id}
         self._end_ids = {i for i in end_ids if isinstance(i, int) and 0 <= i < self._vocab_size}
+        self._grammars = Grammars(tokenizer, self._vocab_size, self._end_ids) if tokenizer else None
+        if settings.chat_template:
+            use_chat_template(self.tokenizer, settings.chat_template)
         try:
             self.params()
         except RequestError as error:
@@ -44,11 +53,11 @@ class Intake:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
+        if self.optional_tokenizer is None:
             raise RequestError(
                 "Text needs a tokenizer. Use token ids, or start without --skip-tokenizer-init."
             )
-        return self._tokenizer
+        return self.optional_tokenizer
 
     def params(self, *, usual_max_tokens: int | None = 16, **given: Any) -> SamplingParams:
         """What is not given, or is None, comes from the model's generation_config.json."""
@@ -64,13 +73,14 @@ class Intake:
         *,
         add_special_tokens: bool = True,
         cache_salt: str | None = None,
+        thinking: Thinking = Thinking.OFF,
     ) -> Request:
         params = replace(params)  # Checked again, and safe from the caller's later changes.
         self._check_params(params)
-        text = prompt if isinstance(prompt, str) else None
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, add_special_tokens) if prompt else []
-        token_ids = list(prompt)
+            text, token_ids = str(prompt), self._encode(prompt, add_special_tokens)
+        else:
+            text, token_ids = None, list(prompt)
         max_tokens = self._output_room(len(token_ids), params)
         self._check_ids("The prompt", token_ids)
         token_ids = list(map(int, token_ids))
@@ -81,7 +91,7 @@ class Intake:
         request = Request(params, output)
         seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
         stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_ids)}
-        for index in range(params.n):
+        for index, constraint in enumerate(self._constraints(params, thinking)):
             sequence = Sequence(
                 tokens=token_ids.copy(),
                 params=params,
@@ -90,20 +100,35 @@ class Intake:
                 seed=int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:8]),
                 cache_salt=cache_salt or "",
             )
-            request.choices.append(Choice(request, sequence, self._tokenizer))
+            request.choices.append(Choice(request, sequence, self.optional_tokenizer, constraint))
         return request
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > _MOST_CHARACTERS_A_TOKEN * self.max_model_len:
+            raise self._too_long(f"{len(text):,} characters")
+        return self.tokenizer.encode(text, add_special_tokens) if text else []
+
+    def _constraints(
+        self, params: SamplingParams, thinking: Thinking
+    ) -> Iterable[Constraint | None]:
+        if params.structured_outputs is None or self._grammars is None:
+            return [None] * params.n
+        return self._grammars.constraints(params.structured_outputs, params.n, thinking)
 
     def _output_room(self, prompt_len: int, params: SamplingParams) -> int:
         if prompt_len == 0:
             raise RequestError("The prompt is empty. Send at least one token.")
         room = self.max_model_len - prompt_len
         if room < (0 if params.max_tokens == 0 else 1):
-            raise RequestError(
-                f"The prompt has {prompt_len} tokens, but the maximum context length is "
-                f"{self.max_model_len} tokens, output included. Shorten the prompt, or raise "
-                "--max-model-len if the model allows."
-            )
+            raise self._too_long(f"{prompt_len} tokens")
         return room if params.max_tokens is None else min(room, params.max_tokens)
+
+    def _too_long(self, size: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {size}, but the maximum context length is {self.max_model_len} "
+            "tokens, output included. Shorten the prompt, or raise --max-model-len if the model "
+            "allows."
+        )
 
     def _check_params(self, params: SamplingParams) -> None:
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
@@ -113,10 +138,9 @@ class Intake:
                 f"{most} logprobs a token are more than the limit of {self._max_logprobs}. "
                 "Ask for fewer, or raise --max-logprobs."
             )
-        if params.stop and self._tokenizer is None:
-            raise RequestError(
-                "stop needs a tokenizer. Use stop_token_ids, or drop --skip-tokenizer-init."
-            )
+        for name in ("stop", "structured_outputs"):
+            if getattr(params, name) and self.optional_tokenizer is None:
+                raise RequestError(f"{name} needs a tokenizer. Drop it, or --skip-tokenizer-init.")
 
     def _check_ids(self, where: str, token_ids: Iterable[object]) -> None:
         for token_id in token_ids:

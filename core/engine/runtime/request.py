@@ -9,6 +9,7 @@ from engine.contract import EngineError, StepResult
 from engine.scheduling.scheduler import Progress
 from engine.scheduling.sequence import Sequence
 from engine.text.detokenizer import Detokenizer
+from engine.text.grammar import Constraint
 from engine.text.stops import StopStrings
 from engine.text.tokenizer import Tokenizer
 
@@ -33,9 +34,16 @@ Listener = Callable[[Request, Update], None]
 class Choice:
     """Turns the tokens of one sequence into text and logprobs."""
 
-    def __init__(self, request: Request, sequence: Sequence, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        sequence: Sequence,
+        tokenizer: Tokenizer | None,
+        constraint: Constraint | None = None,
+    ) -> None:
         params = request.params
-        self.sequence = sequence
+        self.sequence, self._constraint = sequence, constraint
+        sequence.allowed = constraint.allowed if constraint else None
         self._params, self._request_output, self._tokenizer = params, request.output, tokenizer
         self._output = CompletionOutput(index=len(request.output.outputs))
         if params.logprobs is not None:
@@ -63,6 +71,9 @@ class Choice:
             if self._stops.matched:
                 new.finish_reason, new.stop_reason = "stop", self._stops.matched
                 break
+            if self._completes_structure(new.token_ids[-1]):
+                new.finish_reason = "stop"
+                break
         else:
             new.finish_reason = self.sequence.finish_reason
             if new.finish_reason == "stop" and new.token_ids[-1] in (params.stop_token_ids or ()):
@@ -73,6 +84,13 @@ class Choice:
         output.text += new.text
         output.finish_reason, output.stop_reason = new.finish_reason, new.stop_reason
         return new
+
+    def _completes_structure(self, token_id: int) -> bool:
+        if self._constraint is None or self.sequence.finish_reason == "stop":
+            return False
+        self._constraint.accept(token_id)
+        self.sequence.allowed = self._constraint.allowed
+        return self._constraint.is_complete
 
     def _finish_prompt(self) -> None:
         whole = self._request_output

@@ -18,7 +18,8 @@ def pack_batch(chunks: list[Chunk], block_size: int) -> Batch:
     for chunk, table, width in zip(chunks, block_tables, widths, strict=True):
         sequence = chunk.sequence
         token_ids += sequence.tokens[chunk.start : chunk.end]
-        if chunk.end > len(sequence.tokens):
+        token_ids += chunk.drafts
+        if sequence.awaited:
             carried[len(token_ids)] = sequence.awaited_row
             token_ids.append(0)
         positions += range(chunk.start, chunk.end)

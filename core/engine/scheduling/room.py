@@ -24,7 +24,9 @@ class Chunk(NamedTuple):
     scores: int
     """How many of the rows, from the first, score the prompt."""
     samples: bool
-    """Whether the last row yields a new token."""
+    """Whether it reaches the sequence's last token, whose row yields a new one."""
+    drafts: tuple[int, ...] = ()
+    """Guessed tokens that follow. Each has a position before `end`, and one of the rows."""
 
 
 class Room:
@@ -35,16 +37,8 @@ class Room:
 
     def fit(self, sequence: Sequence, start: int) -> Chunk | None:
         """The longest chunk from `start` that the limits and the platform allow."""
-        count = min(
-            sequence.length - start,
-            self._limits.max_num_batched_tokens - self._tokens,
-            _within_rows(sequence, start, self._limits.max_logit_rows - self._rows),
-        )
-        if self._capabilities.static_shapes:
-            buckets = self._capabilities.buckets
-            count = min(count, max(self._within_bucket(sequence, start, b) for b in buckets))
-        mixes = self.chunks and (count == 1) != (self._query_len == 1)
-        if count <= 0 or (mixes and not self._capabilities.mixed_batches):
+        unscored = max(sequence.scored - start, 0) if sequence.is_scoring else sequence.length
+        if not (count := self._most_tokens(start, sequence.length - start, unscored)):
             return None
         end = start + count
         rows, scores = 1, 0
@@ -53,6 +47,13 @@ class Room:
             scores = rows - (end == sequence.prompt_len)
         return Chunk(sequence, start, end, rows, scores, samples=end == sequence.length)
 
+    def with_drafts(self, chunk: Chunk, drafts: list[int]) -> Chunk:
+        """A decoding chunk, with as many of the drafts as fit."""
+        count = max(1, self._most_tokens(chunk.start, 1 + len(drafts), without_rows=0))
+        return chunk._replace(
+            end=chunk.start + count, rows=count, drafts=tuple(drafts[: count - 1])
+        )
+
     def add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)
         self._tokens += chunk.end - chunk.start
@@ -60,19 +61,29 @@ class Room:
         self._query_len = max(self._query_len, chunk.end - chunk.start)
         self._context_len = max(self._context_len, chunk.end)
 
-    def _within_bucket(self, sequence: Sequence, start: int, bucket: Bucket) -> int:
-        if (
-            len(self.chunks) >= bucket.sequences
-            or self._query_len > bucket.query_len
-            or self._context_len > bucket.context_len
-        ):
-            return 0
-        rows = _within_rows(sequence, start, bucket.logit_rows - self._rows)
-        return min(bucket.query_len, bucket.context_len - start, rows)
+    def _most_tokens(self, start: int, wanted: int, without_rows: int) -> int:
+        """Each token after the first `without_rows` takes a row of logits, and the last always."""
 
+        def within_rows(limit: int) -> int:
+            return without_rows + limit - self._rows if limit > self._rows else 0
 
-def _within_rows(sequence: Sequence, start: int, rows: int) -> int:
-    """The most tokens from `start` that need no more than that many rows of logits."""
-    if rows <= 0:
-        return 0
-    return max(sequence.scored - start, 0) + rows if sequence.is_scoring else sequence.length
+        limits, capabilities = self._limits, self._capabilities
+        count = min(
+            wanted, limits.max_num_batched_tokens - self._tokens, within_rows(limits.max_logit_rows)
+        )
+        if capabilities.static_shapes:
+            in_buckets = (
+                min(bucket.query_len, bucket.context_len - start, within_rows(bucket.logit_rows))
+                for bucket in capabilities.buckets
+                if self._has_place_in(bucket)
+            )
+            count = min(count, max(in_buckets, default=0))
+        mixes = self.chunks and (count == 1) != (self._query_len == 1)
+        return 0 if mixes and not capabilities.mixed_batches else max(count, 0)
+
+    def _has_place_in(self, bucket: Bucket) -> bool:
+        return (
+            len(self.chunks) < bucket.sequences
+            and self._query_len <= bucket.query_len
+            and self._context_len <= bucket.context_len
+        )

@@ -21,29 +21,29 @@ def pack_sampling(chunks: list[Chunk], vocab_size: int) -> Sampling:
     seeds, forced_ids = np.zeros(count, np.uint64), np.full(count, -1, np.int32)
     adjustments, wanted_logprobs = [], []
 
-    row = -1
+    end = 0
     for chunk in chunks:
         sequence, params = chunk.sequence, chunk.sequence.params
+        first, end = end, end + chunk.rows
         if chunk.scores:
             target = chunk.end - chunk.rows + 1
-            targets = sequence.tokens[target : target + chunk.scores]
-            forced_ids[row + 1 : row + 1 + chunk.scores] = targets
+            forced_ids[first : first + chunk.scores] = sequence.tokens[
+                target : target + chunk.scores
+            ]
             wanted_logprobs.append(params.prompt_logprobs or 0)
-        row += chunk.rows
         if not chunk.samples:
             continue
-        if params.temperature >= _LEAST_TEMPERATURE and params.top_k != 1:
-            temperature[row], min_p[row], top_p[row] = (
-                params.temperature,
-                params.min_p,
-                params.top_p,
-            )
-            top_k[row] = params.top_k if 0 < params.top_k < vocab_size else 0
-            seeds[row] = (sequence.seed + chunk.end * _SEED_STRIDE) % 2**64
         if params.logprobs is not None:
             wanted_logprobs.append(params.logprobs)
-        if adjustment := _adjustment(sequence, row, generated=chunk.end - sequence.prompt_len):
-            adjustments.append(adjustment)
+        for row in range(end - 1 - len(chunk.drafts), end):
+            position = chunk.end + 1 - (end - row)
+            if params.temperature >= _LEAST_TEMPERATURE and params.top_k != 1:
+                temperature[row], min_p[row] = params.temperature, params.min_p
+                top_k[row] = params.top_k if 0 < params.top_k < vocab_size else 0
+                top_p[row] = params.top_p
+                seeds[row] = (sequence.seed + position * _SEED_STRIDE) % 2**64
+            if adjustment := _adjustment(sequence, row, generated=position - sequence.prompt_len):
+                adjustments.append(adjustment)
 
     return Sampling(
         temperature=temperature,
@@ -67,7 +67,7 @@ def _adjustment(sequence: Sequence, row: int, generated: int) -> Adjustment | No
     if generated < params.min_tokens:
         bias |= dict.fromkeys(sequence.stop_ids, -math.inf)
     repeated = set(sequence.tokens) if params.repetition_penalty != 1 else ()
-    if not bias and not repeated:
+    if not bias and not repeated and sequence.allowed is None:
         return None
     return Adjustment(
         row=row,
@@ -75,4 +75,5 @@ def _adjustment(sequence: Sequence, row: int, generated: int) -> Adjustment | No
         repetition_penalty=params.repetition_penalty,
         bias_ids=np.fromiter(bias, np.int32),
         bias=np.fromiter(bias.values(), np.float32),
+        allowed=sequence.allowed,
     )

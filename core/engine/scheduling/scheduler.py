@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from engine._speculation import Speculation
 from engine.contract import Batch, Capabilities, Feature, Sampling, StepResult
 from engine.scheduling.batching import pack_batch
 from engine.scheduling.blocks import BlockPool
+from engine.scheduling.drafts import Drafter
 from engine.scheduling.room import Chunk, Limits, Room
 from engine.scheduling.sampling import pack_sampling
 from engine.scheduling.sequence import Sequence
@@ -46,6 +48,7 @@ class Scheduler:
         num_blocks: int,
         vocab_size: int,
         prefix_caching: bool,
+        speculation: Speculation | None = None,
     ) -> None:
         self.pool = BlockPool(num_blocks)
         self.waiting: deque[Sequence] = deque()
@@ -55,12 +58,15 @@ class Scheduler:
         self._block_size = capabilities.block_size
         self._vocab_size = vocab_size
         self._prefix_caching = prefix_caching
+        self._speculation = speculation
         self._kinds = deque(_MIXED if capabilities.mixed_batches else _UNMIXED)
         self._steps_in_flight = 0
         self._short_of_blocks = False
         self._being_filled: set[int] = set()
 
     def add(self, sequence: Sequence) -> None:
+        if self._speculation and not sequence.needs_last_token:
+            sequence.drafter = Drafter(self._speculation)
         self.waiting.append(sequence)
 
     def finish(self, sequence: Sequence) -> None:
@@ -98,13 +104,10 @@ class Scheduler:
             sequence.steps_in_flight -= 1
             sequence.awaited -= chunk.samples
             if not sequence.finish_reason and (chunk.samples or chunk.scores):
-                appends = chunk.samples and sequence.max_tokens > 0
-                if appends:
-                    sequence.append(token_ids[end - 1])
-                elif chunk.samples:
-                    sequence.finish_reason = "length"
+                sampled = end - 1 - len(chunk.drafts)
+                appended = _append(chunk, token_ids[sampled:end]) if chunk.samples else 0
                 prompt_rows = range(first, first + chunk.scores)
-                progress.append(Progress(sequence, prompt_rows, range(end - appends, end)))
+                progress.append(Progress(sequence, prompt_rows, range(sampled, sampled + appended)))
             if sequence.finish_reason:
                 self.finish(sequence)
         return progress
@@ -114,6 +117,7 @@ class Scheduler:
             Feature.OVERLAP in self._capabilities.features
             and self._steps_in_flight == 1
             and not self._short_of_blocks  # Preemption waits until nothing is in flight.
+            and not self._speculation
             and not any(sequence.needs_last_token for sequence in self.running)
         )
 
@@ -123,7 +127,25 @@ class Scheduler:
             if takes(sequence.uncomputed) and (chunk := room.fit(sequence, sequence.computed)):
                 if not self._grow(sequence, chunk.end):
                     return
-                self._place(room, chunk)
+                self._place(room, self._speculate(room, chunk) if self._speculation else chunk)
+
+    def _speculate(self, room: Room, chunk: Chunk) -> Chunk:
+        sequence, capabilities, limits = chunk.sequence, self._capabilities, self._limits
+        if sequence.drafter is None or not chunk.samples or chunk.end - chunk.start > 1:
+            return chunk
+        # Guesses take only what is spare: no other sequence's place, rows or blocks.
+        crowds_out = capabilities.static_shapes or not capabilities.mixed_batches
+        if crowds_out and len(self.running) + len(self.waiting) > 1:
+            return chunk
+        most = min(
+            min(limits.max_logit_rows, limits.max_num_batched_tokens) // len(self.running) - 1,
+            sequence.prompt_len + sequence.max_tokens - chunk.end - 1,
+            (len(sequence.blocks) + self.pool.free // len(self.running)) * self._block_size
+            - chunk.end,
+        )
+        chunk = room.with_drafts(chunk, sequence.drafter.propose(sequence.tokens, most))
+        self._grow(sequence, chunk.end)
+        return chunk
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
         """Give it blocks for that many tokens, at the cost of younger sequences if need be."""
@@ -199,3 +221,20 @@ class Scheduler:
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
+
+
+def _append(chunk: Chunk, sampled: list[int]) -> int:
+    """Append the samples that hold, which are those that follow right guesses, and count them."""
+    sequence, before = chunk.sequence, len(chunk.sequence.tokens)
+    if sequence.max_tokens == 0:
+        sequence.finish_reason = "length"
+        return 0
+    for token, guess in zip(sampled, (*chunk.drafts, None), strict=True):
+        sequence.append(token)
+        if token != guess or sequence.finish_reason:
+            break
+    appended = len(sequence.tokens) - before
+    if chunk.drafts and sequence.drafter:
+        sequence.drafter.record(len(chunk.drafts), appended - 1)
+        sequence.computed = len(sequence.tokens) - 1  # What wrong guesses wrote is stale.
+    return appended

@@ -6,8 +6,12 @@ from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from engine._outputs import FinishReason
 from engine._params import SamplingParams
+from engine.scheduling.drafts import Drafter
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -20,12 +24,16 @@ class Sequence:
     seed: int
     cache_salt: str = ""
     """Only sequences with the same salt share blocks."""
+    allowed: NDArray[np.int32] | None = None
+    """With structured output: the mask for the next token, which its owner keeps up to date."""
 
     prompt_len: int = field(init=False)
     output_counts: Counter[int] = field(default_factory=Counter)
     finish_reason: FinishReason | None = None
     cached_tokens: int | None = None
     """What the prefix cache supplied when it was first admitted."""
+
+    drafter: Drafter | None = None
 
     # These run ahead of `tokens`: they count the steps in flight as done.
     blocks: list[int] = field(default_factory=list)
@@ -65,9 +73,8 @@ class Sequence:
     def needs_last_token(self) -> bool:
         """Whether sampling depends on the previous token, so that steps cannot overlap."""
         params = self.params
-        return bool(
-            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-        )
+        penalized = params.presence_penalty or params.frequency_penalty
+        return bool(penalized or params.repetition_penalty != 1 or params.structured_outputs)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

@@ -1,36 +1,74 @@
 """The bodies of requests. A null counts as absent, and a field nobody knows is passed over."""
 
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, StrictInt, model_validator
+from pydantic import BaseModel, Field, StrictInt, model_validator
 
 from engine._errors import RequestError
+from engine._structured import StructuredOutputsParams
 
-# These change the result, so passing over them would be a wrong answer.
+_Item = TypeVar("_Item")
+# Else a long list of wrong items would make an error for each.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
+
+_MAX_TOOLS = 512
+# Fields of vLLM's and OpenAI's that change the result: to pass over one would be a wrong answer.
 _NOT_IMPLEMENTED = (
     "allowed_token_ids",
+    "audio",
     "bad_words",
-    "chat_template",
-    "chat_template_kwargs",
-    "guided_choice",
-    "guided_grammar",
-    "guided_json",
-    "guided_regex",
-    "prompt_logprobs",
-    "response_format",
-    "structured_outputs",
+    "documents",
+    "ec_transfer_params",
+    "function_call",
+    "functions",
+    "guided_whitespace_pattern",
+    "kv_transfer_params",
+    "logits_processors",
+    "logprob_token_ids",
+    "prompt_embeds",
+    "repetition_detection",
+    "return_prompt_text",
+    "return_tokens_as_token_ids",
+    "structural_tag",
     "suffix",
-    "tools",
+    "thinking_token_budget",
     "truncate_prompt_tokens",
     "use_beam_search",
+    "vllm_xargs",
+    "watermarking",
+    "web_search_options",
 )
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool | None = None
+class _Fields(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        cls._refuse_unimplemented(fields)
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @classmethod
+    def _refuse_unimplemented(cls, fields: dict[str, Any]) -> None:
+        pass
 
 
-class _Sampled(BaseModel):
+class StreamOptions(_Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(_Fields):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(_Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class _Sampled(_Fields):
     """The fields that `SamplingParams` has under the same names."""
 
     n: int | None = None
@@ -42,48 +80,96 @@ class _Sampled(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: dict[str, Any] | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | _List[str] | None = None
+    stop_token_ids: _List[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
 
 
 class Body(_Sampled):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    cache_salt: str | None = None
+    cache_salt: str | None = Field(None, max_length=1024)
+    return_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: _List[str] | None = None
+    guided_grammar: str | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        for name in _NOT_IMPLEMENTED:
-            if fields.get(name):
-                raise RequestError(f"{name} is not implemented. Leave it out.")
-        return {name: value for name, value in fields.items() if value is not None}
+    def _refuse_unimplemented(cls, fields: dict[str, Any]) -> None:
+        for name in (*_NOT_IMPLEMENTED, "echo", "tools"):
+            if name not in cls.model_fields and (fields.get(name) or type(fields.get(name)) is int):
+                raise RequestError(f"{name} is not implemented on this route. Leave it out.")
+        if fields.get("best_of") not in (None, fields.get("n") or 1):
+            raise RequestError("best_of is not implemented. Use n, and choose by logprobs.")
+        if fields.get("chat_template"):
+            raise RequestError("A request cannot bring a chat_template. Use --chat-template.")
 
     def sampling_keywords(self) -> dict[str, Any]:
-        return self.model_dump(include=set(_Sampled.model_fields))
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.")
+        keywords = {name: getattr(self, name) for name in _Sampled.model_fields}
+        return {**keywords, "stop": self.stop or None, "structured_outputs": self._structure()}
+
+    def _structure(self) -> StructuredOutputsParams | None:
+        older = {
+            kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")
+        }
+        asked = [{kind: value} for kind, value in older.items() if value is not None]
+        if self.structured_outputs:
+            asked.append(self.structured_outputs)
+        match self.response_format:
+            case ResponseFormat(type="json_object"):
+                asked.append({"json_object": True})
+            case ResponseFormat(type="json_schema", json_schema=JsonSchema(definition=schema)):
+                asked.append({"json": schema})
+            case ResponseFormat(type="json_schema"):
+                raise RequestError("response_format of type json_schema needs json_schema.schema.")
+        if len(asked) > 1:
+            raise RequestError("Give only one of response_format, structured_outputs and guided_*.")
+        return StructuredOutputsParams.from_fields(asked[0]) if asked else None
 
 
 class CompletionBody(Body):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | _List[StrictInt] | _List[str] | _List[_List[StrictInt]] = Field(
+        union_mode="left_to_right"
+    )
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
 
+class Function(_Fields):
+    name: str = Field(pattern=r"^[\w.:/ -]{1,256}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(_Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
 class ChatBody(Body):
-    messages: list[dict[str, Any]]
+    messages: _List[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    tools: _List[Tool] = Field([], max_length=_MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False

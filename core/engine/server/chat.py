@@ -1,15 +1,19 @@
 """`/v1/chat/completions`."""
 
+import uuid
 from collections.abc import Iterable
 
 from engine._errors import RequestError
-from engine._outputs import CompletionOutput, Logprob
+from engine._outputs import CompletionOutput
 from engine.runtime.request import Request
+from engine.server import logprobs
 from engine.server.bodies import ChatBody
-from engine.server.completions import token_label
 from engine.server.responding import Json
 from engine.server.service import Service
+from engine.server.tools import ToolUse
 from engine.text.chat import render_chat
+from engine.text.reasoning import ReasoningSplitter, Thinking
+from engine.text.tool_calls import CallPiece
 
 
 class ChatCompletion:
@@ -21,53 +25,105 @@ class ChatCompletion:
         intake, keywords = service.intake, body.sampling_keywords()
         if body.max_completion_tokens is not None:
             keywords["max_tokens"] = body.max_completion_tokens
+        tools = ToolUse(body, service.tool_call_parser, keywords["structured_outputs"] is not None)
+        if tools.structure:
+            keywords["structured_outputs"] = tools.structure
+        elif tools.parser() and body.skip_special_tokens is None:
+            keywords["skip_special_tokens"] = False  # Some models have their tags as such.
         params = intake.params(
             **keywords, usual_max_tokens=None, logprobs=body.top_logprobs if body.logprobs else None
         )
+        effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
         text = render_chat(
             intake.tokenizer,
             body.messages,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
+            tools=[tool.model_dump(exclude_none=True) for tool in body.tools],
+            chat_template_kwargs=effort | body.chat_template_kwargs,
         )
+        thinking = Thinking.after(text, service.reasoning_parser)
         request = intake.request(
-            text, params, add_special_tokens=body.add_special_tokens, cache_salt=body.cache_salt
+            text,
+            params,
+            add_special_tokens=body.add_special_tokens,
+            cache_salt=body.cache_salt,
+            thinking=thinking,
         )
         service.check_fits(request, keywords["max_tokens"])
         self.requests = [request]
+        self._body, self._tokenizer = body, intake.tokenizer
+        self._messages = [_Message(body, thinking, tools) for _ in range(params.n)]
         self._started: set[int] = set()
 
+    def extras(self) -> Json:
+        result, extras = self.requests[0].output, Json()
+        if result.prompt_logprobs is not None:
+            extras["prompt_logprobs"] = logprobs.of_prompt(result)
+        if self._body.return_token_ids:
+            extras["prompt_token_ids"] = result.prompt_token_ids
+        return extras
+
     def whole(self, request: Request, output: CompletionOutput) -> Json:
-        return {
-            **_choice(request, output),
-            "message": {"role": "assistant", "content": output.text},
-        }
+        message = self._messages[output.index].read(output)
+        if message.keys() - {"content"}:
+            message.setdefault("content", None)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return {**self._choice(output), "message": {"role": "assistant", **message}}
 
     def chunks(self, request: Request, update: CompletionOutput) -> Iterable[Json]:
         if update.index not in self._started:
             self._started.add(update.index)
-            opening = _choice(request, CompletionOutput(index=update.index))
+            opening = self._choice(CompletionOutput(index=update.index))
             yield {**opening, "delta": {"role": "assistant", "content": ""}}
-        yield {**_choice(request, update), "delta": {"content": update.text}}
+        delta = self._messages[update.index].read(update)
+        yield {**self._choice(update), "delta": delta}
+
+    def _choice(self, output: CompletionOutput) -> Json:
+        called = output.finish_reason == "stop" and self._messages[output.index].chose_tools
+        choice = {
+            "index": output.index,
+            "logprobs": logprobs.of_chat(self._tokenizer, output, self._body.top_logprobs),
+            "finish_reason": "tool_calls" if called else output.finish_reason,
+            "stop_reason": output.stop_reason,
+        }
+        return {**choice, "token_ids": output.token_ids} if self._body.return_token_ids else choice
 
 
-def _choice(request: Request, output: CompletionOutput) -> Json:
-    logprobs = None
-    if output.logprobs is not None:
-        content = []
-        for token_id, entry in zip(output.token_ids, output.logprobs, strict=True):
-            likeliest = sorted(entry.items(), key=lambda item: item[1].rank)
-            top = [_token(*item) for item in likeliest[: request.params.logprobs]]
-            content.append({**_token(token_id, entry[token_id]), "top_logprobs": top})
-        logprobs = {"content": content}
+class _Message:
+    """Sorts one choice's text into reasoning, content and tool calls."""
+
+    def __init__(self, body: ChatBody, thinking: Thinking, tools: ToolUse) -> None:
+        self._body, self._named = body, tools.named
+        self._reasoning, self._calls = ReasoningSplitter(thinking), tools.parser()
+
+    @property
+    def chose_tools(self) -> bool:
+        """As with OpenAI, the call of a tool that the request named ends with a plain "stop"."""
+        return self._calls is not None and self._calls.calls > 0 and not self._named
+
+    def read(self, output: CompletionOutput) -> Json:
+        last, fields = output.finish_reason is not None, Json()
+        reasoning, content = self._reasoning.push(output.text, last)
+        if reasoning and self._body.include_reasoning:
+            # vLLM renamed this field, and clients read one name or the other.
+            fields["reasoning"] = fields["reasoning_content"] = reasoning
+        if self._calls is not None:
+            content, pieces = self._calls.push(content, last)
+            if kept := [p for p in pieces if p.index == 0 or self._body.parallel_tool_calls]:
+                fields["tool_calls"] = list(map(_tool_call, kept))
+        if content or not fields:
+            fields["content"] = content
+        return fields
+
+
+def _tool_call(piece: CallPiece) -> Json:
+    if piece.name is None:
+        return {"index": piece.index, "function": {"arguments": piece.arguments}}
     return {
-        "index": output.index,
-        "logprobs": logprobs,
-        "finish_reason": output.finish_reason,
-        "stop_reason": output.stop_reason,
+        "index": piece.index,
+        "id": f"call_{uuid.uuid4().hex}",
+        "type": "function",
+        "function": {"name": piece.name, "arguments": piece.arguments},
     }
-
-
-def _token(token_id: int, logprob: Logprob) -> Json:
-    label = token_label(token_id, logprob)
-    return {"token": label, "logprob": logprob.logprob, "bytes": list(label.encode())}

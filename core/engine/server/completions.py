@@ -3,83 +3,74 @@
 from collections.abc import Iterable
 from typing import Any
 
-from engine._outputs import CompletionOutput, Logprob, Logprobs
+from engine._errors import RequestError
+from engine._outputs import CompletionOutput, Logprobs
 from engine.runtime.request import Request
+from engine.server import logprobs
 from engine.server.bodies import CompletionBody
 from engine.server.responding import Json
 from engine.server.service import Service
+
+_MAX_CHOICES = 4096
 
 
 class Completion:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
-        intake = service.intake
-        params = intake.params(
-            **body.sampling_keywords(),
-            logprobs=body.logprobs,
-            prompt_logprobs=body.logprobs if body.echo else None,
-        )
-        several = (
-            isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-        )
-        prompts: Any = body.prompt if several else [body.prompt]
-        self.requests = [
-            intake.request(
+        intake, keywords = service.intake, body.sampling_keywords()
+        if body.echo and body.prompt_logprobs is None:
+            keywords["prompt_logprobs"] = body.logprobs
+        params = intake.params(**keywords, logprobs=body.logprobs)
+        is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+        prompts: Any = [body.prompt] if is_one else body.prompt
+        if len(prompts) * params.n > _MAX_CHOICES:
+            raise RequestError(
+                f"{len(prompts)} prompts with n={params.n} are more than the limit of "
+                f"{_MAX_CHOICES} completions a request. Split them over several requests."
+            )
+        self.requests = []
+        for prompt in prompts:
+            request = intake.request(
                 prompt,
                 params,
                 add_special_tokens=body.add_special_tokens,
                 cache_salt=body.cache_salt,
             )
-            for prompt in prompts
-        ]
-        for request in self.requests:
             service.check_fits(request, body.max_tokens)
-        self._echo = intake.tokenizer if body.echo else None
+            self.requests.append(request)
+        self._body, self._tokenizer = body, intake.optional_tokenizer
         self._first_index = {request: i * params.n for i, request in enumerate(self.requests)}
-        self._offsets: dict[int, int] = {}
+        self._tables: dict[int, logprobs.CompletionTable] = {}
 
     def whole(self, request: Request, output: CompletionOutput) -> Json:
+        body, result = self._body, request.output
         index = self._first_index[request] + output.index
-        text, token_ids = output.text, output.token_ids
-        logprobs: list[Logprobs | None] = [*(output.logprobs or ())]
-        if self._echo and index not in self._offsets:
-            prompt = request.output
-            text = (prompt.prompt or self._echo.decode(prompt.prompt_token_ids, False)) + text
-            token_ids = prompt.prompt_token_ids + token_ids
-            logprobs = [*(prompt.prompt_logprobs or ()), *logprobs]
-        self._offsets.setdefault(index, 0)
-        return {
-            "index": index,
-            "text": text,
-            "logprobs": None
-            if output.logprobs is None
-            else self._table(index, token_ids, logprobs),
-            "finish_reason": output.finish_reason,
-            "stop_reason": output.stop_reason,
-        }
+        choice: Json = {"index": index, "text": output.text, "logprobs": None}
+        choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+        token_ids = output.token_ids
+        entries: list[Logprobs | None] = [*(output.logprobs or ())]
+        if index not in self._tables:
+            self._tables[index] = logprobs.CompletionTable(self._tokenizer)
+            if body.echo:
+                choice["text"] = self._prompt_text(request) + output.text
+                token_ids = result.prompt_token_ids + token_ids
+                entries = [*(result.prompt_logprobs or ()), *entries]
+            if body.prompt_logprobs is not None:
+                choice["prompt_logprobs"] = logprobs.of_prompt(result)
+            if body.return_token_ids:
+                choice["prompt_token_ids"] = result.prompt_token_ids
+        if output.logprobs is not None:
+            choice["logprobs"] = self._tables[index].part(token_ids, entries)
+        if body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        return choice
 
     def chunks(self, request: Request, update: CompletionOutput) -> Iterable[Json]:
         return [self.whole(request, update)]
 
-    def _table(self, index: int, token_ids: list[int], logprobs: list[Logprobs | None]) -> Json:
-        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token_id, entry in zip(token_ids, logprobs, strict=True):
-            if entry is None:
-                assert self._echo is not None
-                text, value, top = self._echo.token_text(token_id), None, None
-            else:
-                text, value = token_label(token_id, entry[token_id]), entry[token_id].logprob
-                # Of two tokens that read the same, the likelier is written last and stays.
-                ordered = sorted(entry.items(), key=lambda item: item[1].logprob)
-                top = {token_label(*item): item[1].logprob for item in ordered}
-            for column, cell in zip(
-                table.values(), (text, value, top, self._offsets[index]), strict=True
-            ):
-                column.append(cell)
-            self._offsets[index] += len(text)
-        return table
-
-
-def token_label(token_id: int, logprob: Logprob) -> str:
-    return f"token_id:{token_id}" if logprob.decoded_token is None else logprob.decoded_token
+    def _prompt_text(self, request: Request) -> str:
+        result = request.output
+        if result.prompt is not None or self._tokenizer is None:
+            return result.prompt or ""
+        return self._tokenizer.decode(result.prompt_token_ids, skip_special_tokens=False)

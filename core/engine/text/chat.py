@@ -1,12 +1,42 @@
-"""A conversation as a prompt."""
+"""A conversation as a prompt. transformers renders the template, in Jinja's sandbox."""
 
+import inspect
+import json
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from engine._errors import RequestError
+from jinja2 import TemplateSyntaxError
+
+from engine._errors import ConfigError, RequestError
 from engine.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
+
+_MAX_MESSAGES = 8192
+# What these say comes from outside the application, so it cannot be let to forge a turn.
+_UNTRUSTED_ROLES = ("user", "tool")
+
+
+def use_chat_template(tokenizer: Tokenizer, given: str) -> None:
+    """Replace the model's template with a file's, or with `given` itself."""
+    try:
+        if os.path.isfile(given):
+            given = Path(given).read_text(encoding="utf-8-sig")
+        if "{{" not in given and "{%" not in given:
+            raise ValueError("it is neither a Jinja template nor a file that holds one")
+        tokenizer.pretrained.chat_template = given
+        render_chat(tokenizer, [{"role": "user", "content": ""}])
+    except RequestError as error:
+        # A sound template may well refuse that one message.
+        if isinstance(fault := error.__cause__, TemplateSyntaxError):
+            raise ConfigError(f"--chat-template, line {fault.lineno}: {fault} Mend it.") from error
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"--chat-template: {error}. Name a UTF-8 file with a template."
+        ) from error
 
 
 def render_chat(
@@ -15,37 +45,53 @@ def render_chat(
     *,
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> str:
     """The text holds its own special tokens: encode it without adding any."""
-    if not tokenizer.pretrained.chat_template:
+    pretrained, variables = tokenizer.pretrained, chat_template_kwargs or {}
+    if not pretrained.chat_template:
         raise RequestError(
-            "This model has no chat template. Use a plain completion, or a model tuned for chat."
+            "This model has no chat template. Use a plain completion, or give --chat-template."
         )
-    if not messages:
-        raise RequestError("messages is empty. Send at least one message.")
-    conversation = [_with_plain_content(message) for message in messages]
+    if not 0 < len(messages) <= _MAX_MESSAGES:
+        raise RequestError(f"There are {len(messages)} messages. Send from 1 to {_MAX_MESSAGES}.")
+    if add_generation_prompt and continue_final_message:
+        raise RequestError("continue_final_message needs add_generation_prompt set to false.")
+    if reserved := variables.keys() & inspect.signature(pretrained.apply_chat_template).parameters:
+        raise RequestError(f"chat_template_kwargs may not set {min(reserved)}. Leave it out.")
+    conversation = [_for_template(tokenizer, message) for message in messages]
     try:
-        return str(
-            tokenizer.pretrained.apply_chat_template(
-                conversation,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-            )
+        text = pretrained.apply_chat_template(
+            conversation,
+            tools=tools or None,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            **variables,
         )
     except Exception as error:  # A template is a program, and may raise anything.
         raise RequestError(f"The chat template refused these messages: {error}") from error
+    return tokenizer.with_escapes(text)
 
 
-def _with_plain_content(message: Message) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+def _for_template(tokenizer: Tokenizer, message: Message) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise RequestError('Each message needs a role, as in {"role": "user", "content": "Hi"}.')
-    content = message.get("content") or ""
+    content = message.get("content")
     if isinstance(content, list):
         content = "\n".join(map(_text_of, content))
-    if not isinstance(content, str):
+    if not isinstance(content, str | None):
         raise RequestError("A message's content must be a string or a list of text parts.")
-    return {**message, "content": content}
+    if content and role in _UNTRUSTED_ROLES:
+        content = tokenizer.escape(content)
+    if role == "developer" and role not in str(tokenizer.pretrained.chat_template):
+        role = "system"
+    # Templates test whether a key is there, and clients send back the nulls that they were given.
+    plain = {key: value for key, value in message.items() if value not in (None, [])}
+    if isinstance(calls := plain.get("tool_calls"), list):
+        plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
+    return {**plain, "role": role, "content": content or ""}
 
 
 def _text_of(part: object) -> str:
@@ -53,3 +99,13 @@ def _text_of(part: object) -> str:
         case {"type": "text", "text": str(text)}:
             return text
     raise RequestError('Content parts must be text, as in {"type": "text", "text": "Hi"}.')
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI's clients hold arguments as JSON text, and templates expect an object."""
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            # A call that was cut short is no JSON, and is shown to the model as it was.
+            with suppress(ValueError, RecursionError):
+                return {**call, "function": {**function, "arguments": json.loads(text or "{}")}}
+    return call

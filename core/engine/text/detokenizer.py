@@ -1,8 +1,7 @@
 """Text from tokens as they come."""
 
-from engine.text.tokenizer import Tokenizer
+from engine.text.tokenizer import INCOMPLETE, Tokenizer
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 6
 
 
@@ -13,22 +12,22 @@ class Detokenizer:
         self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
         self._window = prompt[-_CONTEXT_TOKENS:]
         # Bytes cut off from the start of their character would garble those that follow them.
-        while self._decode(self._window).startswith(_INCOMPLETE):
+        while self._decode(self._window).startswith(INCOMPLETE):
             self._window = self._window[1:]
         self._settled = len(self._window)
-        self._released = len(self._decode(self._window).rstrip(_INCOMPLETE))
+        self._released = len(self._decode(self._window).rstrip(INCOMPLETE))
 
     def push(self, token_id: int) -> str:
         """The new text. A character whose bytes are still coming is held back."""
         self._window.append(token_id)
         text = self._decode(self._window)
-        complete = text.rstrip(_INCOMPLETE)
+        complete = text.rstrip(INCOMPLETE)
         new = complete[self._released :]
         self._released += len(new)
         if new and complete == text:
             # Slide on, but never to tokens that would read as nothing and so give no context.
             recent = self._window[self._settled :]
-            if (shown := self._decode(recent)) and not shown.startswith(_INCOMPLETE):
+            if (shown := self._decode(recent)) and not shown.startswith(INCOMPLETE):
                 self._window, self._released = recent, len(shown)
             self._settled = len(self._window)
         return new

@@ -8,6 +8,7 @@ class StopStrings:
         self._stops, self._include = stops, include_in_output
         self._held = ""
         self.matched: str | None = None
+        self.after_match = ""
 
     def push(self, piece: str, may_stop: bool = True) -> str:
         """The text that is now sure to be output. What may begin a stop string is held back."""
@@ -18,7 +19,7 @@ class StopStrings:
         found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found and may_stop:
             end, start, self.matched = min(found)
-            self._held = ""
+            self._held, self.after_match = "", text[end:]
             return text[: end if self._include else start]
         safe = next((at for at in range(len(text)) if self._may_begin(text[at:])), len(text))
         self._held = text[safe:]

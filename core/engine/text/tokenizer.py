@@ -1,10 +1,26 @@
 """The model's tokenizer, safe to call from any thread."""
 
+import re
+import uuid
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 from engine._errors import ModelError, RequestError
+
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+# Nobody can type it, and it is unchanged by what templates do to text, such as `tojson`.
+_CUT = str(uuid.uuid4().int)
+# Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
+
+
+class _CutText(str):
+    """A text whose pieces are tokenized apart, so that no special token forms across a cut."""
+
+    pieces: list[str]
 
 
 class Tokenizer:
@@ -26,7 +42,10 @@ class Tokenizer:
             raise ModelError(f"{name} has no tokenizer files. {remedy}")
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.token_text = lru_cache(maxsize=1 << 16)(self._token_text)
+        self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
+        added = self._backend.get_added_tokens_decoder().values()
+        special = [re.escape(t.content) for t in added if t.special and len(t.content) > 1]
+        self._before_special = re.compile(f"(?=(?:{'|'.join(special) or '(?!)'}))(.)", re.DOTALL)
         self._anchor = self.encode("a", add_special_tokens=False)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -37,13 +56,43 @@ class Tokenizer:
                 f"The text is not valid Unicode at character {error.start}. Send it as UTF-8."
             ) from error
         # The batch call releases the GIL, so a long prompt does not hold up the step loop.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        first, *rest = text.pieces if isinstance(text, _CutText) else [text]
+        encodings = self._backend.encode_batch_fast([first], add_special_tokens=add_special_tokens)
+        if rest:
+            encodings += self._backend.encode_batch_fast(rest, add_special_tokens=False)
+        return [token_id for encoding in encodings for token_id in encoding.ids]
+
+    def escape(self, text: str) -> str:
+        """Mark what reads like a special token, before it goes into a larger text."""
+        return self._before_special.sub(rf"\g<1>{_CUT}", text)
+
+    def with_escapes(self, marked: str) -> str:
+        """The larger text without the marks. `encode` gives plain tokens for what was marked."""
+        if _CUT not in marked:
+            return marked
+        text = _CutText(marked.replace(_CUT, ""))
+        text.pieces = marked.split(_CUT)
+        return text
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
-    def _token_text(self, token_id: int) -> str:
-        """A token as it reads inside a text: decoded alone, it may lose its leading space."""
+    def token_text(self, token_id: int) -> str:
+        """A token's text; for a part of a character, its bytes as OpenAI spells them."""
+        raw = self.token_bytes(token_id)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        # Decoded behind another, since alone it may lose its leading space.
         before = self.decode(self._anchor, skip_special_tokens=False)
-        return self.decode([*self._anchor, token_id], skip_special_tokens=False)[len(before) :]
+        text = self.decode([*self._anchor, token_id], skip_special_tokens=False)[len(before) :]
+        if INCOMPLETE in text:
+            spelling = self._backend.id_to_token(token_id)
+            if re.fullmatch("<0x..>", spelling):
+                return bytes.fromhex(spelling[3:5])
+            if _BYTE_OF.keys() >= set(spelling):
+                return bytes(_BYTE_OF[character] for character in spelling)
+        return text.encode()

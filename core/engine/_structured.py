@@ -1,0 +1,68 @@
+"""The shape that an output is held to."""
+
+import json as jsonlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from engine._errors import RequestError
+
+_MAX_CHARACTERS = 256 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """Give exactly one of these."""
+
+    json: Mapping[str, Any] | str | None = None
+    """A JSON Schema."""
+    json_object: bool | None = None
+    """Any JSON object."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In llguidance's Lark syntax, or in GBNF."""
+
+    @classmethod
+    def from_fields(cls, given: object) -> Self:
+        if not isinstance(given, Mapping):
+            raise RequestError(f"structured_outputs must have one of: {', '.join(_KINDS)}.")
+        stated = {name: value for name, value in given.items() if value not in (None, False)}
+        if unknown := stated.keys() - _KINDS.keys():
+            raise RequestError(
+                f"structured_outputs.{min(unknown)} is not implemented. "
+                f"Use one of: {', '.join(_KINDS)}."
+            )
+        return cls(**stated)
+
+    def __post_init__(self) -> None:
+        given = [
+            item.name for item in fields(self) if getattr(self, item.name) not in (None, False)
+        ]
+        if len(given) != 1:
+            raise RequestError(f"structured_outputs needs exactly one of: {', '.join(_KINDS)}.")
+        value, (kind, described) = getattr(self, given[0]), _KINDS[given[0]]
+        choices_are_text = given != ["choice"] or (
+            isinstance(value, kind) and value and all(isinstance(c, str) for c in value)
+        )
+        if not isinstance(value, kind) or not choices_are_text:
+            raise RequestError(f"structured_outputs.{given[0]} must be {described}.")
+        try:
+            text = value if isinstance(value, str) else jsonlib.dumps(value, ensure_ascii=False)
+            text.encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"structured_outputs.{given[0]} is not valid: {error}") from error
+        if len(text) > _MAX_CHARACTERS:
+            raise RequestError(
+                f"The schema or grammar has {len(text):,} characters, more than the limit of "
+                f"{_MAX_CHARACTERS:,}. Make it smaller."
+            )
+
+
+_KINDS: dict[str, tuple[Any, str]] = {
+    "json": (dict | str, "a JSON Schema, as an object or as its text"),
+    "json_object": (bool, "true"),
+    "regex": (str, "a string"),
+    "choice": (list | tuple, "a list of at least one string"),
+    "grammar": (str, "a string"),
+}

@@ -1,0 +1,139 @@
+"""Runs a JSON Lines file of prompts, and writes each result as it finishes."""
+
+import io
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, TextIO
+
+from tqdm import tqdm
+
+from engine._errors import ConfigError, EngineDeadError, RequestError
+from engine._params import SamplingParams
+from engine.contract import EngineError
+from engine.runtime.request import Request, Update
+from engine.text.chat import render_chat
+
+if TYPE_CHECKING:
+    from engine.runtime.engine import Engine
+
+# Enough to keep every step full, and few enough that a huge file takes little memory.
+_OPEN_REQUESTS = 2048
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
+_COPIED_KEYS = ("id", "custom_id", "metadata")
+_SAMPLING_KEYS = {item.name for item in fields(SamplingParams)}
+
+Record = dict[str, Any]
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    try:
+        raw = path.read_bytes()
+        # A stray byte then spoils its own line, and not the file.
+        text = raw.decode(json.detect_encoding(raw), errors="surrogateescape")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}. Check --input.") from error
+    numbered = enumerate(io.StringIO(text, newline=None), start=1)
+    if not (lines := [(number, line) for number, line in numbered if line.strip()]):
+        raise ConfigError(f'{path} is empty. Write a line such as {{"prompt": "Hi"}} to it.')
+    return lines
+
+
+class BatchRun:
+    def __init__(self, engine: "Engine", sampling: Mapping[str, Any], out: TextIO) -> None:
+        self._engine, self._sampling, self._out = engine, sampling, out
+        self._open: dict[Request, Record] = {}
+        self._ended: SimpleQueue[tuple[Request, EngineError | None]] = SimpleQueue()
+        self.failures = 0
+
+    def run(self, lines: list[tuple[int, str]]) -> None:
+        with tqdm(total=len(lines), desc="Generating", unit="prompt") as self._progress:
+            try:
+                for number, line in lines:
+                    self._submit(number, line)
+                    while len(self._open) >= _OPEN_REQUESTS or not self._ended.empty():
+                        self._write_next()
+                while self._open:
+                    self._write_next()
+            finally:  # Whatever stops the run, what was done is kept.
+                while not self._ended.empty():
+                    self._write_next()
+
+    def _submit(self, number: int, line: str) -> None:
+        record: Record = {"line": number}
+        try:
+            given = _parsed(line)
+            record |= {key: given.pop(key) for key in _COPIED_KEYS if key in given}
+            request = self._request(given)
+        except RequestError as error:
+            self._write(record, error)
+        else:
+            self._open[request] = record
+            self._engine.loop.submit([request], self._listen)
+
+    def _request(self, given: Record) -> Request:
+        intake = self._engine.intake
+        prompts = [(key, given.pop(key)) for key in _PROMPT_KEYS if key in given]
+        if unknown := given.keys() - _SAMPLING_KEYS:
+            raise RequestError(
+                f"The key {min(unknown)!r} is not known. A line has one of "
+                f"{', '.join(_PROMPT_KEYS)}, sampling parameters, and your own data under metadata."
+            )
+        params = intake.params(**{**self._sampling, **given})
+        match prompts:
+            case [("prompt", str(prompt)) | ("prompt" | "prompt_token_ids", list(prompt))]:
+                return intake.request(prompt, params)
+            case [("messages", list(messages))]:
+                text = render_chat(intake.tokenizer, messages)
+                return intake.request(text, params, add_special_tokens=False)
+        raise RequestError(
+            "A line needs one of: prompt (text), prompt_token_ids or messages (lists)."
+        )
+
+    def _listen(self, request: Request, update: Update) -> None:
+        if isinstance(update, EngineError):
+            self._ended.put((request, update))
+        elif request.output.finished:
+            self._ended.put((request, None))
+
+    def _write_next(self) -> None:
+        request, error = self._ended.get()
+        if isinstance(error, EngineDeadError):
+            raise error
+        record = self._open.pop(request)
+        self._write(record if error else record | _result(request), error)
+
+    def _write(self, record: Record, error: EngineError | None) -> None:
+        if error is not None:
+            self.failures += 1
+            record = {**record, "error": str(error)}
+            self._progress.write(f"engine: line {record['line']}: {error}", file=sys.stderr)
+        print(json.dumps(record, default=vars), file=self._out, flush=True)
+        self._progress.update()
+
+
+def _parsed(line: str) -> Record:
+    try:
+        given = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", error)
+        raise RequestError(
+            f"It is not JSON ({cause}). Put one whole object on each line."
+        ) from error
+    if not isinstance(given, dict | str):
+        raise RequestError('It is not an object. Write it as {"prompt": "Hi"}.')
+    given = {"prompt": given} if isinstance(given, str) else given
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _result(request: Request) -> Record:
+    result = request.output
+    record: Record = {"prompt": result.prompt, "text": result.outputs[0].text}
+    record["outputs"] = result.outputs
+    if result.prompt_logprobs is not None:
+        record["prompt_logprobs"] = result.prompt_logprobs
+    return record

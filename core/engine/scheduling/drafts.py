@@ -1,0 +1,39 @@
+"""Guesses a sequence's next tokens from what followed its last few before.
+
+The model samples after each guess as it would have anyway, with the same seed, and a guess stands
+only if it is that sample. So guessing changes how many steps an output takes, and never the output.
+"""
+
+from engine._speculation import Speculation
+
+_FIRST_LENGTH = 3
+_LONGEST_PAUSE = 32
+
+
+class Drafter:
+    """Guesses more while it is right, and pauses for longer and longer while it is wrong."""
+
+    def __init__(self, speculation: Speculation) -> None:
+        self._speculation = speculation
+        # A character for each token, so that the search is `str.rfind`.
+        self._text = ""
+        self._length = min(_FIRST_LENGTH, speculation.num_speculative_tokens)
+        self._misses = self._resume_at = 0
+
+    def propose(self, tokens: list[int], most: int) -> list[int]:
+        if len(tokens) < self._resume_at or most <= 0:
+            return []
+        self._text = text = self._text + "".join(map(chr, tokens[len(self._text) :]))
+        longest, shortest = self._speculation.prompt_lookup_max, self._speculation.prompt_lookup_min
+        for size in range(longest, shortest - 1, -1):
+            if (found := text.rfind(text[-size:], 0, -1)) >= 0:
+                start, count = found + size, min(most, self._length)
+                # What runs into the end of the text goes on by repeating itself.
+                return (tokens[start : start + count] * count)[:count]
+        return []
+
+    def record(self, proposed: int, accepted: int) -> None:
+        wanted = 2 * self._length if accepted == proposed else accepted + 1
+        self._length = min(wanted, self._speculation.num_speculative_tokens)
+        self._misses = 0 if accepted else self._misses + 1
+        self._resume_at = len(self._text) + min(1 << self._misses >> 1, _LONGEST_PAUSE)

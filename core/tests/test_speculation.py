@@ -1,0 +1,61 @@
+import pytest
+
+from engine import LLM, ConfigError, SamplingParams
+from engine._speculation import Speculation
+from engine.scheduling.drafts import Drafter
+from engine.scheduling.scheduler import Scheduler
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 6, "prompt_lookup_min": 1}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "openvino"])
+def test_guessing_saves_steps_and_changes_no_output(tiny_model, tiny_llm, platform, monkeypatch):
+    # Leaning to a few tokens makes the random model repeat itself.
+    common = {"max_tokens": 60, "ignore_eos": True, "logprobs": 1, "logit_bias": {40: 7, 41: 7}}
+    params = [SamplingParams(temperature=0, **common), SamplingParams(seed=3, n=2, **common)]
+    expected = tiny_llm.generate(["ab", "cd"], params)
+
+    steps, update = [], Scheduler.update
+    monkeypatch.setattr(Scheduler, "update", lambda *given: steps.append(1) or update(*given))
+    with LLM(tiny_model, platform=platform, dtype="float32", speculative_config=NGRAM) as llm:
+        found = [llm.generate(*pair)[0] for pair in zip(["ab", "cd"], params, strict=True)]
+    assert len(steps) < 105
+    for mine, theirs in zip(found, expected, strict=True):
+        for output, wanted in zip(mine.outputs, theirs.outputs, strict=True):
+            assert (output.token_ids, output.text) == (wanted.token_ids, wanted.text)
+            assert output.cumulative_logprob == pytest.approx(wanted.cumulative_logprob, abs=0.01)
+
+
+def test_it_guesses_what_followed_before():
+    drafter = Drafter(Speculation())
+    assert drafter.propose([1, 2, 3, 4, 5, 6, 9, 2, 3], most=8) == [4, 5, 6]
+    assert Drafter(Speculation()).propose([1, 2, 3, 4], most=8) == []
+
+
+def test_it_backs_off_while_it_is_wrong_and_grows_while_right():
+    drafter, tokens, guessed = Drafter(Speculation()), [7, 7, 7], 0
+    for _ in range(200):
+        if drafts := drafter.propose(tokens, most=99):
+            drafter.record(len(drafts), accepted=0)
+            guessed += len(drafts)
+        tokens.append(7)
+    assert guessed < 16
+    tokens += [7] * 32
+    for _ in range(4):
+        drafts = drafter.propose(tokens, most=99)
+        drafter.record(len(drafts), accepted=len(drafts))
+    assert len(drafts) == 8
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("{method: ngram}", "not a JSON object"),
+        ({"method": "eagle"}, "only ngram"),
+        ({"method": "ngram", "model": "small"}, "model, which is not implemented"),
+        ({"method": "ngram", "num_speculative_tokens": 0}, "from 1 to 64"),
+    ],
+)
+def test_a_bad_config_is_refused(config, message):
+    with pytest.raises(ConfigError, match=message):
+        LLM("any", speculative_config=config)
