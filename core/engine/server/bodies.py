@@ -149,7 +149,7 @@ class CompletionBody(Body):
 
 
 class Function(_Fields):
-    name: str = Field(pattern=r"^[\w.:/ -]{1,256}$")
+    name: str = Field(pattern=r"^[\w.:/ -]+$", max_length=256)
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
