@@ -42,3 +42,19 @@ def test_every_kernel_compiles_and_fits(architecture, tmp_path):
         if not kernel["case"].startswith("float32"):
             assert kernel["spills"] == 0, kernel
             assert kernel["matrix"] == (kernel in attention), kernel
+
+
+@pytest.mark.slow
+def test_nothing_compiles_after_the_warm_up(tmp_path):
+    counts = json.loads(python(HERE / "count_compilations.py", TRITON_CACHE_DIR=str(tmp_path)))
+    # Three norms, rope, the KV write, prefill, decode, its merge, and the activation.
+    assert counts == {"warm": 9, "later": 0}
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_in_simulation():
+    benchmark = HERE.parents[2] / "benchmarks" / "gpu"
+    output = python(benchmark, "--simulate", "--rounds", "1", "--only", "attention", "generation")
+    assert "SIMULATED" in output
+    assert "(flash)" in output
+    assert output.count("| simulated |") == 3

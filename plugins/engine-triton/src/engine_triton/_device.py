@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -9,8 +10,7 @@ import triton
 from numpy.typing import NDArray
 
 from engine import sdk
-from engine.contract import EngineError, WorkerConfig
-from engine_triton._tiles import tiles_for
+from engine.contract import EngineError, Unsupported, WorkerConfig
 
 Result = TypeVar("Result")
 
@@ -25,12 +25,26 @@ class Gpu(sdk.TorchDevice):
 
     def __init__(self, config: WorkerConfig) -> None:
         super().__init__(config)
-        self._index = config.device_index
         self._free_at_start = 0
-        # Its thread starts with the first result, and would otherwise open a context on GPU 0.
-        self._waiter = ThreadPoolExecutor(
-            1, "engine-results", initializer=torch.cuda.set_device, initargs=(self._index,)
-        )
+        self._waiter: ThreadPoolExecutor | None = None
+
+    @cached_property
+    def _index(self) -> int:
+        """torch's number for this rank's GPU. torch also counts those that the probe left out."""
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if count <= self.config.device_index:
+            raise EngineError(
+                f"torch {torch.__version__} can use {count} GPUs, and this worker needs number "
+                f"{self.config.device_index}. Check that this build of torch suits the GPU and its "
+                "driver; `engine doctor` shows both."
+            )
+        probed = {device.architecture for device in self.config.probe.devices}
+
+        def left_out(index: int) -> tuple[bool, bool]:
+            integrated = torch.cuda.get_device_properties(index).is_integrated
+            return _architecture(index) not in probed, bool(integrated)
+
+        return sorted(range(count), key=left_out)[self.config.device_index]
 
     @property
     def torch_device(self) -> torch.device:
@@ -38,21 +52,14 @@ class Gpu(sdk.TorchDevice):
 
     @property
     def architecture(self) -> str:
-        properties = torch.cuda.get_device_properties(self._index)
-        if torch.version.hip:
-            return str(properties.gcnArchName).partition(":")[0]
-        return f"sm_{properties.major}{properties.minor}"
+        return _architecture(self._index)
 
     def select(self) -> None:
-        if (count := torch.cuda.device_count() * torch.cuda.is_available()) <= self._index:
-            raise EngineError(
-                f"torch {torch.__version__} can use {count} GPUs, and this worker needs number "
-                f"{self._index}. Check that this build of torch suits the GPU and its driver; "
-                "`engine doctor` shows both."
-            )
         torch.cuda.set_device(self._index)
-        # An old GPU is refused before the weights are read.
-        tiles_for(self.architecture, self.config.model.layers[0], self.config.dtype)
+        if self.dtype == torch.bfloat16 and self.architecture.startswith("sm_7"):
+            raise Unsupported(
+                f"This GPU ({self.architecture}) has no bfloat16. Use --dtype float16."
+            )
         self._free_at_start, _ = torch.cuda.mem_get_info(self._index)
 
     def cache_bytes(self, block_bytes: int, run_largest_step: Callable[[], None]) -> int:
@@ -86,13 +93,19 @@ class Gpu(sdk.TorchDevice):
             copied.synchronize()
             return into(**{name: tensor.numpy().copy() for name, tensor in pinned.items()})
 
+        if self._waiter is None:
+            # A thread that has chosen no device would open a context on GPU 0.
+            self._waiter = ThreadPoolExecutor(
+                1, "engine-results", initializer=torch.cuda.set_device, initargs=(self._index,)
+            )
         return self._waiter.submit(result)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
 
     def release(self) -> None:
-        self._waiter.shutdown()
+        if self._waiter is not None:
+            self._waiter.shutdown()
         super().release()
         torch.cuda.empty_cache()
 
@@ -110,6 +123,13 @@ class SimulatedGpu(sdk.TorchDevice):
                 "A simulated GPU needs Triton's interpreter. Set TRITON_INTERPRET=1 before the "
                 "worker's process starts, as `Capabilities.environments` asks."
             )
+
+
+def _architecture(index: int) -> str:
+    properties = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]
+    return f"sm_{properties.major}{properties.minor}"
 
 
 def device_for(config: WorkerConfig) -> Gpu | SimulatedGpu:

@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+from packaging.version import Version
+
 from engine import sdk
 from engine.contract import (
     AttentionBackend,
@@ -41,12 +43,20 @@ class TritonPlatform(PlatformInterface):
     """The GPU whose tiles a simulation runs with."""
 
     def probe_simulation(self, host: Host) -> Probe:
-        tritons = {name: host.packages[name] for name in _TRITONS if name in host.packages}
-        if not tritons or "torch" not in host.packages:
+        packages = host.packages
+        triton = next((packages[name] for name in _TRITONS if name in packages), None)
+        if triton is None or "torch" not in packages:
             return Probe(
                 status=Status.UNUSABLE,
-                reason=f"{'torch' if tritons else 'triton'} is not installed",
+                reason=f"{'torch' if triton else 'triton'} is not installed",
                 remedy=f"pip install './plugins/{self.distribution}[simulate]'",
+            )
+        numpy = packages.get("numpy", "2")
+        if Version(triton).release < (3, 7) and Version(numpy).release >= (2, 4):
+            return Probe(
+                status=Status.UNUSABLE,
+                reason=f"the interpreter of Triton {triton} fails on numpy {numpy}",
+                remedy="pip install 'numpy<2.4'",
             )
         architecture = self.simulated_architecture
         return Probe(
@@ -55,7 +65,7 @@ class TritonPlatform(PlatformInterface):
                 Device(name=f"simulated {architecture}", index=index, architecture=architecture)
                 for index in range(2)
             ),
-            versions={"torch": host.packages["torch"], **tritons},
+            versions={"torch": packages["torch"], "triton": triton},
         )
 
     def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:

@@ -6,17 +6,15 @@ They fit each family's registers and shared memory, as the compile tests show. N
 import re
 from typing import NamedTuple
 
-from engine.contract import LayerSpec, Unsupported
+from engine.contract import LayerSpec
 
 LARGEST_HEAD = 256
 LARGEST_GROUP = 64
-# Fewer rows than this use no matrix instructions.
-_LEAST_ROWS = 16
 
 
 class Tile(NamedTuple):
     rows: int
-    """Pairs of a token and a query head."""
+    """Pairs of a token and a query head. Fewer than 16 would use no matrix instructions."""
     keys: int
     warps: int
     stages: int
@@ -55,8 +53,8 @@ _FAMILIES = {
     r"sm_90": _HOPPER,
     r"sm_(8\d|1\d\d)": _AMPERE,
 }
-# IEEE float32 is for checking results, so one small tile serves every GPU.
-_FLOAT32 = Tiles(Tile(32, 16, 4, 1), Tile(16, 16, 4, 1))
+# For IEEE float32, and for GPUs that Triton has no matrix instructions for.
+_PLAIN = Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1))
 
 
 def padded_size(size: int) -> int:
@@ -66,12 +64,8 @@ def padded_size(size: int) -> int:
 
 def tiles_for(architecture: str, layer: LayerSpec, dtype: str) -> Tiles:
     family = next((f for name, f in _FAMILIES.items() if re.fullmatch(name, architecture)), None)
-    if family is None:
-        raise Unsupported(
-            f"The kernels need matrix units that this GPU ({architecture}) lacks. Use an AMD GPU "
-            "from MI100 or Radeon RX 7000 on, an NVIDIA GPU from Ampere on, or --platform cpu."
-        )
-    fitting = family[min(size for size in family if size >= layer.head_size)]
-    group = max(_LEAST_ROWS, padded_size(layer.heads // layer.kv_heads))
-    tiles = _FLOAT32 if dtype == "float32" else fitting
+    tiles = _PLAIN
+    if family and dtype != "float32":
+        tiles = family[min(size for size in family if size >= layer.head_size)]
+    group = padded_size(layer.heads // layer.kv_heads)
     return Tiles(*(tile._replace(rows=max(tile.rows, group)) for tile in tiles))

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """Causal attention over the paged cache, `[blocks, kv_heads, block_size, head_size]`.
 
 The host cuts a batch into spans: some consecutive new tokens of one sequence. A program takes one
