@@ -1,0 +1,122 @@
+"""Paged attention whose every shape follows from the bucket, with 32-bit indices."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine import sdk
+from engine.contract import SCRATCH_BLOCK, AttentionBackend, Batch, Bucket, LayerSpec, Unsupported
+
+# Finite, so that a row of padding, which sees nothing, gives no NaN.
+_HIDDEN = -1e30
+
+
+class _Reach(NamedTuple):
+    """The W blocks that each of S sequences reads. Positions count from the first of them."""
+
+    blocks: Tensor
+    """[S * W]"""
+    queries: Tensor
+    """[S, Q, 1]: the positions of the new tokens."""
+    ends: Tensor
+    """[S, 1]: what lies from here on is stale."""
+
+
+class _Meta(NamedTuple):
+    write_blocks: Tensor
+    write_offsets: Tensor
+    reaches: dict[int | None, _Reach]
+    """By the layer's window."""
+
+
+class StaticAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
+    """A layer's cache is keys and values, each `[blocks, block_size, kv_heads, head_size]`.
+
+    A bucket has one sequence or one token a sequence, so the packed tokens are `[S, Q]` already.
+    """
+
+    def __init__(self, device: sdk.TorchDevice) -> None:
+        self._device = device
+        self._block_size = device.config.capabilities.block_size
+        self._windows = dict.fromkeys(layer.window for layer in device.config.model.layers)
+
+    def block_bytes(self, layer: LayerSpec) -> int:
+        return 2 * self._block_size * layer.kv_heads * layer.head_size * self._device.dtype.itemsize
+
+    def allocate(self, layer: LayerSpec, num_blocks: int) -> tuple[Tensor, Tensor]:
+        # Made on the host: filling them on the device would be one more graph to compile.
+        shape = (num_blocks, self._block_size, layer.kv_heads, layer.head_size)
+        keys, values = (
+            torch.zeros(shape, dtype=self._device.dtype).to(self._device.torch_device)
+            for _ in range(2)
+        )
+        return keys, values
+
+    def plan(self, batch: Batch, bucket: Bucket | None) -> _Meta:
+        if bucket is None or min(bucket.sequences, bucket.query_len) > 1:
+            raise Unsupported(f"The neuron platform runs only its own buckets, and got {bucket}.")
+        slots = sdk.token_slots(batch, self._block_size, bucket)
+        return _Meta(
+            write_blocks=self._device.upload(slots // self._block_size),
+            write_offsets=self._device.upload(slots % self._block_size),
+            reaches={window: self._reach(batch, bucket, window) for window in self._windows},
+        )
+
+    def attend(
+        self,
+        layer: LayerSpec,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: tuple[Tensor, Tensor],
+        meta: _Meta,
+    ) -> Tensor:
+        keys, values = cache
+        # Once, and not through a view: else the compilers copy the whole cache.
+        keys.index_put_((meta.write_blocks, meta.write_offsets), k)
+        values.index_put_((meta.write_blocks, meta.write_offsets), v)
+
+        blocks, queries, ends = meta.reaches[layer.window]
+        count, query_len, _ = queries.shape
+        gathered = (count, -1, layer.kv_heads, layer.head_size)
+        k = keys.index_select(0, blocks).view(gathered)
+        v = values.index_select(0, blocks).view(gathered)
+        seen = torch.arange(k.shape[1], dtype=torch.int32, device=q.device)
+        # A weight of 0 would not keep a stale NaN out.
+        v = _fill(v, (seen >= ends).view(count, -1, 1, 1), 0.0)
+        hidden = seen > queries
+        if layer.window is not None:
+            hidden = hidden | (seen <= queries - layer.window)
+
+        # The heads that share a KV head become rows of one product.
+        q = q.reshape(count, query_len, layer.kv_heads, -1, layer.head_size).permute(0, 2, 3, 1, 4)
+        scores = ((q * layer.scale).flatten(2, 3) @ k.permute(0, 2, 3, 1)).float()
+        if layer.softcap is not None:
+            scores = torch.tanh(scores / layer.softcap) * layer.softcap
+        scores = scores.view(count, layer.heads, query_len, -1)
+        weights = _fill(scores, hidden.unsqueeze(1), _HIDDEN).softmax(-1).to(v.dtype)
+        out = weights.view(count, layer.kv_heads, -1, k.shape[1]) @ v.transpose(1, 2)
+        out = out.view(count, layer.heads, query_len, layer.head_size).transpose(1, 2)
+        return out.reshape(count * query_len, -1)
+
+    def _reach(self, batch: Batch, bucket: Bucket, window: int | None) -> _Reach:
+        size, count = self._block_size, bucket.sequences
+        width = -(-bucket.context_len // size)
+        past = sdk.padded(batch.past_lens, count)[:, None]
+        first = np.zeros_like(past)
+        if window is not None:
+            width = min(width, -(-(window + bucket.query_len - 1) // size) + 1)
+            first = np.maximum(past - window + 1, 0) // size
+        columns = batch.block_tables.shape[1] + width
+        tables = sdk.padded(batch.block_tables, count, columns, fill=SCRATCH_BLOCK)
+        blocks = np.take_along_axis(tables, first + np.arange(width), axis=1)
+        queries = past - first * size + np.arange(bucket.query_len, dtype=np.int32)
+        ends = sdk.padded(batch.context_lens, count)[:, None] - first * size
+        return _Reach(*map(self._device.upload, (blocks.ravel(), queries[:, :, None], ends)))
+
+
+def _fill(x: Tensor, where: Tensor, value: float) -> Tensor:
+    """`masked_fill`, whose value torch-xla would put into the graph as a float64."""
+    return torch.where(where, x.new_full((1,), value), x)

@@ -1,0 +1,86 @@
+"""What a NeuronCore is under either stack."""
+
+import os
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+import torch
+from torch import Tensor
+
+from engine import sdk
+from engine.contract import Compiler, Weight, WorkerConfig
+from engine_neuron._stacks import xla_variables
+
+# The compiler counts the cache against a graph's memory (NCC_EVRF009). AWS's own server leaves it
+# this share for that reason.
+_CACHE_SHARE = 0.3
+_SIMULATED_CACHE_BYTES = 512 << 20
+
+
+class NeuronDevice(sdk.TorchDevice, ABC):
+    def __init__(self, config: WorkerConfig) -> None:
+        super().__init__(config)
+        self.weight_bytes = 0
+
+    @abstractmethod
+    def start(self) -> None:
+        """Load the SDK and take the core."""
+
+    @abstractmethod
+    def compiler(self) -> Compiler: ...
+
+    def ops(self) -> sdk.TorchOps:
+        return NeuronOps(self)
+
+    def select(self) -> None:
+        if self.config.world_size == 1:
+            self.start()
+
+    def join_ranks(self) -> None:
+        super().join_ranks()
+        # The runtime reads its ranks' meeting point once, so it starts only now.
+        address = [self._free_address() if self.config.rank == 0 else ""]
+        torch.distributed.broadcast_object_list(address)
+        os.environ.setdefault("NEURON_RT_ROOT_COMM_ID", address[0])
+        self.start()
+
+    def cache_bytes(self, block_bytes: int, run_largest_step: Callable[[], None]) -> int:
+        # Worked out and not measured: the cache's size is part of every graph, so a size that
+        # varied between runs would miss the compile cache.
+        config = self.config
+        one_request = (config.max_model_len // config.capabilities.block_size + 2) * block_bytes
+        if config.simulate:
+            spare = sdk.host_cache_bytes(config, block_bytes)
+            return min(spare, max(_SIMULATED_CACHE_BYTES, one_request))
+        memory = config.probe.devices[config.device_index].memory_bytes or 0
+        budget = memory * config.memory_utilization
+        return int(max(0, min(budget - self.weight_bytes, max(budget * _CACHE_SHARE, one_request))))
+
+    def prepare_sdk(self, cache_variable: str) -> None:
+        """Call before importing the SDK. It keys compiled graphs itself, so they share a folder."""
+        os.environ.update(xla_variables(self.config.probe, self.config))
+        os.environ.setdefault(cache_variable, str(self.config.cache_dir / "graphs"))
+
+    def fingerprint(self, stack: str) -> str:
+        probe = self.config.probe
+        chips = sorted({device.architecture for device in probe.devices})
+        flags = [os.environ.get(name) for name in ("NEURON_CC_FLAGS", "NEURON_LOGICAL_NC_CONFIG")]
+        return repr((stack, sorted(probe.versions.items()), chips, flags))
+
+    def _free_address(self) -> str:
+        host = urlsplit(self.config.rendezvous or "").hostname or "127.0.0.1"
+        with socket.create_server((host, 0)) as listener:
+            return f"{host}:{listener.getsockname()[1]}"
+
+
+class NeuronOps(sdk.TorchOps):
+    """The reference ops, left to the compiler to fuse."""
+
+    device: NeuronDevice
+
+    def constant(self, weight: Weight) -> Tensor:
+        placed = super().constant(weight)
+        self.device.weight_bytes += placed.numel() * placed.element_size()
+        return placed

@@ -1,0 +1,80 @@
+"""The stack of libtorch-neuronx-lite: `torch.compile` hands one whole graph to a backend."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed
+
+from engine.contract import Bucket, Compiler, EngineError
+from engine_neuron._device import NeuronDevice
+from engine_neuron._rules import checking_backend
+
+logger = logging.getLogger(f"engine.{__name__}")
+
+# torch counts every bucket as a recompilation of the one step function, and gives up after 8.
+_GRAPH_LIMIT = 1 << 16
+
+
+class LiteDevice(NeuronDevice):
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device(f"neuron:{self.config.device_index}")
+
+    def start(self) -> None:
+        self.prepare_sdk("NEURON_LIBTORCH_CACHE_ROOT")
+        # It registers the device, the runtime's class and the backend.
+        import libtorch_neuronx_lite  # noqa: F401
+
+        if not distributed.is_initialized():
+            # AWS's own server always has a group by now, and the backend may ask for its rank.
+            distributed.init_process_group(
+                "gloo", store=distributed.HashStore(), rank=0, world_size=1
+            )
+        torch.classes.neuron.Runtime().initialize()
+        logger.info("Graphs are compiled by torch.compile, with libtorch-neuronx-lite.")
+
+    def compiler(self) -> Compiler:
+        return DynamoCompiler(self, "neuron_libtorch")
+
+
+class SimulatedDevice(NeuronDevice):
+    """The CPU, with a backend that takes only graphs that a NeuronCore would."""
+
+    def start(self) -> None:
+        logger.info("Graphs are traced by torch.compile, and run on the CPU.")
+
+    def compiler(self) -> Compiler:
+        return DynamoCompiler(self, checking_backend)
+
+
+class DynamoCompiler(Compiler):
+    def __init__(self, device: NeuronDevice, backend: str | Callable[..., Any]) -> None:
+        self._device, self._backend = device, backend
+
+    def compile(
+        self,
+        fn: Callable[..., Any],
+        example_inputs: tuple[Any, ...],
+        bucket: Bucket | None,
+        cache_dir: Path,
+    ) -> Callable[..., Any]:
+        graph = torch.compile(fn, backend=self._backend, fullgraph=True, dynamic=False)
+
+        @torch.no_grad()
+        def step(*inputs: Any) -> Any:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                return graph(*inputs).cpu()
+
+        limits = {"recompile_limit": _GRAPH_LIMIT, "accumulated_recompile_limit": _GRAPH_LIMIT}
+        try:
+            with torch.no_grad(), torch._dynamo.config.patch(limits):
+                graph(*example_inputs)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise EngineError(f"{bucket} did not compile. {error.inner_exception}") from error
+        return step
+
+    def fingerprint(self) -> str:
+        return self._device.fingerprint("torch.compile")
