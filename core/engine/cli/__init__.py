@@ -7,14 +7,21 @@ from collections.abc import Sequence
 import importlib_metadata
 
 from engine.cli import chat, generate, serve
-from engine.cli.flags import with_dashes
+from engine.cli.flags import not_implemented, with_dashes
 from engine.contract import EngineError
 
 _COMMANDS = {"serve": serve, "generate": generate, "chat": chat}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(with_dashes(sys.argv[1:] if argv is None else argv))
+    parser = _parser()
+    arguments, unknown = parser.parse_known_args(
+        with_dashes(sys.argv[1:] if argv is None else argv)
+    )
+    if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+        parser.error(" ".join(not_implemented(flag, arguments.command) for flag in flags))
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
     except EngineError as error:

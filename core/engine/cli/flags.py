@@ -8,6 +8,7 @@ from typing import Any
 from engine._errors import ConfigError
 from engine._settings import Settings, flag_name
 
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
 _SAMPLING_FLAGS = {
     "max_tokens": (int, "the most tokens to generate"),
     "temperature": (float, "0 is greedy"),
@@ -32,7 +33,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("engine")
     group.add_argument("--model", help="another way to give MODEL")
-    for item in fields(Settings):
+    add_flags(group, Settings)
+
+
+def add_flags(group: argparse._ArgumentGroup, settings: type[Any]) -> None:
+    """A flag for each field that was made with `setting`. One that is not given is None."""
+    for item in fields(settings):
         if not item.metadata:
             continue
         flag: dict[str, Any] = dict(item.metadata)
@@ -42,17 +48,25 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
             flag |= {"action": "append", "type": _key_and_value}
         if item.default not in (None, False):
             flag["help"] += f" (default: {'on' if item.default is True else item.default})"
-        group.add_argument(flag_name(item.name), **flag)
+        group.add_argument(flag_name(item.name), *_SHORT_FLAGS.get(item.name, ()), **flag)
+
+
+def stated(arguments: argparse.Namespace, settings: type[Any]) -> dict[str, Any]:
+    given = {item.name: getattr(arguments, item.name) for item in fields(settings)}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def engine_settings(arguments: argparse.Namespace, **defaults: Any) -> Settings:
-    given = {item.name: getattr(arguments, item.name) for item in fields(Settings)}
+    given = stated(arguments, Settings)
     if arguments.model and arguments.model_name:
         raise ConfigError("The model is named twice. Give either MODEL or --model.")
     given["model"] = arguments.model or arguments.model_name or ""
     given["platform_option"] = dict(arguments.platform_option or ())
-    stated = {name: value for name, value in given.items() if value is not None}
-    return Settings.from_keywords(**defaults | stated)
+    return Settings.from_keywords(**defaults | given)
+
+
+def not_implemented(flag: str, command: str) -> str:
+    return f"{flag} is not implemented. Remove it; `engine {command} --help` lists the flags."
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:

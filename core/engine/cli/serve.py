@@ -1,24 +1,44 @@
 """Serve a model over HTTP, with OpenAI's API."""
 
 import argparse
+import os
+import sys
 
-from engine.cli.flags import add_engine_flags, engine_settings
+from engine.cli.config_file import fill_from_file
+from engine.cli.flags import add_engine_flags, add_flags, engine_settings, stated
+from engine.server.settings import ServerSettings
+
+# Old manifests carry these, and neither changes a result.
+_NEEDLESS = {
+    "swap_space": "--swap-space has no effect: a preempted request is computed again.",
+    "disable_log_requests": "--disable-log-requests has no effect: prompts are never logged.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("server")
-    group.add_argument("--host", default="127.0.0.1", help="the address (default: 127.0.0.1)")
-    group.add_argument("--port", type=int, default=8000, help="the port (default: 8000)")
+    group.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
+    add_flags(group, ServerSettings)
+    group.add_argument("--swap-space", help=argparse.SUPPRESS)
     group.add_argument(
-        "--served-model-name", nargs="+", metavar="NAME", help="what clients call the model"
+        "--disable-log-requests", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS
     )
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.config is not None:
+        fill_from_file(arguments, add_arguments)
+    for name, warning in _NEEDLESS.items():
+        if getattr(arguments, name):
+            print(f"engine: warning: {warning}", file=sys.stderr)
+    if arguments.api_key is None and (key := os.environ.get("VLLM_API_KEY")):
+        arguments.api_key = [key]
+    server = ServerSettings(**stated(arguments, ServerSettings))
+    # In its own process, the worker shares no interpreter lock with HTTP.
+    engine = engine_settings(arguments, distributed_executor_backend="mp")
+
     from engine.server.run import serve
 
-    # In its own process, the worker shares no interpreter lock with HTTP.
-    settings = engine_settings(arguments, distributed_executor_backend="mp")
-    serve(settings, arguments.host, arguments.port, arguments.served_model_name or [settings.model])
+    serve(engine, server)
     return 0

@@ -1,5 +1,6 @@
 """The step loop: schedule, run, hand out the results. It has a thread of its own."""
 
+import itertools
 import logging
 import threading
 from collections import deque
@@ -9,15 +10,15 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from engine._errors import EngineDeadError
-from engine.contract import EngineError
+from engine.contract import EngineError, StepResult
 from engine.runtime.executors.executor import Executor, Pending
-from engine.runtime.request import Choice, Listener, Request
+from engine.runtime.request import Choice, Listener, Request, Update
 from engine.scheduling.scheduler import Scheduler, Step
 from engine.scheduling.sequence import Sequence
 
 logger = logging.getLogger(__name__)
 
-# How soon an idle engine notices that a worker has died.
+# How soon a waiting loop notices that a worker has died, or that it was closed.
 _IDLE_SECONDS = 0.5
 
 
@@ -33,13 +34,20 @@ class StepLoop:
     def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
         self.scheduler = scheduler
         self.death: EngineDeadError | None = None
+        self.step_timeout: float | None = None
+        """The seconds after which a worker that has not finished a step counts as hung."""
         self._executor = executor
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._accepting = threading.Lock()
         self._open: dict[Sequence, _Open] = {}
         self._in_flight: deque[tuple[Step, Pending]] = deque()
+        self._undelivered: deque[tuple[_Open, Update]] = deque()
         self._thread = threading.Thread(target=self._run, name="engine-loop", daemon=True)
         self._thread.start()
+
+    @property
+    def open_sequences(self) -> int:
+        return len(self._open)
 
     def submit(self, requests: Iterable[Request], listener: Listener) -> None:
         """Each request gets updates until all its choices have finished, or gets one error."""
@@ -71,29 +79,77 @@ class StepLoop:
             self._die(EngineDeadError(f"The engine has failed: {error}"))
         assert self.death is not None
         self._run_commands()
-        for request, listener in {o.request: o.listener for o in self._open.values()}.items():
-            listener(request, self.death)
+        for entry in {entry.request: entry for entry in self._open.values()}.values():
+            self._undelivered.append((entry, self.death))
+        self._deliver()
 
     def _turn(self) -> None:
         self._run_commands()
         result_is_ready = self._in_flight and self._in_flight[0][1].done()
-        if not result_is_ready and (step := self.scheduler.schedule()):
+        step = None if result_is_ready else self.scheduler.schedule()
+        if step:
             self._in_flight.append((step, self._executor.step(step.batch, step.sampling)))
-        elif self._in_flight:
-            self._complete(*self._in_flight.popleft())
+        # Only now, so that callers do their work while the worker does its own.
+        self._deliver()
+        if step:
+            return
+        if self._in_flight:
+            step, pending = self._in_flight.popleft()
+            self._complete(step, self._wait_for(pending))
         else:
             self._executor.check_alive()
             with suppress(Empty):
                 self._commands.get(timeout=_IDLE_SECONDS)()
 
-    def _complete(self, step: Step, pending: Pending) -> None:
-        result = pending.step_result()
+    def _wait_for(self, pending: Pending) -> StepResult:
+        # Counting waits, and not reading a clock, leaves out time that this process was suspended.
+        for waits in itertools.count(1):
+            with suppress(TimeoutError):
+                return pending.step_result(_IDLE_SECONDS)
+            if pending.done():  # Just now, or with a TimeoutError of the worker's own.
+                return pending.step_result()
+            if self.death or (self.step_timeout and waits * _IDLE_SECONDS >= self.step_timeout):
+                break
+        raise self.death or EngineDeadError(
+            f"The worker has not finished a step in {self.step_timeout:g} s. If it is only slow, "
+            "raise --step-timeout or lower --max-num-batched-tokens."
+        )
+
+    def _complete(self, step: Step, result: StepResult) -> None:
         for progress in self.scheduler.update(step, result):
-            request, choice, listener = self._open[progress.sequence]
-            if (update := choice.advance(progress, result)) is not None:
+            if (entry := self._open.get(progress.sequence)) is None:
+                continue  # Another choice of its request has just failed.
+            try:
+                update = entry.choice.advance(progress, result)
+            except Exception as error:
+                self._undelivered.append((entry, self._fail(entry.request, error)))
+                continue
+            if update is not None:
                 if update.finish_reason:
                     self._end(progress.sequence)
+                self._undelivered.append((entry, update))
+
+    def _deliver(self) -> None:
+        failed: set[Request] = set()
+        while self._undelivered:
+            (request, _, listener), update = self._undelivered.popleft()
+            if request in failed:
+                continue
+            try:
                 listener(request, update)
+            except Exception as error:
+                failed.add(request)
+                failure = self._fail(request, error)
+                with suppress(Exception):
+                    listener(request, failure)
+
+    def _fail(self, request: Request, error: Exception) -> EngineError:
+        """End one request. Returns what to tell its listener."""
+        self._drop([request])
+        if isinstance(error, EngineError):
+            return error
+        logger.error("A request has failed.", exc_info=error)
+        return EngineError(f"The request has failed with {type(error).__name__}. See the log.")
 
     def _run_commands(self) -> None:
         while not self._commands.empty():

@@ -1,30 +1,80 @@
 """The routes."""
 
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
-from fastapi import FastAPI, Request, Response
+import importlib_metadata
+from fastapi import FastAPI, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from engine.server.bodies import ChatBody, CompletionBody
+from engine.server import tokens
+from engine.server.bodies import Body, ChatBody, CompletionBody
 from engine.server.chat import ChatCompletion
 from engine.server.completions import Completion
 from engine.server.errors import handle_errors
-from engine.server.responding import Json, respond
+from engine.server.gate import AccessLog, Gate
+from engine.server.parsing import JsonRoute
+from engine.server.responding import Answer, Generation, Json
 from engine.server.service import Service
+from engine.server.settings import ServerSettings
+from engine.server.state import ServerState
+
+_B = TypeVar("_B", bound=Body)
 
 
-def create_app(service: Service) -> FastAPI:
-    # The pages that FastAPI would add load their scripts from other hosts.
-    app = FastAPI(title="engine", docs_url=None, redoc_url=None)
+def create_app(settings: ServerSettings, state: ServerState) -> FastAPI:
+    app = FastAPI(
+        title="engine",
+        version=importlib_metadata.version("core"),
+        root_path=settings.root_path or "",
+        # The pages that FastAPI would add load their scripts from other hosts.
+        docs_url=None,
+        redoc_url=None,
+    )
+    app.router.route_class = JsonRoute
     handle_errors(app)
+    _add_status_routes(app, state)
+    _add_model_routes(app, state)
+
+    # From the inside out. CORS is outside the gate, since a preflight carries no key.
+    app.add_middleware(Gate, settings, state)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    if not settings.disable_uvicorn_access_log:
+        app.add_middleware(AccessLog)
+    return app
+
+
+def _add_status_routes(app: FastAPI, state: ServerState) -> None:
     started = int(time.time())
 
     @app.get("/health")
     async def health() -> Response:
-        return Response(status_code=503 if service.loop.death else 200)
+        state.check_serving()
+        return Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = generate_latest(state.service.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/version")
+    async def version() -> Json:
+        return {"version": app.version}
 
     @app.get("/v1/models")
     async def models() -> Json:
+        service = state.service
         card = {
             "object": "model",
             "created": started,
@@ -34,17 +84,27 @@ def create_app(service: Service) -> FastAPI:
         }
         return {"object": "list", "data": [{"id": name, **card} for name in service.model_names]}
 
-    # Templates and tokenizing run in the pool, so that a long prompt holds up no other stream.
+
+def _add_model_routes(app: FastAPI, state: ServerState) -> None:
+    """Templates and tokenizing run in the pool, so that a long prompt holds up no other stream."""
+
+    async def generate(kind: Callable[[Service, _B], Answer], body: _B) -> Response:
+        service, arrival = state.service, time.monotonic()
+        service.model_name(body.model)
+        return Generation(service, body, await run_in_threadpool(kind, service, body), arrival)
 
     @app.post("/v1/completions")
-    async def completions(body: CompletionBody, http: Request) -> Response:
-        return await respond(
-            service, body, await run_in_threadpool(Completion, service, body), http
-        )
+    async def completions(body: CompletionBody) -> Response:
+        return await generate(Completion, body)
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody, http: Request) -> Response:
-        answer = await run_in_threadpool(ChatCompletion, service, body)
-        return await respond(service, body, answer, http)
+    async def chat_completions(body: ChatBody) -> Response:
+        return await generate(ChatCompletion, body)
 
-    return app
+    @app.post("/tokenize")
+    def tokenize(body: tokens.TokenizeBody) -> Response:
+        return JSONResponse(tokens.tokenize(state.service, body))
+
+    @app.post("/detokenize")
+    def detokenize(body: tokens.DetokenizeBody) -> Response:
+        return JSONResponse(tokens.detokenize(state.service, body))

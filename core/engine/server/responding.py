@@ -2,14 +2,16 @@
 
 import asyncio
 import json
+import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Coroutine, Iterable
 from contextlib import aclosing
 from typing import Any, Protocol
 
-import fastapi
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
+from starlette.types import Receive, Scope, Send
 
 from engine._outputs import CompletionOutput
 from engine.contract import EngineError
@@ -18,11 +20,16 @@ from engine.server.bodies import Body
 from engine.server.errors import error_body
 from engine.server.service import Service
 
+logger = logging.getLogger(__name__)
+
 Json = dict[str, Any]
 
 
 class Answer(Protocol):
-    """What differs between a completion and a chat completion."""
+    """What differs between a completion and a chat completion.
+
+    It may also have `extras() -> Json`: more fields for the whole response.
+    """
 
     id_prefix: str
     whole_object: str
@@ -36,64 +43,102 @@ class Answer(Protocol):
         """Entries of `choices`, each for an event of its own."""
 
 
-async def respond(service: Service, body: Body, answer: Answer, http: fastapi.Request) -> Response:
-    head = {
-        "id": f"{answer.id_prefix}-{uuid.uuid4().hex}",
-        "object": answer.chunk_object if body.stream else answer.whole_object,
-        "created": int(time.time()),
-        "model": service.model_name(body.model),
-    }
-    if body.stream:
-        return StreamingResponse(
-            _events(service, body, answer, head), media_type="text/event-stream"
-        )
+class Generation(Response):
+    """Runs the answer's requests while it is sent, and aborts them if the client hangs up."""
 
-    run, hang_up = asyncio.create_task(_run(service, answer)), asyncio.ensure_future(http.receive())
-    try:
-        await asyncio.wait([run, hang_up], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        hang_up.cancel()
-        abandoned = run.cancel()
-    if abandoned:
-        return Response(status_code=499)
-    run.result()
-    choices = [
-        answer.whole(request, output)
-        for request in answer.requests
-        for output in request.output.outputs
-    ]
-    return JSONResponse({**head, "choices": choices, "usage": _usage(answer.requests)})
+    def __init__(self, service: Service, body: Body, answer: Answer, arrival: float) -> None:
+        super().__init__()
+        self._service, self._body, self._answer, self._arrival = service, body, answer, arrival
+        self._head = {
+            "id": f"{answer.id_prefix}-{uuid.uuid4().hex}",
+            "object": answer.chunk_object if body.stream else answer.whole_object,
+            "created": int(time.time()),
+            "model": service.model_name(body.model),
+        }
+        self._prompt_tokens = sum(len(r.output.prompt_token_ids) for r in answer.requests)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = self._stream(send) if self._body.stream else self._whole(scope, receive, send)
+        await _until_hang_up(work, receive)
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async for _ in self._service.updates(self._answer.requests, self._arrival, only_last=True):
+            pass
+        # In the pool, since tables of logprobs can take seconds to build.
+        content = await run_in_threadpool(self._whole_json)
+        await Response(content, media_type="application/json")(scope, receive, send)
+
+    def _whole_json(self) -> str:
+        answer = self._answer
+        choices = [
+            answer.whole(request, output)
+            for request in answer.requests
+            for output in request.output.outputs
+        ]
+        extras = getattr(answer, "extras", dict)()
+        return _encode({**self._head, "choices": choices, "usage": self._final_usage(), **extras})
+
+    async def _stream(self, send: Send) -> None:
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        options, generated, last = self._body.stream_options, 0, ""
+        updates = self._service.updates(self._answer.requests, self._arrival)
+        try:
+            async with aclosing(updates):
+                async for burst in updates:
+                    events = []
+                    for request, update in burst:
+                        generated += len(update.token_ids)
+                        for choice in self._answer.chunks(request, update):
+                            chunk = {**self._head, "choices": [choice]}
+                            if options.continuous_usage_stats:
+                                chunk["usage"] = self._usage(generated)
+                            events.append(_event(chunk))
+                    if events:
+                        await write("".join(events))
+            if options.include_usage:
+                last = _event({**self._head, "choices": [], "usage": self._final_usage()})
+        except Exception as error:  # The status is sent, so an event has to tell.
+            if not isinstance(error, EngineError):
+                logger.exception("A stream has failed.")
+            last = _event(error_body(error))
+        await write(f"{last}data: [DONE]\n\n", more=False)
+
+    def _usage(self, generated: int) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": self._prompt_tokens + generated,
+        }
+
+    def _final_usage(self) -> Json:
+        results = [request.output for request in self._answer.requests]
+        generated = sum(len(output.token_ids) for result in results for output in result.outputs)
+        cached = sum(result.num_cached_tokens for result in results)
+        return {**self._usage(generated), "prompt_tokens_details": {"cached_tokens": cached}}
 
 
-async def _run(service: Service, answer: Answer) -> None:
-    async for _ in service.updates(answer.requests):
-        pass
-
-
-async def _events(service: Service, body: Body, answer: Answer, head: Json) -> AsyncIterator[str]:
-    try:
-        async with aclosing(service.updates(answer.requests)) as updates:
-            async for request, update in updates:
-                for choice in answer.chunks(request, update):
-                    yield _event({**head, "choices": [choice]})
-        if body.stream_options.include_usage:
-            yield _event({**head, "choices": [], "usage": _usage(answer.requests)})
-    except EngineError as error:
-        yield _event(error_body(error))
-    yield "data: [DONE]\n\n"
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
+]
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def _event(data: Json) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"data: {_encode(data)}\n\n"
 
 
-def _usage(requests: list[Request]) -> Json:
-    results = [request.output for request in requests]
-    prompt = sum(len(result.prompt_token_ids) for result in results)
-    completion = sum(len(output.token_ids) for result in results for output in result.outputs)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(r.num_cached_tokens for r in results)},
-    }
+async def _until_hang_up(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    # The body has been read, so the next message is that the connection is gone.
+    working, hang_up = asyncio.create_task(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([working, hang_up], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        hang_up.cancel()
+        abandoned = working.cancel()
+    if not abandoned:
+        working.result()

@@ -1,44 +1,142 @@
-"""Takes the port, starts the engine and serves until told to stop."""
+"""The server's life. HTTP has a thread of its own; this one loads, watches and shuts down."""
 
-import ipaddress
+import gc
 import logging
+import os
+import signal
 import socket
-from contextlib import closing
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 
+import psutil
 import uvicorn
 
-from engine._errors import ConfigError
+from engine._errors import EngineDeadError
 from engine._settings import Settings
+from engine.runtime.logs import log_to_stderr
 from engine.runtime.start import start_engine
 from engine.server.app import create_app
+from engine.server.listening import is_local, listen, url_of
+from engine.server.metrics import Metrics
 from engine.server.service import Service
+from engine.server.settings import ServerSettings
+from engine.server.state import ServerState
 
 logger = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.1
+# For last words to reach clients: the errors of open requests, and a dead engine's 503.
+_FAREWELL_SECONDS = 2
 
-def serve(settings: Settings, host: str, port: int, model_names: list[str]) -> None:
+
+def serve(engine_settings: Settings, settings: ServerSettings) -> None:
+    """Returns after a signal. Raises `EngineDeadError` if the engine fails."""
+    log_to_stderr()
+    state = ServerState()
     # The port comes first: loading can take minutes, and would be wasted.
-    with _listen(host, port) as listener:
-        engine = start_engine(settings)
-        with closing(engine.loop):
-            app = create_app(Service(engine.intake, engine.loop, settings.model, model_names))
-            _announce(listener)
-            uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+    with (
+        listen(settings) as listener,
+        _signals(state) as signals,
+        _http(listener, settings, state) as http,
+    ):
+        logger.info("Listening on %s. /health is 503 until the model is warm.", url_of(listener))
+        service = _load(engine_settings, settings)
+        with closing(service.loop) as loop:
+            state.loaded = service
+            _announce(listener, settings)
+            _wait_until(lambda: signals or loop.death or not http.is_alive())
+            if signals:
+                state.draining, patience = True, settings.shutdown_timeout
+                logger.info("Stopping. Open requests get %g s, or until another signal.", patience)
+                _wait_until(lambda: not state.open_requests or signals[1:] or loop.death, patience)
+            if loop.death or not signals:
+                time.sleep(_FAREWELL_SECONDS)
+                raise loop.death or EngineDeadError("The HTTP server has failed. See the log.")
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, OverflowError) as error:
-        cause = str(error).partition(" (while")[0].rstrip(".")
-        raise ConfigError(
-            f"Cannot listen on {host} port {port}: {cause}. Choose another --port or --host."
-        ) from error
+def _load(engine_settings: Settings, settings: ServerSettings) -> Service:
+    engine = start_engine(engine_settings)
+    engine.loop.step_timeout = settings.step_timeout
+    names = list(settings.served_model_name or [engine_settings.model])
+    gc.freeze()  # A full collection would walk all of torch, and stall every stream meanwhile.
+    return Service(
+        engine.intake,
+        engine.loop,
+        engine_settings.model,
+        names,
+        Metrics(names[0], engine.loop.scheduler, engine_settings.enable_prefix_caching),
+        settings.tool_call_parser,
+        settings.reasoning_parser,
+    )
 
 
-def _announce(listener: socket.socket) -> None:
-    address, port = listener.getsockname()[:2]
-    logger.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
-    if ipaddress.ip_address(address).is_loopback:
+def _announce(listener: socket.socket, settings: ServerSettings) -> None:
+    logger.info("Serving on %s", url_of(listener))
+    if is_local(listener):
         logger.info("Only this machine can connect. To let others in, add --host 0.0.0.0.")
+    elif not settings.api_key:
+        logger.warning(
+            "Anyone who reaches this port can use the model. To limit it, add --api-key."
+        )
+
+
+@contextmanager
+def _http(
+    listener: socket.socket, settings: ServerSettings, state: ServerState
+) -> Iterator[threading.Thread]:
+    server = uvicorn.Server(
+        uvicorn.Config(
+            create_app(settings, state),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=int(settings.client_timeout),
+        )
+    )
+    # A daemon, so that a client that does not read cannot keep the process alive.
+    thread = threading.Thread(
+        target=server.run, args=([listener],), name="engine-http", daemon=True
+    )
+    thread.start()
+    try:
+        yield thread
+    finally:
+        server.should_exit = True
+        thread.join(_FAREWELL_SECONDS)
+
+
+@contextmanager
+def _signals(state: ServerState) -> Iterator[list[int]]:
+    """The signals to stop that have come since the model was loaded."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        if state.loaded is None:
+            _abandon_loading()
+        received.append(number)
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _abandon_loading() -> None:
+    # No request is open yet. An exception might be swallowed by an import, or wait for a download.
+    children = psutil.Process().children(recursive=True)
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    psutil.wait_procs(children, _FAREWELL_SECONDS)
+    os._exit(0)
+
+
+def _wait_until(condition: Callable[[], object], seconds: float = float("inf")) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)

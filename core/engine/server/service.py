@@ -1,8 +1,9 @@
 """The engine, as the routes use it."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from engine._errors import RequestError
@@ -11,9 +12,14 @@ from engine.contract import EngineError
 from engine.runtime.loop import StepLoop
 from engine.runtime.request import Request, Update
 from engine.server.errors import ApiError
+from engine.server.metrics import Metrics, Recorder
+from engine.server.relay import Relay
 
 if TYPE_CHECKING:
     from engine.runtime.intake import Intake
+
+# The most updates handled in one go, so that a reader who is catching up holds up no other.
+_BURST = 256
 
 
 @dataclass(frozen=True)
@@ -22,11 +28,15 @@ class Service:
     loop: StepLoop
     model: str
     model_names: list[str]
+    metrics: Metrics
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    _relay: Relay = field(default_factory=Relay, init=False)
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self.model_names:
             raise ApiError(
-                404, f"The model {asked!r} does not exist here. Use {self.model_names[0]!r}."
+                404, f"The model {asked[:200]!r} does not exist here. Use {self.model_names[0]!r}."
             )
         return asked or self.model_names[0]
 
@@ -41,25 +51,40 @@ class Service:
             )
 
     async def updates(
-        self, requests: Sequence[Request]
-    ) -> AsyncGenerator[tuple[Request, CompletionOutput]]:
-        """Each update as it comes. Closing this, or cancelling its reader, aborts the rest."""
-        queue: asyncio.Queue[tuple[Request, Update]] = asyncio.Queue()
-        event_loop = asyncio.get_running_loop()
+        self, requests: Sequence[Request], arrival: float, *, only_last: bool = False
+    ) -> AsyncGenerator[list[tuple[Request, CompletionOutput]]]:
+        """The updates that have come since the reader last asked; or only each choice's last.
+
+        Closing this, or cancelling its reader, aborts the rest. The engine never waits for the
+        reader: what is unread is at most the requests' own output.
+        """
+        unread: deque[tuple[Request, Update]] = deque()
+        event_loop, has_unread = asyncio.get_running_loop(), asyncio.Event()
+        recorder = Recorder(self.metrics, arrival)
 
         def listener(request: Request, update: Update) -> None:
-            if not event_loop.is_closed():
-                event_loop.call_soon_threadsafe(queue.put_nowait, (request, update))
+            if isinstance(update, CompletionOutput):
+                recorder.record(request, update)
+                if only_last and not update.finish_reason:
+                    return
+            unread.append((request, update))
+            self._relay.set(event_loop, has_unread)
 
         unfinished = sum(len(request.choices) for request in requests)
         self.loop.submit(requests, listener)
         try:
             while unfinished:
-                request, update = await queue.get()
-                if isinstance(update, EngineError):
-                    raise update
-                unfinished -= update.finish_reason is not None
-                yield request, update
+                await (asyncio.sleep(0) if unread else has_unread.wait())
+                has_unread.clear()
+                burst: list[tuple[Request, CompletionOutput]] = []
+                while unread and len(burst) < _BURST:
+                    request, update = unread.popleft()
+                    if isinstance(update, EngineError):
+                        yield burst
+                        raise update
+                    unfinished -= update.finish_reason is not None
+                    burst.append((request, update))
+                yield burst
         finally:
             if unfinished:
                 self.loop.abort(requests)
