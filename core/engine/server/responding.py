@@ -75,7 +75,7 @@ class Generation(Response):
             for request in answer.requests
             for output in request.output.outputs
         ]
-        extras = getattr(answer, "extras", dict)()
+        extras: Json = getattr(answer, "extras", dict)()
         return _encode({**self._head, "choices": choices, "usage": self._final_usage(), **extras})
 
     async def _stream(self, send: Send) -> None:

@@ -82,7 +82,7 @@ _RANGES = {
 
 
 def _origins(words: Sequence[str]) -> list[str]:
-    origins = []
+    origins: list[str] = []
     for word in words:
         try:
             origins += json.loads(word) if word.lstrip().startswith("[") else [word]
