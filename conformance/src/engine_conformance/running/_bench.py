@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,17 +67,17 @@ class Bench:
         if feature not in self.subject.capabilities().features:
             raise Skipped(f"the platform does not declare Feature.{feature.name}")
 
-    def supported(self, parts: Iterable[Part], **settings: Any) -> tuple[Part, ...]:
-        """Those that `capabilities` does not refuse."""
-        kept = []
+    def models(self, parts: Iterable[Part], **settings: Any) -> list[Synthetic]:
+        """The parts that the platform takes, in as few models as it lets them share."""
+        groups: list[tuple[Part, ...]] = []
         for part in parts:
-            try:
-                features = self.subject.capabilities(Synthetic((part,)).spec, **settings).features
-            except Unsupported:
-                continue
-            if part.requires is None or part.requires in features:
-                kept.append(part)
-        return tuple(kept)
+            for index, group in enumerate([*groups, ()]):
+                spec = Synthetic((*group, part)).spec
+                with suppress(Unsupported):
+                    if spec.requires <= self.subject.capabilities(spec, **settings).features:
+                        groups[index : index + 1] = [(*group, part)]
+                        break
+        return list(map(Synthetic, groups))
 
     def place(self, blamed: str) -> Place:
         """The plugin's code for a role and a method, as in `attention.attend`."""

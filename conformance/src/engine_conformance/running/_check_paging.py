@@ -102,8 +102,8 @@ def isolation(bench: Bench) -> None:
     # They surround the writer's blocks, and hold the last slot, which is where -1 points.
     victims = [rig.text(2 * size + 1, [1, 3, 7]), rig.text(2 * size + 1, [5, last, 8])]
     rig.run(dict.fromkeys(victims, 2 * size))
-    writer = Text([POISON] * (size + 2), [4, 2])
-    for end in (size - 1, size + 1, size + 2):
+    writer = Text([POISON] * (2 * size + 2), [4, 2, 6])
+    for end in (size, 2 * size + 1, 2 * size + 2):
         _run_unread(rig, {writer: end})
     rig.generate(victims, decodes=0)
     judge(rig, victims)
@@ -123,11 +123,14 @@ def stale(bench: Bench) -> None:
 
 def _rig(bench: Bench) -> Rig:
     size = bench.subject.capabilities().block_size
-    parts = bench.supported([GROUPED]) or (PLAIN,)
-    assert parts[0].layer is not None
-    windowed = attention_part("a window across blocks", replace(parts[0].layer, window=size + 3))
+    layer = (GROUPED if bench.models([GROUPED]) else PLAIN).layer
+    assert layer is not None
+    parts = [
+        attention_part("the full context", layer),
+        attention_part("a window across blocks", replace(layer, window=size + 3)),
+    ]
     return bench.rig(
-        Synthetic(parts + bench.supported([windowed])),
+        bench.models(parts)[0],
         # Longer than the tiles that kernels work in.
         max_model_len=max(256, 4 * size),
         max_num_seqs=4,

@@ -80,11 +80,11 @@ def parts_are_right(bench: Bench, parts: tuple[Part, ...]) -> None:
         bench.careful = True
         # An error or a NaN spoils all columns. Alone, only the part that causes it fails.
         with suppress(Exception):
-            rig = bench.rig(Synthetic(bench.supported(_EVERY_PART)))
+            rig = bench.rig(bench.models(_EVERY_PART)[0])
             texts = exercise(rig)
             if all(np.isfinite(row).all() for text in texts for row in text.logits.values()):
                 bench.survey = rig, texts
-    if bench.survey:
+    if bench.survey and set(parts) <= set(bench.survey[0].model.parts):
         judge(*bench.survey, parts)
     else:
         rig = bench.rig(Synthetic(parts))
@@ -96,14 +96,10 @@ def other_dtypes(bench: Bench) -> None:
     if not others:
         raise Skipped("the platform has one dtype, in which all other checks run")
     for dtype in others:
-        try:
-            rig = bench.rig(Synthetic(bench.supported(_EVERY_PART, dtype=dtype)), dtype=dtype)
-            judge(rig, exercise(rig))
-        except Unsupported:  # It may refuse layers that differ, or a shape only as it loads.
-            rig = bench.rig(
-                Synthetic((PLAIN, *(p for p in bench.supported(_EVERY_PART) if not p.layer))),
-                dtype=dtype,
-            )
+        models = bench.models(_EVERY_PART, dtype=dtype)
+        require(models, f"{dtype} runs, as it is declared", "`capabilities` refuses every model")
+        for model in models:
+            rig = bench.rig(model, dtype=dtype)
             judge(rig, exercise(rig))
 
 

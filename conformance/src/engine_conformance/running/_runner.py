@@ -11,10 +11,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from engine.contract import EngineError, Status, SupportsSimulation, Unsupported
+from engine import ConfigError, PlatformError
+from engine.contract import SupportsSimulation, Unsupported
 from engine.platforms.discovery import plugin_named
 from engine.platforms.host import this_host
-from engine.platforms.selection import Selection
+from engine.platforms.selection import select_platform
 from engine_conformance._child import send
 from engine_conformance._results import Finding, Outcome, TierUnavailable, WrongCall
 from engine_conformance.running._bench import Bench
@@ -50,20 +51,24 @@ def run_check(bench: Bench, check: Check) -> Outcome:
 
 
 def find_subject(name: str, simulate: bool, options: Mapping[str, str]) -> Subject:
-    platform = plugin_named(name).load()
+    host, platform = this_host(), plugin_named(name).load()
+    # Selection would report an error in the plugin as it does a missing device.
     if not simulate:
-        probe = platform.probe(this_host())
+        platform.probe(host)
     elif isinstance(platform, SupportsSimulation):
-        probe = platform.probe_simulation(this_host())
+        platform.probe_simulation(host)
     else:
         raise TierUnavailable(f"{name} has no simulation (SupportsSimulation)")
-    if probe.status is not Status.READY:
-        raise TierUnavailable(f"{probe.reason}. Fix: {probe.remedy}")
     try:
-        options = Selection(name, platform, probe).checked_options(options)
-    except EngineError as error:
+        selection = select_platform(host, name, simulate)
+        options = selection.checked_options(options)
+    except PlatformError as error:
+        raise TierUnavailable(str(error).partition("\nTo run without")[0]) from error
+    except ConfigError as error:
         raise WrongCall(str(error)) from error
-    return Subject(name=name, platform=platform, probe=probe, simulate=simulate, options=options)
+    return Subject(
+        name=name, platform=platform, probe=selection.probe, simulate=simulate, options=options
+    )
 
 
 def main(job: dict[str, Any]) -> None:

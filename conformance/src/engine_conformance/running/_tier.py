@@ -13,6 +13,7 @@ from typing import Any, Literal
 from engine_conformance._child import run_child
 from engine_conformance._results import Finding, Installed, Outcome, TierUnavailable, WrongCall
 from engine_conformance.running._catalog import CHECKS
+from engine_conformance.running._parts import PARTS
 
 # Seconds for one check. A real device may compile for minutes.
 _TIME_LIMITS = {"simulated": 600.0, "device": 1800.0}
@@ -43,20 +44,22 @@ def run_tier(
         }
         while left:
             _, alike = next(groupby(left, key=lambda check: check.whole_engine))
-            ran, started = _run(installed, job | {"checks": [check.id for check in alike]})
+            ran, died, loaded = _run(installed, job | {"checks": [check.id for check in alike]})
+            if died and ran[-1].check in PARTS and not job["careful"]:
+                # Any part of the model that these checks share may be at fault. Try each alone.
+                job["careful"] = True
+                ran.pop()
             outcomes += ran
             left = left[len(ran) :]
-            # Whatever ended the process may be in the model that many checks share.
-            job["careful"] = True
-            if ran[-1].findings and (CHECKS[ran[-1].check].gate or not started):
+            if ran and ran[-1].findings and (CHECKS[ran[-1].check].gate or not loaded):
                 reason = f"it cannot run until {tier}.{ran[-1].check} passes"
                 outcomes += [Outcome(check=check.id, skipped=reason) for check in left]
                 break
     return [_reported(outcome, tier, installed.site) for outcome in outcomes]
 
 
-def _run(installed: Installed, job: dict[str, Any]) -> tuple[list[Outcome], bool]:
-    """The outcomes of one process, at least one, and whether it got as far as a check."""
+def _run(installed: Installed, job: dict[str, Any]) -> tuple[list[Outcome], bool, bool]:
+    """The outcomes of one process, whether it died, and whether it had loaded the platform."""
     ids, limit = job["checks"], job["start_limit"] + job["time_limit"] * len(job["checks"])
     module = f"{__package__}._runner"
     child = run_child(installed, module, [json.dumps(job)], check=ids[0], timeout=limit)
@@ -73,12 +76,10 @@ def _run(installed: Installed, job: dict[str, Any]) -> tuple[list[Outcome], bool
             outcomes.append(Outcome(**fields | {"findings": findings}))
     if child.failure:
         finding = _explained(child.failure, started, job)
-        if outcomes and outcomes[-1].check == finding.check:  # It died as it was closing.
-            earlier = outcomes.pop().findings
-        else:
-            earlier = ()
+        as_it_closed = outcomes and outcomes[-1].check == finding.check
+        earlier = outcomes.pop().findings if as_it_closed else ()
         outcomes.append(Outcome(check=finding.check, findings=(*earlier, finding)))
-    return outcomes, started is not None
+    return outcomes, child.failure is not None, started is not None
 
 
 def _explained(failure: Finding, started: dict[str, Any] | None, job: dict[str, Any]) -> Finding:

@@ -1,0 +1,347 @@
+"""Faults that give plausible wrong text, planted in the template. Each is caught by its check.
+
+They crash nothing, so they share this process.
+"""
+
+import importlib
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from engine import sdk
+from engine.contract import Feature, Host
+from engine_conformance.running import CHECKS
+from engine_conformance.running._bench import Bench
+from engine_conformance.running._runner import run_check
+from engine_conformance.running._subject import Subject
+from engine_conformance.template import write_plugin
+
+IMPORTS = """
+from dataclasses import replace
+import numpy as np
+import torch
+"""
+WORKER = "_device(config), self.create_attention(config), self.create_compiler(config)"
+CAPABILITIES = "block_size=16,"
+
+
+def edit(old, new):
+    return [(old, new)]
+
+
+def added(source):
+    return edit("@hookimpl", f"{IMPORTS}\n{source}\n\n@hookimpl")
+
+
+def declared(field):
+    return edit(CAPABILITIES, f"{CAPABILITIES} {field},")
+
+
+def overridden(base, method):
+    return added(f"class Faulty({base}):\n    " + method.strip().replace("\n", "\n    "))
+
+
+def worker(method):
+    return edit("return sdk.TorchWorker(", "return Faulty(") + overridden("sdk.TorchWorker", method)
+
+
+def ops(method):
+    passed = edit(WORKER, f"{WORKER}, ops=Faulty(_device(config))")
+    return passed + overridden("sdk.TorchOps", method)
+
+
+def compiler(body):
+    method = f"def compile(self, fn, example_inputs, bucket, cache_dir):\n    {body}"
+    passed = edit("return sdk.EagerCompiler()", "return Faulty()")
+    return passed + overridden("sdk.EagerCompiler", method)
+
+
+def sampler(change):
+    method = f"def sample(self, logits, s):\n    return super().sample(logits, {change})"
+    passed = edit(WORKER, f"{WORKER}, sampler=Faulty(_device(config))")
+    return passed + overridden("sdk.Sampler", method)
+
+
+def adjusted(change):
+    return sampler(f"replace(s, adjustments=[replace(a, {change}) for a in s.adjustments])")
+
+
+def stored_weights(key):
+    """Ops that keep what they have packed on disk, under a key of their own."""
+    return ops(f"""
+def constant(self, weight):
+    config = self.device.config
+    config.cache_dir.mkdir(parents=True, exist_ok=True)
+    path = config.cache_dir / ({key})
+    if not path.exists():
+        torch.save(super().constant(weight), path)
+    return torch.load(path).to(self.device.dtype)
+""")
+
+
+BUCKET = "buckets=(Bucket(sequences=4, query_len=1, context_len=4096, logit_rows=4),)"
+WITH_BUCKET = (
+    declared(BUCKET)
+    + edit("    Capabilities,", "    Bucket, Capabilities,")
+    + edit("self._block_size)\n", "self._block_size, bucket)\n")
+    + edit("q.split(", "q[: sum(meta.query_lens)].split(")
+    + edit("in sequences])", "in sequences] + [q[sum(meta.query_lens) :].flatten(1)])")
+)
+
+FAULTS = {
+    "mask sees the next token": ("attention.causal", edit("distance >= 0", "distance >= -1")),
+    "KV heads taken in turn": (
+        "attention.grouped-heads",
+        edit(
+            "repeat_interleave(layer.heads // layer.kv_heads, dim=1)",
+            "repeat(1, layer.heads // layer.kv_heads, 1)",
+        ),
+    ),
+    "head cut to a power of two": (
+        "attention.head-size-80",
+        edit(
+            "q.float(),",
+            "q.float() * (torch.arange(q.shape[2]) < 1 << q.shape[2].bit_length() - 1),",
+        ),
+    ),
+    "scale assumed": ("attention.scale", edit("layer.scale", "layer.head_size**-0.5")),
+    "window ignored": ("attention.window", edit("layer.window is not None", "False")),
+    "window one too wide": ("attention.window", edit("< layer.window", "<= layer.window")),
+    "softcap accepted and ignored": (
+        "attention.softcap",
+        edit("layer.softcap is not None", "False"),
+    ),
+    "first sequence's blocks for all": (
+        "attention.batched",
+        edit("upload(batch.block_tables)", "upload(batch.block_tables[0 * batch.past_lens])"),
+    ),
+    "chunk masked as a whole prompt": (
+        "attention.chunked",
+        edit(
+            "positions[length - len(q) : length,",
+            "positions[slice(len(q)) if len(q) > 1 else slice(-1, None),",
+        ),
+    ),
+    "blocks read in sorted order": (
+        "attention.chunked",
+        edit("part[blocks]", "part[blocks[: -(-length // 16)].sort().values]"),
+    ),
+    "blocks cleared for a new sequence": (
+        "attention.shared-prefix",
+        edit(
+            "        sequences = zip(",
+            "        seen = vars(self).setdefault(str(layer), {})\n"
+            "        for row in meta.block_tables.tolist():\n"
+            "            if row[1:2] > [0] and seen.setdefault(row[0], row[1]) != row[1]:\n"
+            "                cache.values[row[0]] = 0\n"
+            "        sequences = zip(",
+        ),
+    ),
+    "write runs on into the next block": (
+        "attention.isolation",
+        edit(
+            "        cache.values.flatten",
+            "        cache.values.flatten(0, 1)[(meta.slots[-1] + 1) % (len(cache.keys) * 16)] = v[-1]\n"
+            "        cache.values.flatten",
+        ),
+    ),
+    "padding written to slot -1": (
+        "attention.isolation",
+        WITH_BUCKET
+        + edit("slots.astype(", "np.where(slots < 16, -1, slots).astype(")
+        + edit("index_copy_(0, meta.slots,", "index_put_((meta.slots,),"),
+    ),
+    "stale tail masked and read": ("attention.stale", edit("[:length] for", " for")),
+    "graph replays its example's rows": (
+        "compiler.buckets",
+        WITH_BUCKET
+        + compiler("return (lambda *a: fn(*a[:3], example_inputs[3])) if bucket else fn"),
+    ),
+    "epsilon ignored": (
+        "ops.rms-norm",
+        ops("def rms_norm(self, x, weight, eps):\n    return super().rms_norm(x, weight, 1e-6)"),
+    ),
+    "residual overwritten": (
+        "ops.add-rms-norm",
+        ops("""
+def add_rms_norm(self, x, residual, weight, eps):
+    return self.rms_norm(residual.add_(x), weight, eps), residual
+"""),
+    ),
+    "rope turns backwards": (
+        "ops.rope",
+        ops("def rope(self, q, k, cos, sin):\n    return super().rope(q, k, cos, -sin)"),
+    ),
+    "every gate is silu": (
+        "ops.gated-activation",
+        ops("def gated_activation(self, x, kind):\n    return super().gated_activation(x, 'silu')"),
+    ),
+    "experts always renormalized": (
+        "feature.experts",
+        ops("def experts(self, *a):\n    return super().experts(*a[:5], True, a[6])"),
+    ),
+    "carried rows ignored": (
+        "feature.overlap",
+        worker("def forward(self, b):\n    super().forward(replace(b, carried_rows=None))"),
+    ),
+    "temperature ignored": (
+        "sampling.temperature",
+        sampler("replace(s, temperature=np.sign(s.temperature))"),
+    ),
+    "top-k one too many": ("sampling.top-k", sampler("replace(s, top_k=s.top_k + (s.top_k > 0))")),
+    "first row's top-k for all": (
+        "sampling.top-k",
+        sampler("replace(s, top_k=s.top_k[0 * s.top_k])"),
+    ),
+    "top-p ignored": ("sampling.top-p", sampler("replace(s, top_p=s.top_p**0)")),
+    "min-p ignored": ("sampling.min-p", sampler("replace(s, min_p=s.min_p * 0)")),
+    "seed mixed with the row": (
+        "sampling.seeds",
+        sampler("replace(s, seeds=s.seeds + np.arange(len(s.seeds), dtype=np.uint64))"),
+    ),
+    "forced id 0 taken for off": (
+        "sampling.forced-ids",
+        sampler("replace(s, forced_ids=s.forced_ids - (s.forced_ids == 0))"),
+    ),
+    "logprobs after temperature": (
+        "sampling.logprobs",
+        sampler("s")
+        + edit(
+            "sample(logits, s)",
+            "sample(logits / torch.tensor(s.temperature + (s.temperature == 0))[:, None], s)",
+        ),
+    ),
+    "penalty ignored": ("sampling.repetition-penalty", adjusted("repetition_penalty=1")),
+    "bias ignored": ("sampling.bias", adjusted("bias=np.zeros_like(a.bias)")),
+    "mask ignored": ("sampling.masks", adjusted("allowed=None")),
+    "huge top-k raises": (
+        "sampling.boundaries",
+        sampler("[s][int(s.top_k.max()) // 128]"),
+    ),
+    "wrong in the second dtype only": (
+        "setting.dtypes",
+        ops(
+            "def softcap(self, x, cap):\n    return x if x.itemsize == 2 else cap * (x / cap).tanh()"
+        ),
+    ),
+    "quantization ignored": ("setting.quantization", declared("quantizations=('int8',)")),
+    "KV dtype ignored": ("setting.kv-cache-dtype", declared("kv_cache_dtypes=('bfloat16',)")),
+    "cache key lacks the weights": (
+        "compiler.cache",
+        stored_weights("weight.name + config.dtype"),
+    ),
+    "cache key lacks the dtype": (
+        "compiler.cache",
+        stored_weights("weight.name + str(weight.read().nansum().item())"),
+    ),
+    "compiles a new shape late": (
+        "compiler.warm-up",
+        worker("""
+def forward(self, batch):
+    if len(batch.token_ids) > 8:
+        self._compiler.compile(print, (), None, self._config.cache_dir)
+    super().forward(batch)
+"""),
+    ),
+    "dynamo recompiles": (
+        "compiler.warm-up",
+        compiler(
+            "same = torch.compile(lambda x: x + 0, backend='eager', dynamic=False)\n"
+            "    return lambda ids, *rest: fn(same(ids), *rest)"
+        ),
+    ),
+    "second close raises": (
+        "worker.close",
+        worker("def close(self):\n    del self._steps"),
+    ),
+    "load returns None": ("worker.runs", worker("def load(self, m):\n    super().load(m)")),
+    "sample returns no future": (
+        "worker.runs",
+        worker("def sample(self, s):\n    return super().sample(s).result()"),
+    ),
+    "static shapes without buckets": ("platform.capabilities", declared("static_shapes=True")),
+    "sdk patched at load": (
+        "worker.patches",
+        worker("""
+def load(self, model):
+    sdk.TorchOps.scale = lambda self, x, factor: x * factor
+    return super().load(model)
+"""),
+    ),
+}
+
+
+@pytest.fixture
+def planted(tmp_path, monkeypatch):
+    """Gives a bench for the template with these edits."""
+    benches = []
+
+    def plant(edits):
+        write_plugin("acme", tmp_path / "plugin")
+        sources = list((tmp_path / "plugin/src/engine_acme").glob("*.py"))
+        for old, new in edits:
+            (path,) = [path for path in sources if old in path.read_text()]
+            path.write_text(path.read_text().replace(old, new))
+        monkeypatch.syspath_prepend(tmp_path / "plugin/src")
+        monkeypatch.setattr(sdk.TorchOps, "scale", sdk.TorchOps.scale)
+        platform = importlib.import_module("engine_acme").engine_platform()
+        probe = platform.probe_simulation(Host())
+        subject = Subject(name="acme", platform=platform, probe=probe, simulate=True, options={})
+        benches.append(Bench(subject, tmp_path))
+        benches[-1].snapshot.take()
+        return benches[-1]
+
+    yield plant
+    for name in ("engine_acme", "engine_acme._attention"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught_by_its_check(planted, name):
+    check, edits = FAULTS[name]
+    (finding,) = run_check(planted(edits), CHECKS[check]).findings
+    assert finding.check == check
+    assert Path(finding.file).parent.name == "engine_acme"
+    line = Path(finding.file).read_text().splitlines()[finding.line - 1]
+    if name in ("huge top-k raises", "second close raises"):
+        assert re.search("IndexError|AttributeError", finding.found)
+    else:
+        assert "Traceback" not in finding.found, "the check must see it, and not trip over it"
+        assert re.search(r"def |class |lambda", line)
+
+
+@pytest.mark.parametrize("edits", [[], WITH_BUCKET], ids=["as written", "with a bucket"])
+def test_without_a_fault_nothing_is_found(planted, edits):
+    bench = planted(edits)
+    outcomes = [run_check(bench, check) for check in CHECKS.values() if not check.whole_engine]
+    assert [finding for outcome in outcomes for finding in outcome.findings] == []
+    skipped = {"attention.softcap", "setting.quantization", "setting.kv-cache-dtype"}
+    skipped |= set() if edits else {"compiler.buckets"}
+    assert {outcome.check for outcome in outcomes if outcome.skipped} == skipped
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        FAULTS["rope turns backwards"][1],
+        ops("def rope(self, q, k, cos, sin):\n    return q * np.nan, k"),
+        ops("def rope(self, q, k, cos, sin):\n    raise RuntimeError('no kernel')"),
+    ],
+    ids=["wrong", "NaN", "error"],
+)
+def test_a_faulty_op_is_not_blamed_on_its_neighbours(planted, edits):
+    bench = planted(edits)
+    ids = ["attention.causal", "ops.linear", "ops.rope", "ops.softcap"]
+    assert [id for id in ids if run_check(bench, CHECKS[id]).findings] == ["ops.rope"]
+
+
+def test_a_refusal_in_the_middle_of_a_step_is_no_skip(planted):
+    bench = planted(worker("def forward(self, batch):\n    raise Unsupported('too late')"))
+    assert run_check(bench, CHECKS["attention.chunked"]).findings
+
+
+@pytest.mark.parametrize("feature", Feature)
+def test_every_feature_has_a_check(feature):
+    assert f"feature.{feature.replace('_', '-')}" in CHECKS
