@@ -1,30 +1,32 @@
 """Weights by name, checked against the model's shapes and read only when asked for."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
+from functools import partial
 from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from tqdm.auto import tqdm
 
 from engine._errors import ModelError
 from engine.contract import Weight
 from engine.models.repository import Repository
+from engine.models.weight_files import weight_files, weights_in
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 # Buffers that older checkpoints saved, and that are computed here.
-_COMPUTED = ("rotary_emb.inv_freq",)
+_COMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".version")
+# Gemma 3 keeps its text model beside these.
+_VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 class Checkpoint(Protocol):
     fingerprint: str
 
-    def loading(self) -> AbstractContextManager[None]:
+    def loading(self, quiet: bool) -> AbstractContextManager[None]:
         """Surrounds the calls below. It shows progress, and fails if a tensor is left over."""
+
+    def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, *shape: int) -> Weight: ...
 
@@ -32,58 +34,62 @@ class Checkpoint(Protocol):
         """Note that the model has no use for this tensor, if it is there."""
 
 
-class SafetensorsCheckpoint:
+class StoredCheckpoint:
     def __init__(self, repository: Repository) -> None:
-        self._name = repository.name
-        self._tensors: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        files = _weight_files(repository)
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118  (it is no mapping)
-                        self._tensors[name] = path, tuple(file.get_slice(name).get_shape())
-            except (SafetensorError, OSError) as error:
-                raise ModelError(
-                    f"{path} is truncated or damaged ({error}). Download or copy it again."
-                ) from error
-        stats = {str(path.resolve()): path.stat() for path in files}
+        self.repository = repository
+        self._files = weight_files(repository)
+        stats = {str(path.resolve()): path.stat() for path in self._files}
         self.fingerprint = repr([(path, s.st_size, s.st_ctime_ns) for path, s in stats.items()])
+        self._weights: dict[str, Weight] = {}
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
-        self._untaken = {name for name in self._tensors if not name.endswith(_COMPUTED)}
-        with tqdm(total=len(self._untaken), desc="Loading", unit="tensor") as self._progress:
+    def loading(self, quiet: bool) -> Iterator[None]:
+        self._weights = {
+            weight.name.replace("language_model.", "", 1): weight
+            for path in self._files
+            for weight in weights_in(path)
+            if not weight.name.removeprefix("model.").startswith(_VISION)
+        }
+        self._untaken = {name for name in self._weights if not name.endswith(_COMPUTED)}
+        bar = partial(tqdm, disable=True) if quiet else tqdm
+        self._progress = bar(total=len(self._untaken), desc="Loading", unit="tensor")
+        try:
             yield
+        finally:
+            self._progress.close()
+            self._weights = {}
         if self._untaken:
-            raise self._mismatch(
+            raise self.mismatch(
                 f"have {len(self._untaken)} tensors that the model has no place for, "
                 f"such as {min(self._untaken)}"
             )
 
+    def __contains__(self, name: str) -> bool:
+        return self._stored_name(name) in self._weights
+
     def take(self, name: str, *shape: int) -> Weight:
-        if name not in self._tensors:
-            raise self._mismatch(f"lack {name}")
-        path, stored_shape = self._tensors[name]
-        if stored_shape != shape:
-            raise self._mismatch(f"have {name} as {list(stored_shape)}, not {list(shape)}")
+        if (weight := self._weights.get(self._stored_name(name))) is None:
+            raise self.mismatch(f"lack {name}")
+        if weight.shape != shape:
+            raise self.mismatch(f"have {name} as {list(weight.shape)}, not {list(shape)}")
         self.discard(name)
-
-        def read() -> torch.Tensor:
-            # Opened for each tensor, so that the pages it touched are dropped along with it.
-            with safe_open(path, "pt") as file:
-                tensor: torch.Tensor = file.get_tensor(name)
-            return tensor
-
-        return Weight(name=name, shape=shape, read=read)
+        return weight
 
     def discard(self, name: str) -> None:
-        if name in self._untaken:
-            self._untaken.remove(name)
+        if (stored := self._stored_name(name)) in self._untaken:
+            self._untaken.remove(stored)
             self._progress.update()
 
-    def _mismatch(self, problem: str) -> ModelError:
+    def discard_rest(self) -> None:
+        self._untaken.clear()
+
+    def _stored_name(self, name: str) -> str:
+        # A model saved without its head lacks the first part, as in `transformer.wte.weight`.
+        return name if name in self._weights else name.partition(".")[2]
+
+    def mismatch(self, problem: str) -> ModelError:
         return ModelError(
-            f"The weights of {self._name} {problem}. "
+            f"The weights of {self.repository.name} {problem}. "
             "Check that config.json and the weight files come from the same model."
         )
 
@@ -93,45 +99,20 @@ class DummyCheckpoint:
 
     fingerprint = "dummy"
 
-    def loading(self) -> AbstractContextManager[None]:
+    def loading(self, quiet: bool) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def __contains__(self, name: str) -> bool:
+        return True
 
     def take(self, name: str, *shape: int) -> Weight:
         def read() -> torch.Tensor:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             values = torch.empty(shape, dtype=torch.bfloat16)
             values.uniform_(-0.02, 0.02, generator=generator)
-            return values + 1 if name.endswith("norm.weight") else values
+            return values + 1 if len(shape) == 1 and name.endswith(".weight") else values
 
         return Weight(name=name, shape=shape, read=read)
 
     def discard(self, name: str) -> None:
         pass
-
-
-def concatenated(parts: Sequence[Weight]) -> Weight:
-    """The parts one after another along their first axis, as for a fused projection."""
-    return Weight(
-        name="+".join(part.name for part in parts),
-        shape=(sum(part.shape[0] for part in parts), *parts[0].shape[1:]),
-        read=lambda: torch.cat([part.read() for part in parts]),
-    )
-
-
-def _weight_files(repository: Repository) -> list[Path]:
-    if (single := repository.find(_SINGLE)) is not None:
-        return [single]
-    index = repository.read_json(_INDEX)
-    if index is None or not isinstance(index.get("weight_map"), dict):
-        raise ModelError(
-            f"{repository.name} has neither {_SINGLE} nor a {_INDEX} that lists its shards. "
-            "Download the weights, or run on random ones with --load-format dummy."
-        )
-    files = []
-    for shard in sorted(set(index["weight_map"].values())):
-        if (path := repository.find(shard)) is None:
-            raise ModelError(
-                f"{repository.name} lacks {shard}, which {_INDEX} lists. Download or copy it again."
-            )
-        files.append(path)
-    return files

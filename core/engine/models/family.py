@@ -1,17 +1,18 @@
 """What core needs from the definition of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from engine._errors import ModelError
-from engine.contract import Activation, Forward, ModelSpec, Ops
-from engine.models.checkpoint import Checkpoint
+from engine.contract import Activation, Feature, Forward, LayerSpec, ModelSpec
+from engine.models.parts import Parts
 
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
@@ -21,12 +22,13 @@ class Definition(Protocol):
     """A family with its sizes filled in. It is plain data, since it travels to the workers."""
 
     @property
-    def spec(self) -> ModelSpec: ...
+    def spec(self) -> ModelSpec:
+        """Of the whole model, however many ranks there are."""
 
     @property
     def max_positions(self) -> int: ...
 
-    def build(self, ops: Ops[Any], checkpoint: Checkpoint, max_model_len: int) -> Forward[Any]: ...
+    def build(self, parts: Parts[Any], max_model_len: int) -> Forward[Any]: ...
 
 
 def activation_named(name: str) -> Activation:
@@ -36,3 +38,33 @@ def activation_named(name: str) -> Activation:
             f"Use a model with one of: {', '.join(_ACTIVATIONS)}."
         )
     return _ACTIVATIONS[name]
+
+
+def model_spec(
+    config: Any, architecture: str, layers: Iterable[LayerSpec], *requires: Feature
+) -> ModelSpec:
+    spec = ModelSpec(
+        architecture=architecture,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        layers=tuple(layers),
+        stored_dtype=str(config.dtype or "float32").removeprefix("torch."),
+        requires=frozenset(requires),
+    )
+    if not spec.layers or any(layer.heads % layer.kv_heads for layer in spec.layers):
+        raise ValueError("it needs layers, and num_key_value_heads must divide their heads.")
+    return spec
+
+
+def refuse(config: Any, **implemented: object) -> None:
+    """Each keyword is a setting, with the one value of it that is implemented."""
+    for name, value in implemented.items():
+        if (found := getattr(config, name, None)) not in (None, value):
+            raise not_implemented(f"{name} = {found!r}")
+
+
+def not_implemented(setting: str) -> ModelError:
+    return ModelError(
+        f"This model has {setting}, which changes its results and is not implemented. "
+        "Use another model."
+    )

@@ -1,51 +1,45 @@
-"""From a model's config.json to its definition."""
+"""From a model's configuration to its definition."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
-from transformers import AutoConfig
-
 from engine._errors import ModelError
-from engine.models.family import Definition
-from engine.models.llama import Llama
+from engine.models import gpt_decoder, rotary_families
+from engine.models.config import blaming_config
+from engine.models.family import Definition, refuse
 from engine.models.repository import Repository
 
-_FAMILIES: dict[str, Callable[[Any], Definition]] = {
-    "LlamaForCausalLM": Llama.from_config,
+FAMILIES: dict[str, tuple[str, Callable[[Any, str], Definition]]] = {
+    "llama": ("LlamaForCausalLM", rotary_families.llama),
+    "mistral": ("MistralForCausalLM", rotary_families.mistral),
+    "qwen2": ("Qwen2ForCausalLM", rotary_families.qwen2),
+    "qwen3": ("Qwen3ForCausalLM", rotary_families.qwen3),
+    "phi3": ("Phi3ForCausalLM", rotary_families.phi3),
+    "gemma3_text": ("Gemma3ForCausalLM", rotary_families.gemma3),
+    "gemma3": ("Gemma3ForConditionalGeneration", rotary_families.gemma3),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", rotary_families.qwen3_moe),
+    "mixtral": ("MixtralForCausalLM", rotary_families.mixtral),
+    "opt": ("OPTForCausalLM", gpt_decoder.opt),
+    "gpt2": ("GPT2LMHeadModel", gpt_decoder.gpt2),
 }
+"""By `model_type`: transformers' name for the model, and what defines it."""
 
 
-def read_config(repository: Repository) -> Any:
-    """The model's configuration, with transformers' defaults and today's spellings."""
-    settings = repository.read_json("config.json")
-    if settings is None:
-        raise ModelError(
-            f"{repository.name} has no config.json. Name a model in Hugging Face's format."
-        )
-    _family_of(settings.get("architectures"), repository.name)
-    if settings.get("quantization_config"):
-        raise ModelError(
-            f"{repository.name} is stored quantized (quantization_config), which is not "
-            "implemented. Use the model's unquantized checkpoint."
-        )
-    try:
-        return AutoConfig.for_model(**settings)
-    except Exception as error:  # Its checks raise errors of many unrelated types.
-        detail = " ".join(str(error).split())[:300]
-        raise ModelError(
-            f"The config.json of {repository.name} is not valid: {detail} Mend the file."
-        ) from error
+def define(config: Any, repository: Repository, trust_remote_code: bool = False) -> Definition:
+    refuse(config, is_causal=True)
+    if config.model_type not in FAMILIES:
+        from engine.models.fallback import through_transformers  # It is slow to import.
 
-
-def define(config: Any) -> Definition:
-    return _family_of(config.architectures, config.model_type)(config)
-
-
-def _family_of(architectures: Any, model: str) -> Callable[[Any], Definition]:
-    for name, family in _FAMILIES.items():
-        if name in (architectures or ()):
-            return family
-    raise ModelError(
-        f"The architecture of {model} is {architectures or 'not stated in config.json'}, which is "
-        f"not implemented. Use a model with one of: {', '.join(_FAMILIES)}."
-    )
+        return through_transformers(config, repository, trust_remote_code)
+    name, family = FAMILIES[config.model_type]
+    # A model that was saved without its head is whole if the head is tied.
+    headless = type(config).__name__.replace("Config", "Model")
+    stated = config.architectures or [name]
+    with blaming_config(repository.name):
+        if not {name.lower(), headless.lower()} & {item.lower() for item in stated}:
+            raise ModelError(
+                f"The architecture of {repository.name} is {', '.join(stated)}, which is not "
+                f"implemented. A model of the type {config.model_type} must be a {name}."
+            )
+        return family(copy.deepcopy(config), name)

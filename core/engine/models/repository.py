@@ -7,6 +7,9 @@ from typing import Any
 
 from engine._errors import ModelError
 
+_CHECK_NAME = "Check the name; for a private or gated model, set HF_TOKEN."
+_CHECK_NETWORK = "Check the network and HF_ENDPOINT, or name a folder."
+
 
 @dataclass(frozen=True)
 class Repository:
@@ -14,6 +17,7 @@ class Repository:
     """A folder, or a name on the hub."""
     revision: str | None = None
     download_dir: str | None = None
+    safetensors_only: bool = False
 
     def find(self, filename: str) -> Path | None:
         """The file on this machine, downloaded if need be, or None if the model has none."""
@@ -33,7 +37,7 @@ class Repository:
         return content
 
     def _download(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, is_offline_mode
 
         try:
             return Path(
@@ -41,12 +45,20 @@ class Repository:
                     self.name, filename, revision=self.revision, cache_dir=self.download_dir
                 )
             )
+        except errors.RemoteEntryNotFoundError:
+            return None
         except errors.EntryNotFoundError as error:
             # Offline, a file that the model lacks looks like one that was never downloaded. Every
             # model has a config.json, so that one tells whether the model is here at all.
-            if filename != "config.json" or isinstance(error, errors.RemoteEntryNotFoundError):
+            if filename != "config.json":
                 return None
-            raise self._not_found("the hub does not serve it or cannot be reached") from error
+            if is_offline_mode():
+                raise self._not_found(
+                    "it is not downloaded", "Unset HF_HUB_OFFLINE, or name a folder."
+                ) from error
+            if isinstance(error.__cause__, errors.HfHubHTTPError):
+                raise self._not_found("the hub does not serve it") from error
+            raise self._not_found("the hub cannot be reached", _CHECK_NETWORK) from error
         except errors.HFValidationError as error:
             raise self._not_found("it is not a name that the hub allows") from error
         except errors.RevisionNotFoundError as error:
@@ -55,9 +67,13 @@ class Repository:
             ) from error
         except errors.HfHubHTTPError as error:
             raise self._not_found(f"the hub answered {error.response.status_code}") from error
+        except Exception as error:  # Its HTTP client's errors, and the disk's.
+            raise ModelError(
+                f"Cannot download {filename} of {self.name} ({type(error).__name__}: {error}). "
+                "Check the network and the free space, and start again."
+            ) from error
 
-    def _not_found(self, cause: str) -> ModelError:
+    def _not_found(self, cause: str, remedy: str = _CHECK_NAME) -> ModelError:
         return ModelError(
-            f"Cannot find the model {self.name!r}: there is no such folder, and {cause}. "
-            "Check the name; for a private or gated model, set HF_TOKEN."
+            f"Cannot find the model {self.name!r}: there is no such folder, and {cause}. {remedy}"
         )

@@ -5,23 +5,29 @@ from pathlib import Path
 from typing import Any
 
 from engine.contract import Forward, ModelSource, Ops
-from engine.models.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
+from engine.models.checkpoint import DummyCheckpoint, StoredCheckpoint
 from engine.models.family import Definition
+from engine.models.parts import Parts
 from engine.models.repository import Repository
+from engine.models.sharding import Shard, one_share
+
+_WHOLE = Shard()
 
 
 def model_source(
-    definition: Definition, weights: Repository | None, max_model_len: int
+    definition: Definition, weights: Repository | None, max_model_len: int, shard: Shard = _WHOLE
 ) -> ModelSource:
     """With no repository the weights are random."""
-    checkpoint = DummyCheckpoint() if weights is None else SafetensorsCheckpoint(weights)
+    checkpoint = DummyCheckpoint() if weights is None else StoredCheckpoint(weights)
 
     def build(ops: Ops[Any]) -> Forward[Any]:
-        with checkpoint.loading():
-            return definition.build(ops, checkpoint, max_model_len)
+        with checkpoint.loading(quiet=shard.rank > 0):
+            return definition.build(Parts(ops, checkpoint, shard), max_model_len)
 
-    digest = hashlib.sha256(repr((definition, checkpoint.fingerprint, max_model_len)).encode())
+    identity = definition, checkpoint.fingerprint, max_model_len, shard
+    digest = hashlib.sha256(repr(identity).encode())
     # The code is part of the function, also between two releases.
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
-    return ModelSource(spec=definition.spec, build=build, fingerprint=digest.hexdigest())
+    spec = one_share(definition.spec, shard.ranks)
+    return ModelSource(spec=spec, build=build, fingerprint=digest.hexdigest())

@@ -1,16 +1,14 @@
 """A running engine. `LLM`, the command line and the server all go through it."""
 
-from engine._errors import ConfigError
+import os
+from contextlib import ExitStack
+
 from engine._settings import Settings
-from engine.contract import WorkerConfig
 from engine.models.generation import generation_defaults
-from engine.models.registry import define, read_config
 from engine.models.repository import Repository
 from engine.platforms.selection import Selection
-from engine.runtime.executors.executor import Executor
-from engine.runtime.executors.process import RankProcess
+from engine.runtime.executors.launch import Launcher
 from engine.runtime.executors.rank import Job
-from engine.runtime.executors.thread import RankThread
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
 from engine.runtime.planning import plan_cache, plan_worker
@@ -23,22 +21,27 @@ class Engine:
     """Make requests with `intake`, and run them with `loop`."""
 
     def __init__(self, settings: Settings, selection: Selection) -> None:
-        repository = Repository(settings.model, settings.revision, settings.download_dir)
-        model_config = read_config(repository)
-        definition = define(model_config)
-        config = plan_worker(settings, selection, definition)
-        defaults = generation_defaults(repository, model_config, settings.generation_config)
-        self.intake = Intake(settings, config, _tokenizer(settings, model_config), defaults)
+        with ExitStack() as unless_started:
+            self._start(settings, selection, Launcher(settings, selection, unless_started))
+            unless_started.pop_all()
 
+    def _start(self, settings: Settings, selection: Selection, launcher: Launcher) -> None:
+        # This takes seconds, which workers that were started early spend on their own imports.
+        from engine.models.config import read_config
+        from engine.models.registry import define
+
+        repository = _repository(settings)
+        model_config = read_config(repository, settings.trust_remote_code)
+        definition = define(model_config, repository, settings.trust_remote_code)
+        config = plan_worker(settings, selection, definition)
         weights = None if settings.load_format == "dummy" else repository
         job = Job(platform=selection.name, config=config, definition=definition, weights=weights)
-        executor = _executor(settings, config)
-        try:
-            plan = plan_cache(executor.load([job]), config, settings.kv_cache_memory_bytes)
-            executor.allocate(plan)
-        except BaseException:
-            executor.close()
-            raise
+        executor, jobs = launcher.launch(job)
+
+        defaults = generation_defaults(repository, model_config, settings.generation_config)
+        self.intake = Intake(settings, config, _tokenizer(settings, model_config), defaults)
+        plan = plan_cache(executor.load(jobs), config, settings.kv_cache_memory_bytes)
+        executor.allocate(plan)
 
         limits = Limits(
             max_num_seqs=config.max_num_seqs,
@@ -55,27 +58,19 @@ class Engine:
         self.loop = StepLoop(scheduler, executor)
 
 
-def _tokenizer(settings: Settings, model_config: object) -> Tokenizer | None:
-    if settings.skip_tokenizer_init:
-        return None
-    if settings.tokenizer:
-        return Tokenizer(settings.tokenizer, cache_dir=settings.download_dir)
-    return Tokenizer(
-        settings.model,
-        config=model_config,
-        revision=settings.revision,
-        cache_dir=settings.download_dir,
+def _repository(settings: Settings) -> Repository:
+    # Absolute, since a worker on a cluster has another working directory.
+    return Repository(
+        os.path.abspath(settings.model) if os.path.isdir(settings.model) else settings.model,
+        settings.revision,
+        settings.download_dir and os.path.abspath(settings.download_dir),
+        safetensors_only=settings.load_format == "safetensors",
     )
 
 
-def _executor(settings: Settings, config: WorkerConfig) -> Executor:
-    environments = config.capabilities.environments
-    backend = settings.distributed_executor_backend or ("mp" if environments else "uni")
-    if backend == "mp":
-        return Executor([RankProcess(environment) for environment in environments or [{}]])
-    if environments:
-        raise ConfigError(
-            "This platform sets up its worker's environment, so the worker needs its own process. "
-            "Use --distributed-executor-backend mp."
-        )
-    return Executor([RankThread()])
+def _tokenizer(settings: Settings, model_config: object) -> Tokenizer | None:
+    if settings.skip_tokenizer_init:
+        return None
+    own = {} if settings.tokenizer else {"config": model_config, "revision": settings.revision}
+    name = settings.tokenizer or settings.model
+    return Tokenizer(name, settings.trust_remote_code, cache_dir=settings.download_dir, **own)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from engine._errors import ConfigError
 from engine._settings import Settings
@@ -14,12 +14,16 @@ from engine.contract import (
     Capabilities,
     Config,
     DType,
+    Feature,
     ModelSpec,
     Unsupported,
     WorkerConfig,
 )
-from engine.models.family import Definition
+from engine.models.sharding import one_share
 from engine.platforms.selection import Selection
+
+if TYPE_CHECKING:
+    from engine.models.family import Definition
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +31,7 @@ logger = logging.getLogger(__name__)
 _SCORED_ROWS = 256
 
 
-def plan_worker(settings: Settings, selection: Selection, definition: Definition) -> WorkerConfig:
+def plan_worker(settings: Settings, selection: Selection, definition: "Definition") -> WorkerConfig:
     max_model_len = settings.max_model_len or definition.max_positions
     if max_model_len > definition.max_positions:
         raise ConfigError(
@@ -44,15 +48,20 @@ def plan_worker(settings: Settings, selection: Selection, definition: Definition
         memory_utilization=settings.gpu_memory_utilization,
         enforce_eager=settings.enforce_eager,
         simulate=settings.simulate,
+        world_size=settings.tensor_parallel_size,
         options=selection.checked_options(settings.platform_option or {}),
     )
-    capabilities = selection.platform.capabilities(selection.probe, definition.spec, asked)
-    _check_support(selection.name, capabilities, definition.spec, asked)
+    _check_fallback(definition.spec, asked)
+    model = one_share(definition.spec, asked.world_size)
+    if settings.distributed_executor_backend != "ray":
+        _check_devices(selection, asked)
+    capabilities = selection.platform.capabilities(selection.probe, model, asked)
+    _check_support(selection.name, capabilities, model, asked)
     dtype = asked.dtype or capabilities.dtypes[0]
     logger.info("dtype: %s%s.", dtype, "" if asked.dtype else f", which {selection.name} chose")
     return WorkerConfig(
         **{**vars(asked), "dtype": dtype},
-        model=definition.spec,
+        model=model,
         probe=selection.probe,
         capabilities=capabilities,
         max_logit_rows=max(settings.max_num_seqs, _SCORED_ROWS),
@@ -81,6 +90,26 @@ def plan_cache(
     return CachePlan(num_blocks=usable + 1)
 
 
+def _check_fallback(model: ModelSpec, asked: Config) -> None:
+    flags = {"--tensor-parallel-size": asked.world_size > 1, "--quantization": asked.quantization}
+    for flag, given in flags.items():
+        if given and Feature.TORCH_MODULES in model.requires:
+            raise Unsupported(
+                f"{model.architecture} runs on transformers' code, where {flag} is not "
+                "implemented. Drop it."
+            )
+
+
+def _check_devices(selection: Selection, asked: Config) -> None:
+    found = len(selection.probe.devices)
+    if selection.platform.accelerator and not asked.simulate and found < asked.world_size:
+        raise ConfigError(
+            f"--tensor-parallel-size {asked.world_size} needs as many devices, and the platform "
+            f"{selection.name} has {found} on this host. Lower it, or span hosts with "
+            "--distributed-executor-backend ray."
+        )
+
+
 def _check_support(name: str, capabilities: Capabilities, model: ModelSpec, asked: Config) -> None:
     for flag, value, offered in (
         ("--dtype", asked.dtype, capabilities.dtypes),
@@ -90,6 +119,11 @@ def _check_support(name: str, capabilities: Capabilities, model: ModelSpec, aske
         if value and value not in offered:
             others = f", or use one of: {', '.join(offered)}" if offered else ""
             raise Unsupported(f"The platform {name} cannot run {flag} {value}. Drop it{others}.")
+    if asked.world_size > 1 and Feature.TENSOR_PARALLEL not in capabilities.features:
+        raise Unsupported(
+            f"The platform {name} cannot split a model over several devices. "
+            "Drop --tensor-parallel-size."
+        )
     if missing := model.requires - capabilities.features:
         raise Unsupported(
             f"The platform {name} cannot run {model.architecture}, which needs "

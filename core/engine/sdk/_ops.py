@@ -17,6 +17,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
+# torch 2.13 renamed it, and warns of the old name.
+_all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
 class TorchOps:
@@ -122,7 +124,7 @@ class TorchOps:
     def all_gather(self, x: Tensor, width: int) -> Tensor:
         ranks = self.device.config.world_size
         parts = x.new_empty(ranks * len(x), x.shape[1])
-        distributed.all_gather_into_tensor(parts, x.contiguous())
+        _all_gather(parts, x.contiguous())
         return torch.cat(parts.chunk(ranks), dim=1)[:, :width]
 
 

@@ -3,20 +3,21 @@
 import os
 import sys
 import threading
-import traceback
 from concurrent.futures import Future
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from engine.contract import EngineError
+from engine.runtime.executors.rank import portable
 from engine.runtime.executors.thread import RankThread
 from engine.runtime.logs import log_to_stderr
 
 
 def main(connection: Connection) -> None:
     log_to_stderr()
+    import_module("engine.models.source")  # Loads torch while the parent is still busy.
     rank = RankThread()
     unanswered: SimpleQueue[Future[Any]] = SimpleQueue()
     threading.Thread(target=_answer, args=(connection, unanswered), daemon=True).start()
@@ -34,14 +35,7 @@ def _answer(connection: Connection, unanswered: SimpleQueue[Future[Any]]) -> Non
             if (error := future.exception()) is None:
                 connection.send((future.result(), None))
             else:
-                connection.send((None, _portable(error)))
-
-
-def _portable(error: BaseException) -> BaseException:
-    """An error that the parent can unpickle without importing a vendor's SDK."""
-    if isinstance(error, EngineError):
-        return error if type(error).__module__.startswith("engine.") else EngineError(str(error))
-    return RuntimeError("In the worker process:\n" + "".join(traceback.format_exception(error)))
+                connection.send((None, portable(error)))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
 """Drives all ranks as one worker."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, as_completed
+from concurrent.futures import Future, as_completed, wait
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Protocol
 
-from engine.contract import Batch, CacheBudget, CachePlan, Sampling, StepResult
+from engine.contract import Batch, CacheBudget, CachePlan, EngineError, Sampling, StepResult
 
 if TYPE_CHECKING:
     from engine.runtime.executors.rank import Job
+
+_CAUSE_SECONDS = 1
 
 
 class RankHandle(Protocol):
@@ -35,17 +38,28 @@ class Pending:
         """Raises `TimeoutError` after that many seconds, and may then be called again."""
         # The first failure ends the wait: the other ranks may be waiting for that one forever.
         for future in as_completed(self._futures, timeout):
-            future.result()
+            if (error := future.exception()) is not None:
+                raise self._cause(error)
         return [future.result() for future in self._futures]
 
     def step_result(self, timeout: float | None = None) -> StepResult:
         result: StepResult = self.results(timeout)[0]
         return result
 
+    def _cause(self, first: BaseException) -> BaseException:
+        """When a rank dies, the others' broken connections may be heard of before its death."""
+        if not isinstance(first, EngineError):
+            for future in wait(self._futures, _CAUSE_SECONDS).done:
+                if isinstance(error := future.exception(), EngineError):
+                    return error
+        return first
+
 
 class Executor:
-    def __init__(self, ranks: Sequence[RankHandle]) -> None:
+    def __init__(self, ranks: Sequence[RankHandle], cleanup: ExitStack | None = None) -> None:
+        """`cleanup` holds what the ranks share, and is closed after them."""
         self._ranks = ranks
+        self._cleanup = cleanup or ExitStack()
 
     def load(self, jobs: Sequence["Job"]) -> list[CacheBudget]:
         pairs = zip(self._ranks, jobs, strict=True)
@@ -62,5 +76,6 @@ class Executor:
             rank.check_alive()
 
     def close(self) -> None:
-        for rank in self._ranks:
-            rank.close()
+        with self._cleanup:
+            for rank in self._ranks:
+                rank.close()

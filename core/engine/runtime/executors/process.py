@@ -37,6 +37,7 @@ class RankProcess:
         self._connection = Connection(ours.detach())
         self._outbox: SimpleQueue[tuple[str, tuple[Any, ...]] | None] = SimpleQueue()
         self._unanswered: deque[Future[Any]] = deque()
+        self._answered = False
         self._lock = threading.Lock()
         self._death: EngineDeadError | None = None
         self._threads = [
@@ -62,7 +63,8 @@ class RankProcess:
         self._outbox.put(None)
         with suppress(subprocess.TimeoutExpired):
             # One that is still at work may be hung, or waiting for a rank that has died.
-            self._process.wait(_BUSY_SECONDS if self._unanswered else _EXIT_SECONDS)
+            idle = self._answered and not self._unanswered
+            self._process.wait(_EXIT_SECONDS if idle else _BUSY_SECONDS)
         self._process.kill()
         self._process.wait()
         for thread in self._threads:
@@ -80,6 +82,7 @@ class RankProcess:
         with suppress(EOFError, OSError):
             while True:
                 result, error = self._connection.recv()
+                self._answered = True
                 future = self._unanswered.popleft()
                 future.set_exception(error) if error else future.set_result(result)
         status = self._process.wait()

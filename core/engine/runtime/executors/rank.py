@@ -1,21 +1,26 @@
 """One worker and its model, in the process that runs them."""
 
+import traceback
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from engine.contract import (
     Batch,
     CacheBudget,
     CachePlan,
+    EngineError,
     Sampling,
     StepResult,
     Worker,
     WorkerConfig,
 )
-from engine.models.family import Definition
 from engine.models.repository import Repository
-from engine.models.source import model_source
+from engine.models.sharding import Shard
 from engine.platforms.discovery import plugin_named
+
+if TYPE_CHECKING:
+    from engine.models.family import Definition
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +29,7 @@ class Job:
 
     platform: str
     config: WorkerConfig
-    definition: Definition
+    definition: "Definition"
     weights: Repository | None
 
 
@@ -32,8 +37,12 @@ class Rank:
     _worker: Worker | None = None
 
     def load(self, job: Job) -> CacheBudget:
-        self._worker = plugin_named(job.platform).load().create_worker(job.config)
-        source = model_source(job.definition, job.weights, job.config.max_model_len)
+        from engine.models.source import model_source  # It loads torch.
+
+        config = job.config
+        self._worker = plugin_named(job.platform).load().create_worker(config)
+        shard = Shard(config.rank, config.world_size)
+        source = model_source(job.definition, job.weights, config.max_model_len, shard)
         return self._worker.load(source)
 
     def allocate(self, plan: CachePlan) -> None:
@@ -49,3 +58,10 @@ class Rank:
         if self._worker is not None:
             self._worker.close()
             self._worker = None
+
+
+def portable(error: BaseException) -> BaseException:
+    """An error that the parent can unpickle without importing a vendor's SDK."""
+    if isinstance(error, EngineError):
+        return error if type(error).__module__.startswith("engine.") else EngineError(str(error))
+    return RuntimeError("In the worker process:\n" + "".join(traceback.format_exception(error)))

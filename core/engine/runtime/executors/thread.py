@@ -8,16 +8,21 @@ from typing import Any
 from engine.runtime.executors.rank import Rank
 
 _CLOSE_SECONDS = 30
+_LOADING_SECONDS = 0.5
 
 
 class RankThread:
-    def __init__(self) -> None:
+    def __init__(self, rank: Rank | None = None) -> None:
+        self._rank = rank or Rank()
         self._calls: SimpleQueue[tuple[Future[Any], str, tuple[Any, ...]] | None] = SimpleQueue()
+        self._load: Future[Any] | None = None
         self._thread = threading.Thread(target=self._serve, name="engine-worker", daemon=True)
         self._thread.start()
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
+        if method == "load":
+            self._load = future
         self._calls.put((future, method, arguments))
         return future
 
@@ -26,17 +31,18 @@ class RankThread:
 
     def close(self) -> None:
         self._calls.put(None)
-        self._thread.join(_CLOSE_SECONDS)
+        # A download cannot be interrupted. The thread closes its worker when that has ended.
+        loading = self._load is not None and not self._load.done()
+        self._thread.join(_LOADING_SECONDS if loading else _CLOSE_SECONDS)
 
     def _serve(self) -> None:
-        rank = Rank()
         while (call := self._calls.get()) is not None:
             future, method, arguments = call
             try:
-                _settle(future, getattr(rank, method)(*arguments))
+                _settle(future, getattr(self._rank, method)(*arguments))
             except BaseException as error:
                 future.set_exception(error)
-        rank.close()
+        self._rank.close()
 
 
 def _settle(future: Future[Any], outcome: Any) -> None:

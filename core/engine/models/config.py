@@ -1,0 +1,61 @@
+"""A model's config.json."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from engine._errors import ModelError
+from engine.contract import EngineError
+from engine.models.family import not_implemented
+from engine.models.repository import Repository
+
+
+def read_config(repository: Repository, trust_remote_code: bool = False) -> Any:
+    """The model's configuration, with transformers' defaults and today's spellings."""
+    settings = repository.read_json("config.json")
+    if settings is None:
+        raise ModelError(
+            f"{repository.name} has no config.json. Name a model in Hugging Face's format."
+        )
+    if settings.get("quantization_config"):
+        raise ModelError(
+            f"{repository.name} is stored quantized (quantization_config), which is not "
+            "implemented. Use the model's unquantized checkpoint."
+        )
+    if settings.get("per_layer_config"):
+        raise not_implemented("per_layer_config")
+    with blaming_config(repository.name):
+        if (kind := settings.get("model_type")) in CONFIG_MAPPING:
+            return AutoConfig.for_model(**settings)
+        if "auto_map" not in settings:
+            raise ModelError(
+                f"The model_type of {repository.name} is {kind!r}, which transformers does not "
+                "know. Check config.json, or upgrade transformers."
+            )
+        if not trust_remote_code:
+            raise ModelError(
+                f"{repository.name} needs the Python code that comes with it. "
+                "If you trust that code, add --trust-remote-code."
+            )
+        return AutoConfig.from_pretrained(
+            repository.name,
+            revision=repository.revision,
+            cache_dir=repository.download_dir,
+            trust_remote_code=True,
+        )
+
+
+@contextmanager
+def blaming_config(name: str) -> Iterator[None]:
+    try:
+        yield
+    except EngineError:
+        raise
+    except Exception as error:  # transformers' checks raise errors of many unrelated types.
+        detail = " ".join(str(error).split())[:300]
+        raise ModelError(
+            f"The config.json of {name} is not valid ({type(error).__name__}: {detail}). "
+            "Mend the file."
+        ) from error

@@ -1,0 +1,140 @@
+"""Any other decoder: transformers' own class, with our paged attention in place of its own."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from engine._errors import ModelError
+from engine.contract import Attend, EngineError, Feature, Forward, ModelSpec
+from engine.models.config import read_config
+from engine.models.fallback_survey import SURVEY, Unfit, check_config, check_module, survey
+from engine.models.fallback_weights import place_weights
+from engine.models.family import model_spec
+from engine.models.parts import Parts
+from engine.models.repository import Repository
+
+logger = logging.getLogger(__name__)
+
+_PAGED = "engine_paged"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformersModel:
+    spec: ModelSpec
+    max_positions: int
+    repository: Repository
+    trust_remote_code: bool
+    settings: str
+    """The configuration, for the fingerprint. A worker reads its own: remote classes do not
+    survive the trip."""
+
+    def build(self, parts: Parts[Any], max_model_len: int) -> Forward[Any]:
+        config = read_config(self.repository, self.trust_remote_code)
+        module = _without_weights(config, _PAGED, self.trust_remote_code)
+        device = place_weights(module, parts)
+
+        def forward(
+            token_ids: Tensor, positions: Tensor, logit_rows: Tensor, attend: Attend[Tensor]
+        ) -> Tensor:
+            layers = iter(range(len(self.spec.layers)))
+            # The packed tokens pass for one sequence, which only attention could tell.
+            logits: Tensor = module(
+                input_ids=token_ids.long()[None],
+                position_ids=positions.long()[None],
+                logits_to_keep=logit_rows.long(),
+                use_cache=False,
+                engine_attend=lambda q, k, v: attend(next(layers), q, k, v),
+            ).logits
+            return logits[0]
+
+        if not _is_tokenwise(forward, device):
+            raise _refusal(self.spec.architecture, "its tokens meet outside attention")
+        return forward
+
+
+def through_transformers(
+    config: Any, repository: Repository, trust_remote_code: bool
+) -> TransformersModel:
+    name = (config.architectures or [config.model_type])[0]
+    try:
+        check_config(config)
+        module = _without_weights(config, SURVEY, trust_remote_code)
+        check_module(module, name)
+        spec = model_spec(config, name, survey(module), Feature.TORCH_MODULES)
+        max_positions = config.max_position_embeddings
+    except Unfit as reason:
+        raise _refusal(name, str(reason)) from None
+    except EngineError:
+        raise
+    except Exception as error:  # It is any code at all, used in a way that it may not expect.
+        detail = " ".join(str(error).split())[:200]
+        raise _refusal(name, f"{type(error).__name__}: {detail}") from error
+    logger.info("%s runs on transformers' code, with the engine's paged attention.", name)
+    return TransformersModel(
+        spec=spec,
+        max_positions=max_positions,
+        repository=repository,
+        trust_remote_code=trust_remote_code,
+        settings=config.to_json_string(),
+    )
+
+
+def _refusal(name: str, reason: str) -> ModelError:
+    return ModelError(
+        f"The architecture {name} is not implemented, and cannot run on transformers' code with "
+        f"paged attention: {reason.rstrip('.')}. Use another model."
+    )
+
+
+def _without_weights(config: Any, attention: str, trust_remote_code: bool) -> Any:
+    """Its parameters are on the meta device. Its buffers, which no file holds, are real."""
+    remote = trust_remote_code and type(config).__module__.startswith("transformers_modules")
+    with _parameters_on_meta():
+        module = AutoModelForCausalLM.from_config(
+            config, attn_implementation=attention, trust_remote_code=remote, dtype=torch.float32
+        )
+    return module.eval()
+
+
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if threading.get_ident() != thread or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def _paged_attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, engine_attend: Any, **__: Any
+) -> tuple[Tensor, None]:
+    q, k, v = (x[0].transpose(0, 1).to(v.dtype).contiguous() for x in (q, k, v))
+    return engine_attend(q, k, v).reshape(1, *q.shape), None
+
+
+def _is_tokenwise(forward: Forward[Tensor], device: torch.device) -> bool:
+    """With attention cut out, the order of the tokens in a batch must not matter."""
+
+    def alone(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        return (v * (q * k).float().mean(-1, keepdim=True).sigmoid().to(v.dtype)).flatten(1)
+
+    order = torch.arange(4, dtype=torch.int32, device=device)
+    ahead = forward(order + 3, order, order, alone)
+    back = forward(order.flip(0) + 3, order.flip(0), order.flip(0), alone)
+    tolerance = 1e-3 if ahead.dtype == torch.float32 else 0.1
+    return not (ahead - back).abs().max() > tolerance * ahead.abs().max()
+
+
+AttentionInterface.register(_PAGED, _paged_attention)

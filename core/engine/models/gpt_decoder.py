@@ -1,0 +1,209 @@
+"""The decoder of GPT-2 and OPT: layer norms, learned positions and plain MLPs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from engine.contract import Activation, Attend, Forward, LayerSpec, ModelSpec
+from engine.models.family import activation_named, model_spec, refuse
+from engine.models.parts import Parts, Projection
+from engine.models.weights import cut, filled, transposed
+
+Tensor = TypeVar("Tensor")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Layout:
+    """How a family stores its tensors."""
+
+    root: str
+    tokens: str
+    positions: str
+    unused_positions: int
+    layers: str
+    norms: tuple[str, str]
+    qkv: tuple[str, ...]
+    out: str
+    mlp: tuple[str, str]
+    final_norm: str
+    transposed: bool
+
+
+_GPT2 = _Layout(
+    root="transformer",
+    tokens="wte",
+    positions="wpe",
+    unused_positions=0,
+    layers="h",
+    norms=("ln_1", "ln_2"),
+    qkv=("attn.c_attn",),
+    out="attn.c_proj",
+    mlp=("mlp.c_fc", "mlp.c_proj"),
+    final_norm="ln_f",
+    transposed=True,
+)
+_OPT = _Layout(
+    root="model.decoder",
+    tokens="embed_tokens",
+    positions="embed_positions",
+    unused_positions=2,
+    layers="layers",
+    norms=("self_attn_layer_norm", "final_layer_norm"),
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    out="self_attn.out_proj",
+    mlp=("fc1", "fc2"),
+    final_norm="final_layer_norm",
+    transposed=False,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GptDecoder:
+    spec: ModelSpec
+    max_positions: int
+    layout: _Layout
+    embedding_size: int
+    mlp_size: int
+    activation: Activation
+    tied_embeddings: bool
+    norm_eps: float = 1e-5
+    bias: bool = True
+    norms_first: bool = True
+    """If unset, a norm follows each sum with the residual."""
+    norm_weights: bool = True
+    final_norm: bool = True
+
+    def build(self, parts: Parts[Any], max_model_len: int) -> Forward[Any]:
+        return _Decoder(self, parts, max_model_len)
+
+
+def gpt2(config: Any, name: str) -> GptDecoder:
+    refuse(config, add_cross_attention=False)
+    layer = _layer_spec(config)
+    scale = layer.scale if config.scale_attn_weights else 1.0
+    layers = (
+        replace(layer, scale=scale / (depth if config.scale_attn_by_inverse_layer_idx else 1))
+        for depth in range(1, config.n_layer + 1)
+    )
+    return GptDecoder(
+        spec=model_spec(config, name, layers),
+        max_positions=config.n_positions,
+        layout=_GPT2,
+        embedding_size=config.n_embd,
+        mlp_size=config.n_inner or 4 * config.n_embd,
+        activation=activation_named(config.activation_function),
+        tied_embeddings=config.tie_word_embeddings,
+        norm_eps=config.layer_norm_epsilon,
+    )
+
+
+def opt(config: Any, name: str) -> GptDecoder:
+    return GptDecoder(
+        spec=model_spec(config, name, [_layer_spec(config)] * config.num_hidden_layers),
+        max_positions=config.max_position_embeddings,
+        layout=_OPT,
+        embedding_size=config.word_embed_proj_dim,
+        mlp_size=config.ffn_dim,
+        activation=activation_named(config.activation_function),
+        tied_embeddings=config.tie_word_embeddings,
+        bias=config.enable_bias,
+        norms_first=config.do_layer_norm_before,
+        norm_weights=config.layer_norm_elementwise_affine,
+        final_norm=config.do_layer_norm_before and not config._remove_final_layer_norm,
+    )
+
+
+def _layer_spec(config: Any) -> LayerSpec:
+    heads = config.num_attention_heads
+    head_size = config.hidden_size // heads
+    return LayerSpec(heads=heads, kv_heads=heads, head_size=head_size, scale=head_size**-0.5)
+
+
+def _norm(model: GptDecoder, parts: Parts[Tensor], name: str) -> Callable[[Tensor], Tensor]:
+    width = model.spec.hidden_size
+    weight, bias = (
+        parts.ops.constant(
+            parts.checkpoint.take(f"{name}.{kind}", width)
+            if model.norm_weights
+            else filled(f"{name}.{kind}", neutral, width)
+        )
+        for kind, neutral in (("weight", 1), ("bias", 0))
+    )
+    return lambda x: parts.ops.layer_norm(x, weight, bias, model.norm_eps)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+class _Decoder(Generic[Tensor]):
+    def __init__(self, model: GptDecoder, parts: Parts[Tensor], max_model_len: int) -> None:
+        self._ops, layout, root = parts.ops, model.layout, model.layout.root
+        hidden, narrow, first = (
+            model.spec.hidden_size,
+            model.embedding_size,
+            layout.unused_positions,
+        )
+        self._embed, self._unembed = parts.vocabulary(
+            f"{root}.{layout.tokens}.weight", model.spec.vocab_size, narrow, model.tied_embeddings
+        )
+        positions = parts.checkpoint.take(
+            f"{root}.{layout.positions}.weight", first + model.max_positions, hidden
+        )
+        self._positions = parts.ops.constant(cut(positions, range(first, first + max_model_len)))
+        self._widen: Callable[[Tensor], Tensor] = _unchanged
+        self._narrow = self._norm = self._widen
+        if narrow != hidden:
+            self._widen = parts.linear(parts.projection(f"{root}.project_in", hidden, narrow))
+            self._narrow = parts.linear(parts.projection(f"{root}.project_out", narrow, hidden))
+        self._layers = [_Layer(model, parts, index) for index in range(len(model.spec.layers))]
+        if model.final_norm:
+            self._norm = _norm(model, parts, f"{root}.{layout.final_norm}")
+
+    def __call__(
+        self, token_ids: Tensor, positions: Tensor, logit_rows: Tensor, attend: Attend[Tensor]
+    ) -> Tensor:
+        ops = self._ops
+        x = ops.add(self._widen(self._embed(token_ids)), ops.take_rows(self._positions, positions))
+        for index, layer in enumerate(self._layers):
+            attended = layer.attention(x, attend)
+            if index == len(self._layers) - 1:
+                attended, x = ops.take_rows(attended, logit_rows), ops.take_rows(x, logit_rows)
+            x = layer.feed_forward(attended, x)
+        return self._unembed(self._narrow(self._norm(x)))
+
+
+class _Layer(Generic[Tensor]):
+    def __init__(self, model: GptDecoder, parts: Parts[Tensor], index: int) -> None:
+        self._ops, self._activation, self._index = parts.ops, model.activation, index
+        layout, hidden, mlp = model.layout, model.spec.hidden_size, model.mlp_size
+        prefix = f"{layout.root}.{layout.layers}.{index}"
+
+        def projection(name: str, outputs: int, inputs: int) -> Projection:
+            if not layout.transposed:
+                return parts.projection(f"{prefix}.{name}", outputs, inputs, model.bias)
+            weight = parts.checkpoint.take(f"{prefix}.{name}.weight", inputs, outputs)
+            bias = parts.checkpoint.take(f"{prefix}.{name}.bias", outputs)
+            return Projection(transposed(weight), bias)
+
+        norms = [_norm(model, parts, f"{prefix}.{name}") for name in layout.norms]
+        none: list[Callable[[Tensor], Tensor]] = [_unchanged] * 2
+        self._before, self._after = (norms, none) if model.norms_first else (none, norms)
+        if len(layout.qkv) == 1:
+            qkv = projection(layout.qkv[0], 3 * hidden, hidden).split([hidden] * 3)
+        else:
+            qkv = [projection(name, hidden, hidden) for name in layout.qkv]
+        self._qkv = parts.heads(model.spec.layers[index], qkv)
+        span = parts.shard.span
+        self._out = parts.summed_linear(projection(layout.out, hidden, hidden), span(hidden))
+        self._up = parts.linear(projection(layout.mlp[0], mlp, hidden).outputs(span(mlp)))
+        self._down = parts.summed_linear(projection(layout.mlp[1], hidden, mlp), span(mlp))
+
+    def attention(self, x: Tensor, attend: Attend[Tensor]) -> Tensor:
+        return attend(self._index, *self._qkv(self._before[0](x)))
+
+    def feed_forward(self, attended: Tensor, residual: Tensor) -> Tensor:
+        ops = self._ops
+        x = self._after[0](ops.add(residual, self._out(attended)))
+        inner = ops.activation(self._up(self._before[1](x)), self._activation)
+        return self._after[1](ops.add(x, self._down(inner)))

@@ -1,0 +1,95 @@
+"""The files that hold a model's weights: safetensors, or torch's own `.bin`."""
+
+import pickle
+import zipfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from engine._errors import ModelError
+from engine.contract import Weight
+from engine.models.repository import Repository
+
+_SAFETENSORS, _BIN = "model.safetensors", "pytorch_model.bin"
+# Pages of a mapped file count as used until it is unmapped, so it is mapped afresh this often.
+_MAPPED_BYTES = 32 << 20
+
+
+def weight_files(repository: Repository) -> list[Path]:
+    """Downloads them if need be."""
+    for name in (_SAFETENSORS,) if repository.safetensors_only else (_SAFETENSORS, _BIN):
+        if (single := repository.find(name)) is not None:
+            return [single]
+        index_name = f"{name}.index.json"
+        index = repository.read_json(index_name) or {}
+        if isinstance(shards := index.get("weight_map"), dict):
+            return [_shard(repository, shard, index_name) for shard in sorted({*shards.values()})]
+    other = "" if repository.safetensors_only else f" nor {_BIN}"
+    raise ModelError(
+        f"{repository.name} has neither {_SAFETENSORS}{other} nor an index that lists shards. "
+        "Download the weights, or run on random ones with --load-format dummy."
+    )
+
+
+def weights_in(path: Path) -> list[Weight]:
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+            read: Callable[[str], torch.Tensor] = partial(_read_safetensor, path)
+        else:
+            pickled = _Pickled(path)
+            shapes, read = pickled.shapes, pickled.read
+    except pickle.UnpicklingError as error:
+        raise ModelError(
+            f"{path} is damaged, or holds objects other than tensors, which could run code. "
+            "Download it again, or convert it to safetensors."
+        ) from error
+    except (SafetensorError, OSError, RuntimeError, EOFError) as error:
+        detail = " ".join(str(error).split())[:120]
+        raise ModelError(
+            f"{path} is truncated or damaged ({detail}). Download or copy it again."
+        ) from error
+    return [Weight(name=name, shape=shapes[name], read=partial(read, name)) for name in shapes]
+
+
+def _shard(repository: Repository, name: str, index_name: str) -> Path:
+    if (path := repository.find(name)) is None:
+        raise ModelError(
+            f"{repository.name} lacks {name}, which {index_name} lists. Download or copy it again."
+        )
+    return path
+
+
+def _read_safetensor(path: Path, name: str) -> torch.Tensor:
+    # Opened for each tensor, so that the pages it touched are dropped along with it.
+    with safe_open(path, "pt") as file:
+        tensor: torch.Tensor = file.get_tensor(name)
+    return tensor
+
+
+class _Pickled:
+    """A file of `torch.save`. One from before torch 1.6 cannot be mapped, and is held whole."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._mappable = path, zipfile.is_zipfile(path)
+        self._tensors = self._open()
+        self._bytes_read = 0
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    def read(self, name: str) -> torch.Tensor:
+        tensor = self._tensors[name]
+        self._bytes_read += tensor.nbytes
+        if self._mappable and self._bytes_read > _MAPPED_BYTES:
+            self._tensors, self._bytes_read = self._open(), 0
+        return tensor
+
+    def _open(self) -> dict[str, torch.Tensor]:
+        content = torch.load(self._path, "cpu", weights_only=True, mmap=self._mappable)
+        if not isinstance(content, Mapping):
+            raise pickle.UnpicklingError
+        return {name: item.detach() for name, item in content.items() if torch.is_tensor(item)}
