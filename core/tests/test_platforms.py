@@ -1,31 +1,43 @@
 """Discovery and selection, with plugins that are installed for one test."""
 
 import logging
+import re
+import sys
+import textwrap
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from engine import LLM, ConfigError, PlatformError, SamplingParams
 from engine.contract import Host, Unsupported
+from engine.platforms.discovery import plugin_named
 from engine.platforms.selection import select_platform
 
+from support.hosts import Machine
 from support.plugins import cpu_variant, install_plugin
 
-HOST = Host(packages={"torch": "2.13.0"})
+HOST = Host(root=Path("/no-such-root"), packages={"torch": "2.13.0"})
 NO_DRIVER = """
 def probe(self, host):
     return Probe(status=Status.UNUSABLE, reason="no driver", remedy="modprobe toy")
 """
 
 
-def test_openvino_is_preferred_to_cpu():
-    from engine.platforms.host import this_host
+def accelerator(body=""):
+    return cpu_variant(f"accelerator = True\n{textwrap.dedent(body)}")
 
-    assert select_platform(this_host()).name == "openvino"
+
+def test_a_plain_machine_runs_on_its_cpu_quietly(tmp_path, caplog):
+    machine = Machine(tmp_path).packages(torch="2.13.0", openvino="2026.4").env(PATH="/usr/bin/x")
+    machine.write("/usr/bin/x/nvcc").write("/.dockerenv").env(APPTAINER_CACHEDIR="/scratch")
+    assert select_platform(machine.host).name == "openvino"
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
     assert select_platform(HOST).name == "cpu"
 
 
 def test_the_flag_beats_the_variable():
-    host = Host(packages=HOST.packages, environ={"ENGINE_PLATFORM": "tpu"})
+    host = replace(HOST, environ={"ENGINE_PLATFORM": "tpu"})
     assert select_platform(host, "cpu").name == "cpu"
     with pytest.raises(PlatformError, match=r"No platform named 'tpu'.*cpu"):
         select_platform(host)
@@ -39,6 +51,9 @@ def test_the_flag_beats_the_variable():
         ("", "core", "no `engine_platform` hook"),
         ("raise AssertionError('imported')", "core>=7", "needs core>=7"),
         (cpu_variant("def probe(self, host): 1 / 0"), "core", "ZeroDivisionError"),
+        (cpu_variant("def probe(self, host): raise SystemExit"), "core", "probe: SystemExit"),
+        (cpu_variant("def probe(self, host): pass"), "core", "None, not a Probe"),
+        (cpu_variant("def probe(*_): return Probe(status=Status.READY)"), "core", "no device"),
     ],
 )
 def test_a_broken_plugin_is_reported_and_hides_no_other(plugin_folder, source, requires, message):
@@ -48,16 +63,97 @@ def test_a_broken_plugin_is_reported_and_hides_no_other(plugin_folder, source, r
     assert select_platform(HOST, "cpu").name == "cpu"
 
 
-def test_automatic_selection_reports_a_broken_plugin(plugin_folder, caplog):
-    install_plugin(plugin_folder, "aaa", "import toy_sdk")
-    with caplog.at_level(logging.WARNING):
-        assert select_platform(HOST).name == "cpu"
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import toy_sdk", "toy_sdk"),
+        (accelerator("def probe(self, host): 1 / 0"), "ZeroDivisionError"),
+        (accelerator(NO_DRIVER), "no driver.*modprobe toy"),
+    ],
+)
+def test_an_accelerator_in_trouble_is_no_reason_to_use_the_cpu(plugin_folder, source, message):
+    install_plugin(plugin_folder, "aaa", source)
+    with pytest.raises(PlatformError, match=f"(?s)--platform cpu.*{message}"):
+        select_platform(HOST)
+
+
+def test_trouble_that_is_not_in_the_way_is_a_warning(plugin_folder, caplog):
+    install_plugin(plugin_folder, "aaa", cpu_variant("def probe(self, host): 1 / 0"))
+    assert select_platform(HOST).name == "cpu"
+    assert "ZeroDivisionError" in caplog.text
+    install_plugin(plugin_folder, "bbb", "import toy_sdk")
+    install_plugin(plugin_folder, "ccc", accelerator())
+    assert select_platform(HOST).name == "ccc"
     assert "toy_sdk" in caplog.text
+
+
+def test_of_several_candidates_both_are_named(plugin_folder, caplog):
+    better = "def probe(self, host): return replace(super().probe(host), priority=100)"
+    install_plugin(plugin_folder, "aaa", accelerator())
+    install_plugin(plugin_folder, "bbb", accelerator(better))
+    with caplog.at_level(logging.INFO, "engine"):
+        assert select_platform(HOST).name == "bbb"
+    assert re.search(r"Platform: bbb, .*aaa, bbb.*--platform", caplog.text)
+
+
+def test_a_named_platform_loads_no_other(plugin_folder):
+    install_plugin(plugin_folder, "aaa", accelerator())
+    assert select_platform(HOST, "cpu").name == "cpu"
+    assert "engine_aaa" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import threading; threading.Event().wait()",
+        accelerator("def probe(self, host): import threading; threading.Event().wait()"),
+    ],
+    ids=["load", "probe"],
+)
+def test_a_plugin_that_hangs_is_given_up(plugin_folder, monkeypatch, source):
+    monkeypatch.setattr("engine.platforms.survey._SECONDS", 0.2)
+    name = f"hang{len(source)}"  # The stuck thread keeps the import lock of its module's name.
+    install_plugin(plugin_folder, name, source)
+    with pytest.raises(PlatformError, match=f"engine-{name} 0.3 .*timed out"):
+        select_platform(HOST, name)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("raise OSError('libtoy.so: not found')", "OSError: libtoy.so: not found"),
+        ("import os; os.kill(os.getpid(), 9)", "killed by signal 9"),
+        ("import os; raise ValueError(os.environ['TOY'])", "ValueError: quiet"),
+    ],
+)
+def test_an_sdk_that_does_not_load_gives_its_real_error(plugin_folder, source, message):
+    body = """
+    def probe(self, host):
+        imports = {"json": "never", "toy_sdk": "source toy.sh"}
+        return replace(super().probe(host), imports=imports, import_environ={"TOY": "quiet"})
+    """
+    install_plugin(plugin_folder, "toy", accelerator(body))
+    (plugin_folder / "toy_sdk.py").write_text(source)
+    with pytest.raises(PlatformError, match=f"`import toy_sdk` fails with {message}.\n.*toy.sh"):
+        select_platform(replace(HOST, python_path=(plugin_folder,)))
+
+
+def test_a_login_node_with_no_accelerator_plugin_runs_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(
+        "engine.platforms.selection.installed_plugins", lambda: {"cpu": plugin_named("cpu")}
+    )
+    assert select_platform(replace(HOST, environ={"SLURM_JOB_ID": "7"})).name == "cpu"
+
+
+def test_the_diagnosis_comes_before_the_model_is_looked_for(plugin_folder):
+    install_plugin(plugin_folder, "toy", accelerator(NO_DRIVER))
+    with pytest.raises(PlatformError, match="modprobe toy"):
+        LLM(plugin_folder / "no-such-model", platform="toy")
 
 
 def test_a_named_platform_that_is_unusable_is_an_error(plugin_folder):
     install_plugin(plugin_folder, "toy", cpu_variant(NO_DRIVER))
-    with pytest.raises(PlatformError, match=r"no driver.*modprobe toy"):
+    with pytest.raises(PlatformError, match=r"(?s)no driver.*modprobe toy"):
         select_platform(HOST, "toy")
 
 

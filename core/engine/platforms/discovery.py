@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 
 from engine._errors import PlatformError
 from engine.contract import PlatformInterface
+from engine.platforms.hardware import install_line
 
 ENTRY_POINT_GROUP = "engine.plugins.v1"
 _hookspec = pluggy.HookspecMarker("engine")
@@ -59,10 +60,12 @@ class Plugin:
 
     def broken(self, problem: str) -> BrokenPlugin:
         entry_point = self.entry_points[0]
+        name = _distribution(entry_point).name
+        # Not `pip install NAME`: a stranger may hold the name on an index.
+        reinstall = install_line(self.name) or f"install {name} again from where it came"
         return BrokenPlugin(
             f"{_origin(entry_point)} {problem}",
-            f"pip install --upgrade {_distribution(entry_point).name}, "
-            "and if that does not help, send this message to its authors",
+            f"pip uninstall {name}; to keep it, get a release that suits this core: {reinstall}",
         )
 
     def _check_core_version(self) -> None:
@@ -86,8 +89,8 @@ def plugin_named(name: str) -> Plugin:
     plugins = installed_plugins()
     if name not in plugins:
         raise PlatformError(
-            f"No platform named {name!r} is installed. "
-            f"Install its plugin, or use one of: {', '.join(plugins)}."
+            f"No platform named {name!r} is installed. Use one of: {', '.join(plugins)}; "
+            f"or {install_line(name) or 'install its plugin'}."
         )
     return plugins[name]
 

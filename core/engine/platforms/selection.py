@@ -1,13 +1,15 @@
 """Chooses the platform to run on, or says why none will do."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from engine._errors import ConfigError, PlatformError
-from engine.contract import Host, PlatformInterface, Probe, Status, SupportsSimulation
-from engine.platforms.discovery import BrokenPlugin, Plugin, installed_plugins, plugin_named
+from engine.contract import Host, PlatformInterface, Probe, Status
+from engine.platforms.discovery import installed_plugins, plugin_named
+from engine.platforms.hardware import missing_plugins
+from engine.platforms.survey import Finding, examine, survey
 
 logger = logging.getLogger(__name__)
 
@@ -36,56 +38,73 @@ class Selection:
         return options
 
 
+@dataclass(frozen=True)
+class Verdict:
+    chosen: Finding | None
+    why: str
+    """One line."""
+
+
 def select_platform(host: Host, name: str | None = None, simulate: bool = False) -> Selection:
-    name = name or host.environ.get("ENGINE_PLATFORM")
-    if name:
-        selection = _probed(plugin_named(name), host, simulate)
-        if selection.probe.status is not Status.READY:
-            raise PlatformError(_trouble(selection))
-        if simulate:
-            logger.warning("SIMULATION: %s runs WITHOUT its device, on this CPU, slowly.", name)
-        else:
-            logger.info("Platform: %s, as asked for.", name)
-        return selection
-    if simulate:
+    if name := asked_for(host, name):
+        chosen = _named(host, name, simulate)
+    elif simulate:
         raise ConfigError("--simulate needs --platform NAME, to say what is to be simulated.")
-    return _best_ready(host)
+    else:
+        chosen = _automatic(host)
+    assert chosen.platform is not None, "it is ready"
+    return Selection(chosen.name, chosen.platform, chosen.probe)
 
 
-def _best_ready(host: Host) -> Selection:
-    ready, troubles = [], []
-    for plugin in installed_plugins().values():
-        try:
-            selection = _probed(plugin, host, simulate=False)
-        except BrokenPlugin as error:
-            logger.warning("The platform %s is broken: %s", plugin.name, error)
-            troubles.append(str(error))
-            continue
-        if selection.probe.status is Status.READY:
-            ready.append(selection)
-        else:
-            troubles.append(_trouble(selection))
+def asked_for(host: Host, name: str | None) -> str:
+    return (name or host.environ.get("ENGINE_PLATFORM", "")).strip()
+
+
+def best_of(findings: Sequence[Finding]) -> Verdict:
+    ready = [finding for finding in findings if finding.ready]
+    stuck = [f.name for f in findings if f.accelerator and _in_trouble(f)]
     if not ready:
-        raise PlatformError("\n".join(["No platform is ready.", *troubles]))
-    best = max(ready, key=lambda selection: selection.probe.priority)
-    names = ", ".join(selection.name for selection in ready)
-    logger.info("Platform: %s, the best of those that are ready (%s).", best.name, names)
-    return best
+        return Verdict(None, "no platform is ready")
+    accelerators = [finding for finding in ready if finding.accelerator]
+    if stuck and not accelerators:
+        return Verdict(
+            None,
+            f"{', '.join(stuck)} cannot be used, and the engine does not drop to the CPU by "
+            "itself. To run there all the same, give --platform cpu",
+        )
+    best = max(accelerators or ready, key=lambda f: (f.probe.priority, len(f.probe.devices)))
+    why = f"the best of those that are ready ({', '.join(finding.name for finding in ready)})"
+    if len(accelerators) > 1 or stuck:
+        why += "; --platform NAME chooses another"
+    return Verdict(best, why)
 
 
-def _probed(plugin: Plugin, host: Host, simulate: bool) -> Selection:
-    platform = plugin.load()
-    probe = platform.probe
+def _named(host: Host, name: str, simulate: bool) -> Finding:
+    plugin = plugin_named(name)
+    finding = examine(host, plugin, simulate) if simulate else survey(host, [plugin])[0]
+    if not finding.ready:
+        instead = "\nTo run without it, give --platform cpu." if finding.accelerator else ""
+        raise PlatformError(f"{finding}{instead}")
     if simulate:
-        if not isinstance(platform, SupportsSimulation):
-            raise PlatformError(f"The platform {plugin.name} has no simulation. Drop --simulate.")
-        probe = platform.probe_simulation
-    try:
-        return Selection(plugin.name, platform, probe(host))
-    except Exception as error:
-        raise plugin.broken(f"failed to probe: {type(error).__name__}: {error}") from error
+        logger.warning("SIMULATION: %s runs WITHOUT its device, on this CPU, slowly.", name)
+    else:
+        logger.info("Platform: %s, as asked for.", name)
+    return finding
 
 
-def _trouble(selection: Selection) -> str:
-    probe = selection.probe
-    return f"The platform {selection.name} cannot be used: {probe.reason}. Fix: {probe.remedy}"
+def _automatic(host: Host) -> Finding:
+    plugins = installed_plugins()
+    findings = survey(host, plugins.values())
+    verdict = best_of(findings)
+    troubles = [*filter(_in_trouble, findings), *missing_plugins(host, plugins)]
+    if verdict.chosen is None:
+        lines = [f"No platform was selected: {verdict.why}.", *map(str, troubles)]
+        raise PlatformError("\n".join([*lines, "`engine doctor` shows every platform."]))
+    for trouble in troubles:
+        logger.warning("%s", trouble)
+    logger.info("Platform: %s, %s.", verdict.chosen.name, verdict.why)
+    return verdict.chosen
+
+
+def _in_trouble(finding: Finding) -> bool:
+    return finding.probe.status in (Status.UNUSABLE, Status.BROKEN)

@@ -25,9 +25,9 @@ class Accelerator:
 
     def absent(self, host: Host, evidence: str) -> Probe:
         """`evidence` names the paths that were looked for."""
-        remedy = self._container_remedy(host) or "on one, `engine doctor` shows what else it needs"
+        then = self._container_remedy(host) or "check it with: engine doctor"
         reason = f"no {self.name} was found: {evidence}"
-        finding = self.unreachable(reason, f"use a machine with this hardware; {remedy}")
+        finding = self.unreachable(reason, f"use a machine that has one, and {then}")
         return replace(finding, status=Status.ABSENT)
 
     def unreachable(self, reason: str, remedy: str) -> Probe:

@@ -38,7 +38,8 @@ def probe(host: Host) -> Probe:
             found,
             reason=f"{found.reason}. torch-npu is installed all the same, "
             "and without CANN it makes `import torch` fail",
-            remedy="pip uninstall torch-npu, or: export TORCH_DEVICE_BACKEND_AUTOLOAD=0",
+            remedy=f"{found.remedy}. To run without one: pip uninstall torch-npu, "
+            "or: export TORCH_DEVICE_BACKEND_AUTOLOAD=0",
         )
     return replace(found, versions=_versions(host))
 

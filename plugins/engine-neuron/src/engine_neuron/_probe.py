@@ -49,10 +49,7 @@ def probe(host: Host) -> Probe:
     versions = {name: host.packages[name] for name in names if _is_real(host, name)}
     if driver := host.read("/sys/module/neuron/version"):
         versions["driver"] = driver.strip()
-    found = _diagnosis(host)
-    if found.devices and not _kind(host).is_large:
-        versions.pop(_LITE, None)  # The compiler is chosen from these.
-    return replace(found, versions=versions)
+    return replace(_diagnosis(host), versions=versions)
 
 
 def _diagnosis(host: Host) -> Probe:

@@ -60,7 +60,8 @@ def _diagnosis(host: Host) -> Probe:
     ]
     if cards and host.exists(_TOPOLOGY):
         # The kernel refuses to describe a GPU that a control group withholds.
-        return _GPU.check_nodes(host, ["/dev/kfd"], ["/dev/dri"]) or _GPU.unreachable(
+        nodes = host.glob("/dev/dri/renderD*") or ["/dev/dri/renderD128"]
+        return _GPU.check_nodes(host, ["/dev/kfd"], nodes) or _GPU.unreachable(
             f"{cards[0].path} is an AMD GPU, but {_TOPOLOGY} does not show it to this process",
             f"in a container, add {_GPU.docker_flags}; else see why: sudo dmesg | grep amdgpu",
         )

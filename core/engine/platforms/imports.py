@@ -1,0 +1,77 @@
+"""Finds out why torch or an SDK cannot be imported."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+
+import importlib_metadata
+
+from engine.contract import Host
+
+_SECONDS = 120
+_MOST_CHARACTERS = 600
+_MARK = "engine-import-errors:"
+# Stands alone, since nothing says that the host's path holds the engine.
+_TRIAL = f"""
+import importlib, json, os, sys
+try:
+    importlib.import_module(sys.argv[1])
+except BaseException as error:
+    chain = [f"{{type(e).__name__}}: {{e}}" for e in (error, error.__cause__) if e]
+    print("\\n{_MARK}" + json.dumps(chain), flush=True)
+    os._exit(1)
+os._exit(0)
+"""
+
+
+def import_error(host: Host, module: str, environ: Mapping[str, str]) -> str | None:
+    """Tries it in another process, which may crash or hang. A described host has no modules."""
+    if not host.python_path:
+        return None
+    path = os.pathsep.join(map(str, host.python_path))
+    try:
+        trial = subprocess.run(
+            [sys.executable, "-P", "-c", _TRIAL, module],
+            env={**host.environ, **environ, "PYTHONPATH": path},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"`import {module}` did not finish in {_SECONDS} s"
+    if trial.returncode == 0:
+        return None
+    if _MARK in trial.stdout:
+        return _failure(module, json.loads(trial.stdout.rpartition(_MARK)[2].splitlines()[0]))
+    code = trial.returncode
+    ending = f"killed by signal {-code}" if code < 0 else f"exit status {code}"
+    return _failure(module, [" ".join([ending, trial.stderr[-_MOST_CHARACTERS // 2 :]])])
+
+
+def described_import_error(module: str, error: BaseException) -> str:
+    """What `import_error` would say of an error that was raised in this process."""
+    return _failure(module, [f"{type(e).__name__}: {e}" for e in (error, error.__cause__) if e])
+
+
+def torch_remedy(host: Host, error: str) -> str:
+    """torch imports vendors' extensions by itself, and fails if one of them does."""
+    extensions = importlib_metadata.entry_points(group="torch.backends")
+    if names := [e.dist.name for e in extensions if e.dist and e.name in error]:
+        return (
+            f"set up the SDK of {' and '.join(names)}; or, to run without its device: "
+            f"export TORCH_DEVICE_BACKEND_AUTOLOAD=0, or: pip uninstall {' '.join(names)}"
+        )
+    version = host.packages.get("torch", "")
+    release, _, build = version.partition("+")
+    wanted = f"torch=={release}" if release else "torch"
+    index = f" --index-url https://download.pytorch.org/whl/{build}" if build else ""
+    return f"pip install --force-reinstall {wanted}{index}"
+
+
+def _failure(module: str, chain: list[str]) -> str:
+    lines = (" ".join(text.split())[:_MOST_CHARACTERS].rstrip(".") for text in chain)
+    return f"`import {module}` fails with {', caused by '.join(lines)}"

@@ -1,0 +1,99 @@
+"""Probes the installed platforms, so that no plugin can stop or stall the others."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from engine._errors import PlatformError
+from engine.contract import Host, PlatformInterface, Probe, Status, SupportsSimulation
+from engine.platforms.allocation import with_allocation_first
+from engine.platforms.discovery import BrokenPlugin, Plugin
+from engine.platforms.imports import import_error
+
+_SECONDS = 15.0
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    platform: PlatformInterface | None
+    """None if the plugin did not load."""
+    probe: Probe
+
+    @property
+    def ready(self) -> bool:
+        return self.probe.status is Status.READY
+
+    @property
+    def accelerator(self) -> bool:
+        """A plugin that did not load cannot say, so it counts as one."""
+        return self.platform is None or self.platform.accelerator
+
+    def unusable(self, reason: str, remedy: str) -> "Finding":
+        """For a platform that was ready but for its software."""
+        changed = replace(self.probe, status=Status.UNUSABLE, reason=reason, remedy=remedy)
+        return replace(self, probe=replace(changed, devices=(), reachable=True))
+
+    def __str__(self) -> str:
+        state = "is broken" if self.probe.status is Status.BROKEN else "cannot be used"
+        return f"The platform {self.name} {state}: {self.probe.reason}.\n  Fix: {self.probe.remedy}"
+
+
+def survey(host: Host, plugins: Iterable[Plugin]) -> list[Finding]:
+    findings = [examine(host, plugin) for plugin in plugins]
+    # Where one vendor's hardware shows, the allocation is not why another's is absent.
+    present = (Status.READY, Status.UNUSABLE)
+    hardware = any(f.accelerator and f.probe.status in present for f in findings)
+    return [
+        replace(finding, probe=with_allocation_first(host, finding.probe))
+        if finding.accelerator and not (hardware and finding.probe.status is Status.ABSENT)
+        else finding
+        for finding in findings
+    ]
+
+
+def examine(host: Host, plugin: Plugin, simulate: bool = False) -> Finding:
+    platform = None
+    try:
+        platform = _bounded(plugin, "load", plugin.load)
+        method = platform.probe
+        if simulate:
+            if not isinstance(platform, SupportsSimulation):
+                raise PlatformError(
+                    f"The platform {plugin.name} has no simulation. Drop --simulate."
+                )
+            method = platform.probe_simulation
+        probe = _bounded(plugin, "probe", lambda: method(host))
+        if not isinstance(probe, Probe) or not isinstance(probe.status, Status):
+            raise plugin.broken(f"answered its probe with {probe!r}, not a Probe with a Status")
+        if probe.status is Status.READY and not probe.devices:
+            raise plugin.broken("says that it is ready, but names no device")
+    except BrokenPlugin as error:
+        broken = Probe(status=Status.BROKEN, reason=error.reason, remedy=error.remedy)
+        return Finding(plugin.name, platform, broken)
+    finding = Finding(plugin.name, platform, probe)
+    for module, remedy in probe.imports.items() if finding.ready else ():
+        if failure := import_error(host, module, probe.import_environ):
+            return finding.unusable(failure, remedy)
+    return finding
+
+
+def _bounded(plugin: Plugin, verb: str, call: Callable[[], _T]) -> _T:
+    """A call that hangs is left behind on its thread, which does not keep the process alive."""
+    outcome: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=f"engine-{verb}-{plugin.name}", daemon=True).start()
+    if not wait([outcome], _SECONDS).done:
+        raise plugin.broken(f"timed out: it did not {verb} within {_SECONDS:g} s")
+    if (error := outcome.exception()) and not isinstance(error, BrokenPlugin):
+        raise plugin.broken(f"failed to {verb}: {type(error).__name__}: {error}") from error
+    return outcome.result()
