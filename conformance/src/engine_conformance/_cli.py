@@ -1,0 +1,124 @@
+"""The command `engine-conformance`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine_conformance._check import DEFAULT_TIMEOUT, TIERS, check, check_wheel
+from engine_conformance._report import Report, as_json, as_junit, as_text
+from engine_conformance._results import WrongCall
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        if args.command == "new":
+            _new(args.name, args.folder or Path(f"engine-{args.name}"))
+            return 0
+        if args.junit:
+            _write(args.junit, b"")  # Fails early, and leaves no report of an older run.
+        report = _report(args)
+        print(as_json(report) if args.json else as_text(report))
+        if args.junit:
+            _write(args.junit, as_junit(report))
+    except WrongCall as error:
+        print(f"engine-conformance: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0 if report.passed else 1
+
+
+def _report(args: argparse.Namespace) -> Report:
+    if args.command == "wheel":
+        return check_wheel(args.file)
+    return check(
+        args.target,
+        tiers=args.tier,
+        options=dict(args.platform_option),
+        isolated=args.isolated,
+        timeout=args.timeout,
+    )
+
+
+def _new(name: str, folder: Path) -> None:
+    from engine_conformance.template import write_plugin
+
+    try:
+        write_plugin(name, folder)
+    except (ValueError, OSError) as error:
+        raise WrongCall(str(error)) from error
+    print(f"Wrote {folder}. Check it with: engine-conformance check {folder}")
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise WrongCall(f"--junit cannot be written: {error}") from error
+
+
+def _option(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"write KEY=VALUE, not {text!r}")
+    return key, value
+
+
+def _seconds(text: str) -> float:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"give a whole number of seconds above 0, not {text!r}")
+    return float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="engine-conformance",
+        description="Proves a hardware plugin for engine against its contract.",
+        epilog="Exit status: 0 passed, 1 findings or a named tier cannot run, 2 wrong call.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    plugin = commands.add_parser("check", help="check a plugin")
+    plugin.add_argument("target", help="a source folder, a wheel, or an installed platform's name")
+    plugin.add_argument(
+        "--tier",
+        action="append",
+        default=[],
+        choices=TIERS,
+        help="a tier that must run; may be repeated (default: all that can run)",
+    )
+    plugin.add_argument(
+        "--isolated",
+        action="store_true",
+        help="also have pip resolve the plugin with core, as in an empty environment",
+    )
+    plugin.add_argument(
+        "--platform-option",
+        action="append",
+        default=[],
+        type=_option,
+        metavar="KEY=VALUE",
+        help="as for engine serve; may be repeated",
+    )
+    plugin.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="when the static tier calls a plugin hung (default: %(default)g)",
+    )
+
+    wheel = commands.add_parser("wheel", help="find what any wheel names and does not hold")
+    wheel.add_argument("file", help="a wheel, or a source folder to build one from")
+
+    for command in plugin, wheel:
+        command.add_argument("--json", action="store_true", help="print the report as JSON")
+        command.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
+
+    new = commands.add_parser("new", help="write a working plugin for a simulated device")
+    new.add_argument("name", help="the platform's name, as in --platform NAME")
+    new.add_argument("--folder", type=Path, help="where to write it (default: engine-NAME)")
+    return parser

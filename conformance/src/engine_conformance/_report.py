@@ -1,0 +1,122 @@
+"""The result of a run, for people, as JSON and as JUnit XML."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import asdict, dataclass
+from xml.etree import ElementTree
+
+from engine_conformance._results import Finding
+
+# A plugin's output is quoted in findings. These characters would drive a terminal, or break XML.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    id: str
+    findings: tuple[Finding, ...] = ()
+    skipped: str | None = None
+    waiver: str | None = None
+
+    @property
+    def status(self) -> str:
+        if self.findings:
+            return "waived" if self.waiver else "failed"
+        return "skipped" if self.skipped else "passed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tier:
+    name: str
+    checks: tuple[Check, ...] = ()
+    unavailable: str | None = None
+    required: bool = True
+
+    @property
+    def status(self) -> str:
+        if self.unavailable is not None:
+            return "not run"
+        return "failed" if any(check.status == "failed" for check in self.checks) else "passed"
+
+    @property
+    def acceptable(self) -> bool:
+        return self.status == "passed" or (self.status == "not run" and not self.required)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    target: str
+    tiers: tuple[Tier, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(tier.acceptable for tier in self.tiers)
+
+
+def as_text(report: Report) -> str:
+    lines = []
+    for tier in report.tiers:
+        for check in tier.checks:
+            lines += [f"{_describe(finding, check.waiver)}\n" for finding in check.findings]
+    for tier in report.tiers:
+        counts = Counter(check.status for check in tier.checks)
+        detail = tier.unavailable or ", ".join(f"{n} {status}" for status, n in counts.items())
+        lines.append(f"{tier.name}: {tier.status} ({detail})")
+        lines += [f"  skipped {c.id}: {c.skipped}" for c in tier.checks if c.skipped]
+    ran = ", ".join(tier.name for tier in report.tiers if tier.status == "passed")
+    lines.append(f"{report.target}: {f'PASSED ({ran})' if report.passed else 'FAILED'}")
+    return _printable("\n".join(lines))
+
+
+def as_json(report: Report) -> str:
+    tiers = [
+        {
+            "name": tier.name,
+            "status": tier.status,
+            "reason": tier.unavailable,
+            "checks": [{**asdict(check), "status": check.status} for check in tier.checks],
+        }
+        for tier in report.tiers
+    ]
+    return json.dumps({"target": report.target, "passed": report.passed, "tiers": tiers}, indent=2)
+
+
+def as_junit(report: Report) -> bytes:
+    root = ElementTree.Element("testsuites", name=_printable(report.target))
+    for tier in report.tiers:
+        suite = ElementTree.SubElement(root, "testsuite", name=tier.name)
+        if tier.unavailable is not None:
+            _add_case(suite, tier.name, "error" if tier.required else "skipped", tier.unavailable)
+        for check in tier.checks:
+            text = "\n\n".join(_describe(finding, check.waiver) for finding in check.findings)
+            kind = {"passed": None, "failed": "failure"}.get(check.status, "skipped")
+            _add_case(suite, check.id, kind, text or check.skipped or "")
+        suite.set("tests", str(len(suite)))
+        for total, kind in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):
+            suite.set(total, str(len(suite.findall(f"*/{kind}"))))
+    ElementTree.indent(root)
+    document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+    return document
+
+
+def _add_case(suite: ElementTree.Element, name: str, kind: str | None, text: str) -> None:
+    case = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=name)
+    if kind:
+        text = _printable(text)
+        ElementTree.SubElement(case, kind, message=text.partition("\n")[0]).text = text
+
+
+def _describe(finding: Finding, waiver: str | None) -> str:
+    place = ":".join(str(part) for part in (finding.file, finding.line) if part)
+    rows = {"expected": finding.expected, "found": finding.found}
+    rows |= {"waived": waiver} if waiver else {"fix": finding.fix}
+    lines = [f"{'WAIVED' if waiver else 'FAILED'} {finding.check} {place}".rstrip()]
+    lines += [
+        f"  {key + ':':<10}{text}".replace("\n", "\n" + " " * 12) for key, text in rows.items()
+    ]
+    return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

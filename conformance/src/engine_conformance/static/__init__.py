@@ -1,0 +1,1 @@
+"""The tier that needs no device and no vendor SDK."""
