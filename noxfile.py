@@ -48,3 +48,31 @@ def wheels(session: nox.Session) -> None:
     shutil.rmtree("dist", ignore_errors=True)
     for project in [Path(), *PROJECTS]:
         session.run("python", "-m", "build", "--no-isolation", "--outdir", "dist", str(project))
+
+
+@nox.session(default=False)
+def neuron_xla(session: nox.Session) -> None:
+    """The Neuron plugin on real torch-xla, and so core on its oldest torch. Needs micromamba."""
+    prefix = Path(".nox/neuron-xla").absolute()
+    python = str(prefix / "bin" / "python")
+    if not any(prefix.glob("conda-meta/pytorch-2.9.1-*.json")):
+        if shutil.which("micromamba") is None:
+            session.error("micromamba is not on PATH. Install it: it fetches torch 2.9.1 for CPUs.")
+        # PyPI's torch would bring gigabytes of CUDA libraries.
+        shutil.rmtree(prefix, ignore_errors=True)
+        session.run(
+            *("micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix)),
+            *("--override-channels", "--channel", "conda-forge"),
+            *("python=3.11", "pytorch=2.9.1=cpu_generic*", "numpy", "pip"),
+        )
+    pins = Path("requirements-dev.txt").read_text().splitlines()
+    session.run(
+        *(python, "-m", "pip", "install", "--quiet", "torch-xla==2.9.0"),
+        *(pin for pin in pins if pin.startswith(("pytest", "transformers=="))),
+        *("--editable=.", "--editable=plugins/engine-neuron"),
+    )
+    session.run(
+        *(python, "-m", "pytest", "plugins/engine-neuron/tests/on_torch_xla.py", *session.posargs),
+        # Without these, torch-xla asks a cloud's metadata address which device it has.
+        env={"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"},
+    )

@@ -75,7 +75,7 @@ def test_op_matches_reference(name, platform, configure):
     config, case = configure(), CASES[name]
     inputs = random(5, 48) * 2, random(6, 48)[:5], ROWS
     step = platform.create_compiler(config).compile(
-        lambda *nodes: case(GraphOps("float32"), *nodes), inputs, None, config.cache_dir
+        lambda *nodes: case(GraphOps(config), *nodes), inputs, None, config.cache_dir
     )
     expected = case(sdk.TorchOps(sdk.TorchDevice(config)), *map(torch.from_numpy, inputs))
     np.testing.assert_allclose(step(*inputs), expected.numpy(), rtol=1e-5, atol=2e-5, strict=True)
@@ -86,6 +86,26 @@ def test_every_op_of_the_contract_has_a_case():
     assert declared == {name.split("-")[0] for name in CASES} | {"constant", "matrix"}
 
 
-def test_a_matrix_that_overflows_float16_is_refused():
+def test_a_matrix_that_overflows_float16_is_refused(configure):
     with pytest.raises(EngineError, match="--dtype float32"):
-        GraphOps("float16").matrix(weight(4, 4, factor=1e6))
+        GraphOps(configure("float16")).matrix(weight(4, 4, factor=1e6))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "shape", "least", "most"),
+    [
+        ("int8", (40, 128), 0.001, 0.01),
+        ("int4", (40, 128), 0.03, 0.12),
+        ("int4", (41, 48), 0.03, 0.12),
+        ("int4", (40, 50), 0.001, 0.01),  # No group size divides the width.
+        ("int4", (96, 128), 0.001, 0.01),  # A row for each token of the vocabulary.
+    ],
+)
+def test_rounding_loses_what_its_bits_must(platform, configure, quantization, shape, least, most):
+    config, matrix = configure(quantization=quantization), weight(*shape)
+    ops, identity = GraphOps(config), np.eye(shape[1], dtype=np.float32)
+    step = platform.create_compiler(config).compile(
+        lambda x: ops.linear(x, ops.matrix(matrix), None), (identity,), None, config.cache_dir
+    )
+    exact = matrix.read().numpy().T
+    assert least < np.linalg.norm(step(identity) - exact) / np.linalg.norm(exact) < most

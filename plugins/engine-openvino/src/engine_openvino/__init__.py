@@ -52,12 +52,18 @@ class OpenVinoPlatform(PlatformInterface):
         if config.enforce_eager:
             raise _unsupported("run a model without compiling it (--enforce-eager)")
         if config.world_size > 1:
-            raise _unsupported("split a model over several workers")
+            raise _unsupported("split a model over several workers (--tensor-parallel-size)")
+        # Its kernels give wrong results for the second of two such layers.
+        shapes = {(layer.kv_heads, layer.head_size, layer.heads) for layer in model.layers}
+        if len(shapes) > len({shape[:2] for shape in shapes}):
+            raise _unsupported("run layers that differ only in their number of query heads")
         if any(layer.softcap is not None for layer in model.layers):
             raise _unsupported(f"cap attention scores, as this {model.architecture} does")
         return Capabilities(
             dtypes=("float16", "float32"),
             block_size=_BLOCK_SIZES[config.options["device"]],
+            quantizations=("int8", "int4"),
+            kv_cache_dtypes=("float16", "float32", "int8"),
             features=frozenset({Feature.OVERLAP}),
         )
 

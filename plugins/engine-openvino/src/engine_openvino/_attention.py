@@ -42,14 +42,20 @@ class PagedAttention(AttentionBackend[Node, Cache, Meta]):
 
     def __init__(self, config: WorkerConfig) -> None:
         self._block_size = config.capabilities.block_size
-        self._item_bytes = np.dtype(config.dtype).itemsize
+        self._dtype = np.dtype(config.kv_cache_dtype or config.dtype)
 
     def block_bytes(self, layer: LayerSpec) -> int:
-        return 2 * self._block_size * layer.kv_heads * layer.head_size * self._item_bytes
+        return sum(self._key_and_value_bytes(layer))
 
     def allocate(self, layer: LayerSpec, num_blocks: int) -> Cache:
-        half = self.block_bytes(layer) // 2
-        return Cache(Pages(num_blocks, half), Pages(num_blocks, half))
+        return Cache(*(Pages(num_blocks, size) for size in self._key_and_value_bytes(layer)))
+
+    def _key_and_value_bytes(self, layer: LayerSpec) -> tuple[int, int]:
+        tokens, channels = self._block_size, layer.head_size
+        # At 8 bits a float32 scale and zero point go with each channel of keys and token of values.
+        extra = 8 if self._dtype == np.int8 else 0
+        unit = layer.kv_heads * self._dtype.itemsize
+        return unit * (tokens + extra) * channels, unit * tokens * (channels + extra)
 
     def plan(self, batch: Batch, bucket: Bucket | None) -> Meta:
         context_lens = batch.context_lens

@@ -7,6 +7,8 @@ from engine import sdk
 from engine.contract import EngineError, WorkerConfig
 from engine_openvino._openvino import ov
 
+_TYPES = {"float32": "f32", "float16": "f16", "int8": "u8"}
+
 
 class Device:
     """The constructor does not touch the device."""
@@ -14,9 +16,9 @@ class Device:
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
         self.name = config.options["device"]
-        self.cache_type = {"float32": "f32", "float16": "f16"}[config.dtype]
+        self.cache_type = _TYPES[config.kv_cache_dtype or config.dtype]
         # Most CPUs have no float16 arithmetic, and its range is too small for some models.
-        self.activation_type = "f32" if self.name == "CPU" else self.cache_type
+        self.activation_type = "f32" if self.name == "CPU" else _TYPES[config.dtype]
 
     @cached_property
     def core(self) -> Any:

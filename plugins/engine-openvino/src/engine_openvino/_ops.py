@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 
-from engine.contract import Activation, DType, EngineError, Weight
+from engine.contract import Activation, Weight, WorkerConfig
+from engine_openvino import _weights
 from engine_openvino._openvino import Node, opset, ov
 
 _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
@@ -14,31 +14,26 @@ _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
     "gelu_tanh": lambda x: opset.gelu(x, "tanh"),
     "relu": opset.relu,
 }
-_TYPES = {torch.float32: ov.Type.f32, torch.float16: ov.Type.f16, torch.bfloat16: ov.Type.bf16}
 
 
 class GraphOps:
     """`engine.contract.Ops`. The graph is in float32, and only its first axis is dynamic."""
 
-    def __init__(self, dtype: DType) -> None:
-        self._dtype = dtype
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
 
     def constant(self, weight: Weight) -> Node:
-        return _constant(weight.read().float())
+        return _weights.constant(weight.read().float())
 
     def matrix(self, weight: Weight) -> Node:
         """The stored matrix, followed by the nodes that unpack it to float32."""
-        values = weight.read()
-        if values.dtype not in (torch.float16, torch.bfloat16):
-            if self._dtype == "float32":
-                return _constant(values.float())
-            values = values.half()
-            if values.isinf().any():
-                raise EngineError(f"{weight.name} overflows float16. Use --dtype float32.")
-        unpacked = opset.convert(_constant(values), ov.Type.f32)
-        # The mark leaves the conversion to the kernels. Unmarked, it is folded into a wide copy.
-        unpacked.get_rt_info()["decompression_0"] = ""
-        return unpacked
+        config = self._config
+        if config.quantization is None:
+            return _weights.float_matrix(weight, config.dtype)
+        # The embedding and the head suffer most from 4 bits.
+        if config.quantization == "int8" or weight.shape[0] == config.model.vocab_size:
+            return _weights.int8_matrix(weight)
+        return _weights.int4_matrix(weight)
 
     def embedding(self, ids: Node, matrix: Node) -> Node:
         return self.take_rows(matrix, ids)
@@ -113,13 +108,6 @@ def _rotate(x: Node, cos: Node, sin: Node) -> Node:
 
 def _split(x: Node, sizes: list[int]) -> list[Node]:
     return list(opset.variadic_split(x, len(_row_shape(x)), sizes).outputs())
-
-
-def _constant(values: torch.Tensor) -> Node:
-    # Copied as bytes, since numpy has no bfloat16.
-    tensor = ov.Tensor(_TYPES[values.dtype], list(values.shape))
-    tensor.data.view(np.uint8)[...] = values.contiguous().view(torch.uint8).numpy()
-    return ov.op.Constant(tensor, shared_memory=True)
 
 
 def output(x: Node) -> Node:

@@ -49,7 +49,7 @@ class OpenVinoWorker(Worker):
             "OpenVINO on %s (%s): weights %s, activations %s, KV cache %s, no dynamic quantization",
             device.name,
             device.full_name,
-            "as stored" if config.dtype == "float32" else "16-bit",
+            config.quantization or ("as stored" if config.dtype == "float32" else "16-bit"),
             device.activation_type,
             device.cache_type,
         )
@@ -61,7 +61,7 @@ class OpenVinoWorker(Worker):
                 return attention.attend(layers[layer], q, k, v, caches[layer], meta)
 
             # Built in here, so that the checkpoint is not read if the graph is on disk.
-            return model.build(GraphOps(config.dtype))(token_ids, positions, logit_rows, attend)
+            return model.build(GraphOps(config))(token_ids, positions, logit_rows, attend)
 
         # After each use torch's idle threads spin, on the cores that OpenVINO needs next.
         self._torch_threads = torch.get_num_threads()

@@ -1,0 +1,27 @@
+"""This engine, on the platform that ENGINE_PLATFORM names."""
+
+from protocol import BITS, CACHE_GIB, LOOKUP, LOOKUP_NGRAM, LOOKUP_TOKENS, MODEL, serve
+
+from engine import LLM, SamplingParams
+
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": LOOKUP_TOKENS,
+    "prompt_lookup_max": LOOKUP_NGRAM,
+}
+llm = LLM(
+    MODEL,
+    dtype="float32" if BITS == 32 else "float16",
+    quantization="int8" if BITS == 8 else None,
+    kv_cache_memory_bytes=CACHE_GIB << 30,
+    speculative_config=NGRAM if LOOKUP else None,
+)
+
+
+def generate(prompts: list[list[int]], tokens: int) -> list[list[int]]:
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+    results = llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
+    return [result.outputs[0].token_ids for result in results]
+
+
+serve(generate)

@@ -1,0 +1,44 @@
+"""Writes a Llama checkpoint for llama.cpp, with no vocabulary: `write_gguf.py FOLDER BITS FILE`."""
+
+import json
+import sys
+from pathlib import Path
+
+import gguf
+import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
+import numpy as np
+from safetensors.numpy import load_file
+
+folder, bits, target = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+config = json.loads((folder / "config.json").read_text())
+heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+
+writer = gguf.GGUFWriter(target, "llama")
+writer.add_tokenizer_model("none")
+writer.add_vocab_size(config["vocab_size"])
+writer.add_context_length(config["max_position_embeddings"])
+writer.add_embedding_length(config["hidden_size"])
+writer.add_feed_forward_length(config["intermediate_size"])
+writer.add_block_count(config["num_hidden_layers"])
+writer.add_head_count(heads["q_proj"])
+writer.add_head_count_kv(heads["k_proj"])
+writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+writer.add_rope_freq_base(config["rope_theta"])
+
+names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+kind = gguf.GGMLQuantizationType.Q8_0 if bits == 8 else gguf.GGMLQuantizationType.F16
+for name, stored in load_file(folder / "model.safetensors").items():
+    values = stored.astype(np.float32)
+    if count := heads.get(name.split(".")[-2]):
+        # llama.cpp rotates neighbouring channels, and transformers those half a head apart.
+        values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+    theirs = names.get_name(name, try_suffixes=(".weight",))
+    if values.ndim == 1:
+        writer.add_tensor(theirs, values)
+    else:
+        writer.add_tensor(theirs, gguf.quantize(values, kind), raw_dtype=kind)
+
+writer.write_header_to_file()
+writer.write_kv_data_to_file()
+writer.write_tensors_to_file()
+writer.close()

@@ -1,0 +1,102 @@
+"""Each engine in a process of its own, and the peers' environments and converted models."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+RUNNERS = Path(__file__).parent / "runners"
+HOME = Path(__file__).parents[1] / ".nox" / "peers"
+PEER_PACKAGES = {
+    # It is compiled here, for this CPU.
+    "llama.cpp": ["llama-cpp-python==0.3.38", "gguf", "ml-dtypes", "safetensors"],
+    "OpenVINO GenAI": ["openvino-genai==2026.4.1.0", "optimum-intel[openvino]", "torch==2.13.0"],
+}
+# OpenVINO sends no telemetry where CI is true.
+ENVIRONMENT = {**os.environ, "CI": "true"}
+
+
+class Side:
+    """`name` is a platform of this engine, or a peer."""
+
+    def __init__(self, name: str, model: str, bits: int, lookup: bool) -> None:
+        self.name = name
+        python, runner, path = _prepared(name, _downloaded(model), bits)
+        self._compile_cache = tempfile.TemporaryDirectory()
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115  (it lives as long as the process)
+        start = time.perf_counter()
+        self._process = subprocess.Popen(
+            [python, RUNNERS / runner, path, str(bits), str(lookup)],
+            env={
+                **ENVIRONMENT,
+                "ENGINE_PLATFORM": name,
+                "ENGINE_CACHE_DIR": self._compile_cache.name,
+            },
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+        self.generate([[1000, 1001, 1002, 1003]], 1)
+        self.seconds_to_first_token = time.perf_counter() - start
+
+    def generate(self, prompts: list[list[int]], tokens: int) -> tuple[float, list[list[int]]]:
+        """Output tokens a second, and the outputs."""
+        print(json.dumps([prompts, tokens]), file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            self._log.seek(0)
+            sys.exit(f"{self.name} failed:\n{self._log.read()[-3000:]}")
+        answer = json.loads(line)
+        assert list(map(len, answer["outputs"])) == [tokens] * len(prompts), self.name
+        return len(prompts) * tokens / answer["seconds"], answer["outputs"]
+
+    def peak_megabytes(self) -> float:
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+
+    def close(self) -> None:
+        self._process.communicate()
+        self._compile_cache.cleanup()
+
+
+def _downloaded(model: str) -> Path:
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def _prepared(name: str, folder: Path, bits: int) -> tuple[Path, str, Path]:
+    if name not in PEER_PACKAGES:
+        runner = "run_transformers.py" if name == "transformers" else "run_engine.py"
+        return Path(sys.executable), runner, folder
+    slug = re.sub(r"\W", "", name.lower())
+    python, target = (
+        _environment(HOME / slug, PEER_PACKAGES[name]),
+        HOME / f"{slug}-{folder.name}-{bits}",
+    )
+    draft = target.with_suffix(".draft")
+    if name == "llama.cpp":
+        runner, convert = "run_llamacpp.py", [RUNNERS / "write_gguf.py", folder, str(bits), draft]
+    else:
+        runner = "run_genai.py"
+        convert = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", folder]
+        convert += ["--task", "text-generation-with-past", "--weight-format"]
+        convert += ["int8" if bits == 8 else "fp16", draft]
+    if not target.exists():
+        subprocess.run([python, *convert], check=True, env=ENVIRONMENT, stdout=sys.stderr)
+        draft.rename(target)
+    return python, runner, target
+
+
+def _environment(folder: Path, packages: list[str]) -> Path:
+    python, stamp = folder / "bin" / "python", folder / "installed"
+    if not stamp.exists() or stamp.read_text() != str(packages):
+        venv.create(folder, with_pip=True, symlinks=True)
+        subprocess.run([python, "-m", "pip", "install", *packages], check=True, stdout=sys.stderr)
+        stamp.write_text(str(packages))
+    return python

@@ -1,0 +1,83 @@
+"""Matrices in the forms that OpenVINO's kernels unpack as they read them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from engine.contract import DType, EngineError, Weight
+from engine_openvino._openvino import Node, opset, ov
+
+_TYPES = {
+    torch.float32: ov.Type.f32,
+    torch.float16: ov.Type.f16,
+    torch.bfloat16: ov.Type.bf16,
+    torch.uint8: ov.Type.u8,
+}
+# Columns that share a scale at 4 bits: the first of these that divides the width.
+_GROUP_SIZES = (64, 32, 16)
+# Rounding works on float32 copies, so it takes this many rows at a time.
+_ROWS = 2048
+
+
+def float_matrix(weight: Weight, dtype: DType) -> Node:
+    values = weight.read()
+    if values.dtype not in (torch.float16, torch.bfloat16):
+        if dtype == "float32":
+            return constant(values.float())
+        values = values.half()
+        if values.isinf().any():
+            raise EngineError(f"{weight.name} overflows float16. Use --dtype float32.")
+    unpacked = opset.convert(constant(values), ov.Type.f32)
+    # The mark leaves the conversion to the kernels. Unmarked, it is folded into a wide copy.
+    unpacked.get_rt_info()["decompression_0"] = ""
+    return unpacked
+
+
+def int8_matrix(weight: Weight) -> Node:
+    """A scale and a zero point for each row."""
+    levels, zero, scale = _rounded(weight.read(), top=255)
+    return _unpacked(constant(levels), constant(zero), scale)
+
+
+def int4_matrix(weight: Weight) -> Node:
+    """A scale and a zero point for each group of columns; or 8 bits, if they form no groups."""
+    rows, width = weight.shape
+    group = next((size for size in _GROUP_SIZES if width % size == 0), None)
+    if group is None:
+        return int8_matrix(weight)
+    levels, zero, scale = _rounded(weight.read().reshape(rows, -1, group), top=15)
+    matrix = _unpacked(_nibbles(levels), _nibbles(zero), scale)
+    return opset.reshape(matrix, [rows, width], special_zero=False)
+
+
+def constant(values: torch.Tensor) -> Node:
+    # Copied as bytes, since numpy has no bfloat16.
+    tensor = ov.Tensor(_TYPES[values.dtype], list(values.shape))
+    tensor.data.view(np.uint8)[...] = values.contiguous().view(torch.uint8).numpy()
+    return ov.op.Constant(tensor, shared_memory=True)
+
+
+def _rounded(values: torch.Tensor, top: int) -> list[torch.Tensor]:
+    """Levels from 0 to `top`, and the zero point and scale that span each last axis."""
+
+    def of_rows(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        wide = rows.float()
+        low, high = wide.amin(-1, True).clamp(max=0), wide.amax(-1, True).clamp(min=0)
+        scale = ((high - low) / top).clamp(min=1e-20)
+        zero = (-low / scale).round()
+        return ((wide / scale).round_() + zero).clamp_(0, top).byte(), zero.byte(), scale
+
+    return [torch.cat(parts) for parts in zip(*map(of_rows, values.split(_ROWS)), strict=True)]
+
+
+def _unpacked(levels: Node, zero: Node, scale: torch.Tensor) -> Node:
+    centred = opset.subtract(opset.convert(levels, ov.Type.f32), opset.convert(zero, ov.Type.f32))
+    return opset.multiply(centred, constant(scale))
+
+
+def _nibbles(levels: torch.Tensor) -> Any:
+    flat = np.append(levels.numpy(), np.zeros(levels.numel() % 2, np.uint8))
+    tensor = ov.Tensor(ov.Type.u4, list(levels.shape))
+    tensor.data[...] = flat[::2] | flat[1::2] << 4
+    return ov.op.Constant(tensor, shared_memory=True)
