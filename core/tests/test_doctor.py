@@ -57,6 +57,11 @@ def test_a_plain_machine(doctor, plugin_folder, monkeypatch):
     assert "s3cret" not in text + json.dumps(found)
 
 
+def test_what_an_interrupted_pip_leaves_behind_is_passed_over(doctor, plugin_folder):
+    (plugin_folder / "~orch-2.9.0.dist-info").mkdir()
+    assert doctor()[0] == 0
+
+
 def test_a_container_on_a_login_node(doctor, machine):
     machine.write("/.singularity.d/runscript")
     status, text = doctor()

@@ -37,7 +37,8 @@ def install_line(platform: str) -> str | None:
     if (kind := _known().get(platform)) is None:
         return None
     name = kind["distribution"]
-    return f"pip install ./plugins/{name} (in a clone), or: pip install --find-links dist {name}"
+    folders = " ".join(f"./plugins/{folder}" for folder in (name, *kind.get("libraries", ())))
+    return f"pip install {folders} (in a clone), or: pip install --find-links dist {name}"
 
 
 def _known() -> dict[str, Any]:

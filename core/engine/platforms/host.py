@@ -14,7 +14,10 @@ def this_host(root: Path = Path("/")) -> Host:
     """With another `root`, only the files are another machine's."""
     packages: dict[str, str] = {}
     for distribution in importlib_metadata.distributions():
-        metadata = distribution.metadata
+        try:
+            metadata = distribution.metadata
+        except FileNotFoundError:  # A folder that an interrupted pip left behind.
+            continue
         # The first on the path is the one that an import finds.
         if metadata is not None and (name := metadata.get("Name")):
             packages.setdefault(canonicalize_name(name), metadata.get("Version", ""))
