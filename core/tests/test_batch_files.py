@@ -12,7 +12,7 @@ LINES = [
     '{"id": "a", "prompt": "Café\u2028"}',
     "",
     '{"prompt": "unclosed',
-    '{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "logprobs": 1}',
+    '{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "logprobs": 1, "n": 2}',
     '{"prompt": "x", "max_token": 3}',
     json.dumps({"prompt": "x" * 600}),
     '"just text"',
@@ -48,7 +48,7 @@ def test_bad_lines_are_reported_and_the_rest_run(
     assert "line 3: It is not JSON" in reported and "line 5: The key 'max_token'" in reported
     expected = tiny_llm.generate("Café\u2028", SamplingParams(temperature=0, max_tokens=5))[0]
     assert (found[1]["id"], found[1]["text"]) == ("a", expected.outputs[0].text)
-    assert len(found[4]["outputs"][0]["logprobs"]) == 2
+    assert len(found[4]["outputs"][1]["logprobs"]) == 2
 
 
 def test_a_byte_of_another_encoding_spoils_only_its_line(run, tmp_path):

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -47,6 +48,7 @@ class BatchRun:
     def __init__(self, engine: "Engine", sampling: Mapping[str, Any], out: TextIO) -> None:
         self._engine, self._sampling, self._out = engine, sampling, out
         self._open: dict[Request, Record] = {}
+        self._finished_choices: Counter[Request] = Counter()
         self._ended: SimpleQueue[tuple[Request, EngineError | None]] = SimpleQueue()
         self.failures = 0
 
@@ -97,8 +99,11 @@ class BatchRun:
     def _listen(self, request: Request, update: Update) -> None:
         if isinstance(update, EngineError):
             self._ended.put((request, update))
-        elif request.output.finished:
-            self._ended.put((request, None))
+        elif update.finish_reason:
+            self._finished_choices[request] += 1
+            if self._finished_choices[request] == len(request.choices):
+                del self._finished_choices[request]
+                self._ended.put((request, None))
 
     def _write_next(self) -> None:
         request, error = self._ended.get()
