@@ -50,7 +50,7 @@ def test_a_tier_that_cannot_run_says_why(tmp_path):
             return Probe(status=Status.ABSENT, reason="no /dev/acme", remedy="plug it in")
         """,
     )
-    with pytest.raises(TierUnavailable, match=r"no /dev/acme.*plug it in"):
+    with pytest.raises(TierUnavailable, match=r"(?s)no /dev/acme.*plug it in"):
         run_tier(plugin, "device", {})
     with pytest.raises(TierUnavailable, match="no simulation"):
         run_tier(plugin, "simulated", {})
@@ -69,6 +69,7 @@ def test_a_plugin_that_cannot_load_has_one_finding_and_passes_nothing(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_crash_is_a_finding_at_its_line_and_later_checks_run(tmp_path):
     plugin = installed(tmp_path, with_softcap("os.abort()"))
     only = ["ops.linear", "ops.softcap", "sampling.greedy"]
@@ -98,7 +99,8 @@ def test_the_environment_is_set_before_torch_is_imported(tmp_path):
         tmp_path,
         """
         def capabilities(self, *arguments):
-            return replace(super().capabilities(*arguments), environments=({"TORCH_LOGS": "+dynamo"},))
+            environments = ({"TORCH_LOGS": "+dynamo"},)
+            return replace(super().capabilities(*arguments), environments=environments)
         def create_worker(self, config):
             import logging
             assert logging.getLogger("torch._dynamo").level == logging.DEBUG

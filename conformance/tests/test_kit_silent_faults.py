@@ -143,7 +143,7 @@ FAULTS = {
         "attention.isolation",
         edit(
             "        cache.values.flatten",
-            "        cache.values.flatten(0, 1)[(meta.slots[-1] + 1) % (len(cache.keys) * 16)] = v[-1]\n"
+            "        cache.values.flatten(0, 1)[meta.slots[-1] + 1 :][:1] = v[-1]\n"
             "        cache.values.flatten",
         ),
     ),
@@ -222,9 +222,7 @@ def add_rms_norm(self, x, residual, weight, eps):
     ),
     "wrong in the second dtype only": (
         "setting.dtypes",
-        ops(
-            "def softcap(self, x, cap):\n    return x if x.itemsize == 2 else cap * (x / cap).tanh()"
-        ),
+        ops("def softcap(self, x, c):\n    return x if x.itemsize == 2 else c * (x / c).tanh()"),
     ),
     "quantization ignored": ("setting.quantization", declared("quantizations=('int8',)")),
     "KV dtype ignored": ("setting.kv-cache-dtype", declared("kv_cache_dtypes=('bfloat16',)")),
@@ -276,7 +274,6 @@ def load(self, model):
 @pytest.fixture
 def planted(tmp_path, monkeypatch):
     """Gives a bench for the template with these edits."""
-    benches = []
 
     def plant(edits):
         write_plugin("acme", tmp_path / "plugin")
@@ -289,9 +286,9 @@ def planted(tmp_path, monkeypatch):
         platform = importlib.import_module("engine_acme").engine_platform()
         probe = platform.probe_simulation(Host())
         subject = Subject(name="acme", platform=platform, probe=probe, simulate=True, options={})
-        benches.append(Bench(subject, tmp_path))
-        benches[-1].snapshot.take()
-        return benches[-1]
+        bench = Bench(subject, tmp_path)
+        bench.snapshot.take()
+        return bench
 
     yield plant
     for name in ("engine_acme", "engine_acme._attention"):

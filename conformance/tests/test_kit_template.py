@@ -22,8 +22,8 @@ def test_the_files_are_well_formed_and_name_the_platform(tmp_path, name, package
     job = yaml.safe_load((tmp_path / ".github/workflows/ci.yml").read_text())["jobs"]["test"]
     assert job["env"] == {"ENGINE_GIT_URL": "${{ vars.ENGINE_GIT_URL }}"}
     assert job["steps"][-1] == {"run": "pytest"}
-    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", tmp_path]
-    subprocess.run(lint, check=True)
+    lint = [sys.executable, "-m", "ruff", "check", "--no-cache"]
+    subprocess.run(lint, cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from engine_conformance.running._batches import Chunk, Text, batch_of, fits, sam
 from engine_conformance.running._bench import Bench, judge
 from engine_conformance.running._parts import GROUPED, PLAIN
 from engine_conformance.running._rig import Rig
-from engine_conformance.running._synthetic import PADDING, POISON, Synthetic, attention_part
+from engine_conformance.running._synthetic import PADDING, POISON, attention_part
 from engine_conformance.running._verdicts import Skipped, require
 
 

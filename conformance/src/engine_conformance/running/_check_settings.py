@@ -37,10 +37,10 @@ def compile_cache(bench: Bench) -> None:
     dtypes, capabilities = subject.dtypes(), subject.capabilities()
     settings: dict[str, Any] = {"model": Synthetic((PLAIN, LINEAR)), "dtype": dtypes[-1]}
     # Coarse artifacts come first: a finer one in their place would still be right.
-    rounded = [{"quantization": value} for value in capabilities.quantizations[-1:]]
-    rounded += [{"kv_cache_dtype": value} for value in capabilities.kv_cache_dtypes[-1:]]
+    rounded: list[dict[str, Any]] = [{"quantization": q} for q in capabilities.quantizations[-1:]]
+    rounded += [{"kv_cache_dtype": kv} for kv in capabilities.kv_cache_dtypes if kv != dtypes[0]]
     for setting in rounded:
-        exercise(bench.rig(**settings | setting | {"dtype": dtypes[0]}, cache_dir=cache_dir))
+        bench.rig(settings["model"], dtype=dtypes[0], cache_dir=cache_dir, **setting)
     for name, change in _changes(bench, cache_dir):
         settings |= change
         bench.close()
@@ -66,18 +66,17 @@ def compile_cache(bench: Bench) -> None:
 def _changes(bench: Bench, cache_dir: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     limits, dtypes = bench.subject.limits(), bench.subject.dtypes()
     yield "at the first start", {}
+    keeps_files = any(path.is_file() for path in cache_dir.rglob("*"))
+    if keeps_files and len(dtypes) > 1:
+        yield "once the dtype changes", {"dtype": dtypes[0]}
     yield "once the weights change", {"model": Synthetic((PLAIN, LINEAR), seed=1)}
-    if not any(path.is_file() for path in cache_dir.rglob("*")):
+    if not keeps_files:
         return
     yield "at a second start", {}
-    if len(dtypes) > 1:
-        yield "once the dtype changes", {"dtype": dtypes[0]}
     rescaled = attention_part(PLAIN.name, replace(PLAIN_LAYER, scale=0.3))
     yield "once a layer changes", {"model": Synthetic((rescaled, LINEAR), seed=1)}
-    yield (
-        "once the cache grows",
-        {"num_blocks": 4 * limits["max_model_len"] // bench.subject.capabilities().block_size + 1},
-    )
+    per_request = -(-limits["max_model_len"] // bench.subject.capabilities().block_size)
+    yield "once the cache grows", {"num_blocks": 4 * per_request + 1}
     yield "once max_model_len grows", {"max_model_len": 2 * limits["max_model_len"]}
     yield "once the batches shrink", {"max_num_seqs": 1, "max_num_batched_tokens": 32}
 
@@ -107,7 +106,7 @@ def _near_and_different(bench: Bench, model: Synthetic, key: str, offered: tuple
 
 
 def _logits(bench: Bench, model: Synthetic, **settings: Any) -> tuple[Array, Array]:
-    """The worker's and the reference's, at the end of each step that is the same for any worker."""
+    """The worker's and the reference's, at the last positions, which any buckets give."""
     bench.close()
     rig = bench.rig(model, **settings)
     texts = exercise(rig)

@@ -21,14 +21,13 @@ class Snapshot:
 
     def verify(self, subject: Subject) -> None:
         now, changed = dict(_members()), {}
+        built_in = type(subject.platform).__module__.startswith("engine.")
         for name in sorted(self._before.keys() | now.keys()):
             written = subject.first_own([_written_at(now.get(name))])
             if name in self._before:
-                patched = now.get(name, self) is not self._before[name]
+                patched = name not in now or now[name] is not self._before[name]
             else:  # Added, or in a module that was loaded later.
-                patched = written is not None and not type(subject.platform).__module__.startswith(
-                    "engine."
-                )
+                patched = written is not None and not built_in
             if patched:
                 changed[name] = written
         if changed:

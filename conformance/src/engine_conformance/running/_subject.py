@@ -46,7 +46,7 @@ class Subject:
         )
         return found
 
-    def limits(self) -> dict[str, int]:
+    def limits(self) -> dict[str, Any]:
         """The least that crosses a block, since a platform may compile for each size."""
         block_size = self.capabilities().block_size
         return {
