@@ -47,7 +47,7 @@ def with_allocation_first(host: Host, probe: Probe) -> Probe:
     if probe.status is Status.UNUSABLE:
         remedy += f"; if that is not enough: {probe.remedy}"
     elif container(host):
-        remedy += f", and {probe.remedy}"
+        remedy += f"; in short, {probe.remedy}"
     return replace(
         probe, status=Status.UNUSABLE, reason=f"{reason} ({probe.reason})", remedy=remedy
     )
