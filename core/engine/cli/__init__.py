@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import importlib_metadata
 
-from engine.cli import chat, doctor, generate, serve
+from engine.cli import bench, chat, doctor, generate, serve
 from engine.cli.flags import not_implemented, with_dashes
 from engine.contract import EngineError
 
-_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "doctor": doctor}
+_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "doctor": doctor, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
