@@ -19,11 +19,15 @@ def shapes(config):
 
 
 def test_automatic_buckets_narrow_as_the_context_grows(configure):
-    assert shapes(configure(max_model_len=8192)) == [
+    assert shapes(configure("inf2", XLA, max_model_len=8192)) == [
         *[(1024, 1, 128), (1024, 1, 512), (1024, 1, 1), (1024, 8, 1), (1024, 32, 1)],
         *[(8192, 1, 512), (8192, 1, 1), (8192, 8, 1)],
     ]
-    assert shapes(configure(max_model_len=131072))[-2:] == [(131072, 1, 64), (131072, 1, 1)]
+    assert (8192, 1, 128) in shapes(configure(max_model_len=8192))
+    assert shapes(configure("inf2", XLA, max_model_len=131072))[-2:] == [
+        (131072, 1, 64),
+        (131072, 1, 1),
+    ]
 
 
 def test_buckets_stay_within_the_limits(configure):

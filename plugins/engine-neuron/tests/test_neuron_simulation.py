@@ -1,5 +1,9 @@
 """Simulation through torch.compile. `on_torch_xla.py` tests the other compiler."""
 
+import os
+import sys
+from types import ModuleType, SimpleNamespace
+
 import pytest
 import torch
 
@@ -57,6 +61,44 @@ def test_many_buckets_compile_and_a_new_shape_does_not(platform, configure, tmp_
     assert [step(torch.ones(n)).sum() for n, step in steps.items()] == [2 * n for n in steps]
     with pytest.raises(RuntimeError, match="recompile"):
         steps[2](torch.ones(99))
+
+
+@pytest.fixture
+def lite_sdk(monkeypatch):
+    """Stands in for libtorch-neuronx-lite, and notes what it is given."""
+    seen = SimpleNamespace(operators=set(), environ=None)
+
+    def backend(graph, inputs):
+        seen.operators |= {str(node.target) for node in graph.graph.nodes}
+        return graph.forward
+
+    def initialize():
+        seen.environ = dict(os.environ)
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setitem(sys.modules, "libtorch_neuronx_lite", ModuleType("libtorch_neuronx_lite"))
+    monkeypatch.setitem(torch._dynamo.backends.registry._BACKENDS, "neuron_libtorch", None)
+    monkeypatch.setitem(torch._dynamo.backends.registry._COMPILER_FNS, "neuron_libtorch", backend)
+    runtime = SimpleNamespace(Runtime=lambda: SimpleNamespace(initialize=initialize))
+    monkeypatch.setitem(vars(torch.classes), "neuron", runtime)
+    yield seen
+    torch.distributed.destroy_process_group()
+
+
+def test_the_lite_backend_gets_collectives_in_the_form_that_it_lowers(
+    configure, lite_sdk, tmp_path
+):
+    config = configure("trn2", {"libtorch-neuronx-lite": "2.11.0"})
+    device = _dynamo.LiteDevice(config)
+    device.select()
+    assert lite_sdk.environ["NEURON_LIBTORCH_CACHE_ROOT"] == str(config.cache_dir / "graphs")
+    ops, x = device.ops(), torch.ones(2, 3)
+    step = device.compiler().compile(
+        lambda x: ops.all_gather(ops.all_reduce(x * 2), 2), (x,), None, tmp_path
+    )
+    assert step(x).tolist() == [[2, 2]] * 2
+    wanted = {"_c10d_functional.all_reduce", "_c10d_functional.all_gather_into_tensor"}
+    assert wanted <= lite_sdk.operators
 
 
 @pytest.mark.slow

@@ -21,8 +21,9 @@ OPTIONS = {
 # These bound both in the automatic buckets, which therefore narrow as the context grows.
 _GATHERED_TOKENS = 1 << 16
 _SCORES_PER_HEAD = 1 << 23
+_SIMULATED_SCORES_PER_HEAD = 1 << 20
 # Every prefill step sends this many rows of logits to the host, wanted or not.
-_PREFILL_LOGIT_ROWS = 16
+_PREFILL_LOGIT_ROWS = 32
 
 
 def buckets(config: Config) -> tuple[Bucket, ...]:
@@ -32,10 +33,11 @@ def buckets(config: Config) -> tuple[Bucket, ...]:
     ]
     contexts = _at_most([*wanted, longest], longest)
     tokens, batches = _sizes(config, "token_buckets"), _sizes(config, "batch_buckets")
+    scores = _SIMULATED_SCORES_PER_HEAD if config.simulate else _SCORES_PER_HEAD
     found = []
     for context in contexts:
         usual = [128, 512] if context == contexts[0] else [512]
-        query_lens = tokens or _at_most(usual, _SCORES_PER_HEAD // context)
+        query_lens = tokens or _at_most(usual, scores // context)
         for size in _at_most(query_lens, min(step_tokens, context)):
             rows = min(size, _PREFILL_LOGIT_ROWS)
             found.append(Bucket(sequences=1, query_len=size, context_len=context, logit_rows=rows))

@@ -29,10 +29,9 @@ class LiteDevice(NeuronDevice):
         import libtorch_neuronx_lite  # noqa: F401
 
         if not distributed.is_initialized():
-            # AWS's own server always has a group by now, and the backend may ask for its rank.
-            distributed.init_process_group(
-                "gloo", store=distributed.HashStore(), rank=0, world_size=1
-            )
+            # AWS's own server has a group by now, even with one rank.
+            store = distributed.HashStore()  # type: ignore[attr-defined]
+            distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         torch.classes.neuron.Runtime().initialize()
         logger.info("Graphs are compiled by torch.compile, with libtorch-neuronx-lite.")
 
