@@ -1,0 +1,71 @@
+"""How a model runs on an NPU, decided without torch."""
+
+from engine.contract import (
+    Bucket,
+    Capabilities,
+    Config,
+    DType,
+    Feature,
+    LayerSpec,
+    ModelSpec,
+    Probe,
+    Unsupported,
+)
+
+BLOCK_SIZE = 128
+# Padding stays under a block, so that each padded token has a slot of its own to write to.
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+
+
+def capabilities(probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
+    dtypes: tuple[DType, ...] = ("bfloat16", "float16", "float32")
+    if model.stored_dtype == "float16":
+        dtypes = ("float16", "bfloat16", "float32")
+    graphs = config.options.get("graphs") == "true" and not config.enforce_eager
+    # Each rank sees all usable devices, and takes the one at its `device_index`.
+    visible = ",".join(str(device.index) for device in probe.devices)
+    return Capabilities(
+        dtypes=dtypes,
+        block_size=BLOCK_SIZE,
+        buckets=_decode_buckets(model, config.dtype or dtypes[0], config) if graphs else (),
+        features=frozenset(
+            {Feature.OVERLAP, Feature.EXPERTS, Feature.TORCH_MODULES, Feature.TENSOR_PARALLEL}
+        ),
+        environments=({"ASCEND_RT_VISIBLE_DEVICES": visible},) * config.world_size,
+        collective_backend="gloo" if config.simulate else "hccl",
+        ray_resource=None if config.simulate else "NPU",
+    )
+
+
+def unfused_reason(layer: LayerSpec, dtype: DType, max_model_len: int) -> str | None:
+    """What the layer has that the fused attention operator is not documented to take."""
+    obstacles = {
+        "float32": dtype == "float32",
+        f"heads of size {layer.head_size}": layer.head_size not in (128, 192),
+        "more than 256 heads": layer.heads > 256,
+        "more than 64 heads for each KV head": layer.heads > 64 * layer.kv_heads,
+        "soft-capped scores": layer.softcap is not None,
+        # The operator has a banded mode, but is documented to ignore the mode when decoding.
+        f"a window of {layer.window} tokens": (layer.window or max_model_len) < max_model_len,
+        "a context of more than 262144 tokens": max_model_len > 262144,
+    }
+    return " and ".join(name for name, present in obstacles.items() if present) or None
+
+
+def _decode_buckets(model: ModelSpec, dtype: DType, config: Config) -> tuple[Bucket, ...]:
+    remedy = "Drop --platform-option graphs=true."
+    if Feature.TORCH_MODULES in model.requires:
+        raise Unsupported(
+            f"{model.architecture} runs transformers' own code, which cannot be captured. {remedy}"
+        )
+    for layer in model.layers:
+        if reason := unfused_reason(layer, dtype, config.max_model_len):
+            raise Unsupported(
+                f"NPU graphs need the fused attention operator, which does not take {reason}. "
+                + remedy
+            )
+    most = min(config.max_num_seqs, config.max_num_batched_tokens)
+    return tuple(
+        Bucket(sequences=size, query_len=1, context_len=config.max_model_len, logit_rows=size)
+        for size in sorted({min(size, most) for size in _GRAPH_SIZES})
+    )

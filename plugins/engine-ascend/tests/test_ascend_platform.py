@@ -1,0 +1,83 @@
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from engine.contract import Device, EngineError, Feature, Unsupported
+from engine_ascend import AscendPlatform
+from engine_ascend._device import NpuDevice
+
+
+def test_ranks_on_hardware_see_the_usable_devices_and_use_hccl(configure):
+    config = configure(simulate=False, world_size=2)
+    probe = replace(config.probe, devices=tuple(Device(name="NPU", index=i) for i in (2, 5, 6)))
+    found = AscendPlatform().capabilities(probe, config.model, config)
+    assert found.environments == ({"ASCEND_RT_VISIBLE_DEVICES": "2,5,6"},) * 2
+    assert (found.collective_backend, found.ray_resource) == ("hccl", "NPU")
+
+
+def test_simulated_ranks_need_no_npu(configure):
+    found = configure(world_size=2).capabilities
+    assert (found.collective_backend, found.ray_resource) == ("gloo", None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [
+        ({"graphs": False}, []),
+        ({"graphs": True, "enforce_eager": True}, []),
+        ({"graphs": True, "max_num_seqs": 11}, [1, 2, 4, 8, 11]),
+        ({"graphs": True, "max_num_batched_tokens": 3}, [1, 2, 3]),
+    ],
+)
+def test_graph_sizes(configure, settings, sizes):
+    assert [bucket.tokens for bucket in configure(**settings).capabilities.buckets] == sizes
+
+
+@pytest.mark.parametrize(
+    ("layer", "settings", "cause"),
+    [
+        ({"head_size": 64}, {}, "heads of size 64"),
+        ({"window": 100}, {}, "a window of 100"),
+        ({"softcap": 30.0}, {}, "soft-capped"),
+        ({"heads": 130}, {}, "64 heads for each"),
+        ({}, {"dtype": "float32"}, "float32"),
+        ({}, {"max_model_len": 300_000}, "262144"),
+        ({}, {"requires": [Feature.TORCH_MODULES]}, "transformers' own code"),
+    ],
+)
+def test_graphs_that_cannot_be_captured_are_refused(configure, layer, settings, cause):
+    assert not configure({}, layer, **settings).capabilities.buckets
+    with pytest.raises(Unsupported, match=f"{cause}.*Drop --platform-option graphs=true"):
+        configure({}, layer, graphs=True, **settings)
+
+
+def test_a_window_that_covers_the_context_is_no_obstacle(configure):
+    assert configure({"window": 512}, graphs=True).capabilities.buckets
+
+
+def test_without_torch_npu_the_worker_is_made_and_says_what_is_missing(configure, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    worker = AscendPlatform().create_worker(configure(simulate=False))
+    with pytest.raises(EngineError, match=r"torch-npu did not load.*set_env\.sh"):
+        worker.load(None)
+    worker.close()
+
+
+def test_the_cache_gets_what_weights_runtime_and_activations_leave(configure, monkeypatch):
+    memory = {"peak": 999, "free": 700}
+    npu = SimpleNamespace(
+        empty_cache=lambda: None,
+        reset_peak_memory_stats=lambda: memory.update(peak=250),
+        max_memory_reserved=lambda: memory["peak"],
+        memory_reserved=lambda: 250,
+        mem_get_info=lambda: (memory["free"], 1000),
+    )
+    monkeypatch.setattr(NpuDevice, "npu", npu)
+    device = NpuDevice(configure(simulate=False, memory_utilization=0.9))
+
+    def step():
+        memory.update(peak=memory["peak"] + 80, free=690)
+
+    assert device.cache_bytes(1, step) == 900 - 310 - 80
