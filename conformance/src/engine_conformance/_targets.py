@@ -86,7 +86,8 @@ def _from_name(name: str, scratch: Path) -> Target:
     if distribution is None:
         raise WrongCall(
             f"{name!r} is not a folder with a pyproject.toml, a .whl file, or an installed "
-            f"platform. Those installed are: {', '.join(sorted(every.names))}."
+            f"platform. Those installed are: {', '.join(sorted(every.names))}. "
+            "If it should be among them, delete any stale .dist-info or .egg-info folder of it."
         )
     if source := editable_source(distribution):
         return replace(_from_path(source.resolve(), scratch), platforms=(name,))

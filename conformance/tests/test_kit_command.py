@@ -1,0 +1,191 @@
+"""The command as an author meets it: targets, reports, exit codes and waivers."""
+
+import json
+import subprocess
+import sys
+import zipfile
+from importlib.metadata import distribution
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from engine_conformance import conformance_test
+from engine_conformance._cli import main
+from engine_conformance._environment import requirements
+from engine_conformance._results import TierUnavailable
+from engine_conformance._targets import open_target
+from engine_conformance.static.tier import CHECKS
+
+HATCH = """
+[build-system]
+requires = ["hatchling"]
+build-backend = "hatchling.build"
+[tool.hatch.build.targets.wheel]
+packages = ["src/acme"]
+"""
+BANNER = "__init__.py", "# top", "print('Acme')"
+WAIVER = "conformance.toml", None, "[[waiver]]\nid = 'static.side-effect'\nreason = 'A licence.'"
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*args):
+        status = main(list(map(str, args)))
+        captured = capsys.readouterr()
+        return status, captured.out + captured.err
+
+    return call
+
+
+@pytest.fixture
+def no_device(monkeypatch):
+    def refuse(installed, tier, options):
+        raise TierUnavailable("no /dev/acme0")
+
+    monkeypatch.setattr("engine_conformance.running.run_tier", refuse)
+
+
+def test_a_tier_that_cannot_run_fails_only_if_it_was_asked_for(run, acme_wheel, no_device):
+    status, text = run("check", acme_wheel())
+    assert status == 0
+    assert "device: not run (no /dev/acme0)\nengine-acme 1.0: PASSED (static)" in text
+    assert run("check", acme_wheel(), "--tier", "device")[0] == 1
+
+
+def test_json_and_junit_carry_the_finding(run, acme_wheel, tmp_path):
+    wheel = acme_wheel(("rare.py", None, r"raise ValueError('<\x1b[2J>')"))
+    status, text = run("check", wheel, "--tier=static", "--json", "--junit", tmp_path / "a/r.xml")
+    report = json.loads(text)
+    (failed,) = [each for each in report["tiers"][0]["checks"] if each["status"] != "passed"]
+    assert (status, report["passed"], failed["id"]) == (1, False, "static.import")
+    (finding,) = failed["findings"]
+    assert (finding["file"], finding["line"]) == ("acme/rare.py", 1)
+    suite = ElementTree.parse(tmp_path / "a/r.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == (str(len(CHECKS)), "1")
+    assert r"ValueError: <\x1b[2J>" in suite.find("*[@name='static.import']/failure").text
+
+
+def test_a_waiver_shows_and_fails_once_it_is_not_needed(run, acme_wheel):
+    as_windows_saves = "conformance.toml", "system", "\ufeff\r\nsystem"
+    status, text = run("check", acme_wheel(BANNER, WAIVER, as_windows_saves), "--tier=static")
+    assert status == 0
+    assert "WAIVED static.side-effect" in text and "A licence." in text
+    status, text = run("check", acme_wheel(WAIVER), "--tier=static")
+    assert status == 1
+    assert "FAILED static.waiver acme/conformance.toml:3" in text
+
+
+def test_wrong_calls_exit_with_2(run, acme_wheel, tmp_path):
+    (tmp_path / "cut.whl").write_bytes(b"PK")
+    for args, text in [
+        (["check", "no-such"], "Those installed are:"),
+        (["check", tmp_path], "pyproject.toml"),
+        (["wheel", tmp_path / "cut.whl"], "cannot be read as a wheel"),
+        (["wheel", tmp_path / "gone.whl"], "does not exist"),
+        (["check", acme_wheel(), "--junit", tmp_path], "--junit cannot be written"),
+        (["check", acme_wheel(), "--tier=device", "--isolated"], "--tier static"),
+        (["check", acme_wheel(), "--tier=static", "--platform-option=mode=x"], "mode=fast|exact"),
+    ]:
+        status, output = run(*args)
+        assert status == 2 and text in output
+
+
+def test_wheel_runs_nothing_and_needs_no_contract(run, acme_wheel, tmp_path):
+    mark = "__init__.py", "# top", f"open({str(tmp_path / 'ran')!r}, 'w')"
+    library = "entry_points.txt", "engine.plugins.v1", "other"
+    assert run("wheel", acme_wheel(mark, library))[0] == 0
+    status, text = run("wheel", acme_wheel(mark, ("compilation/", None, None)))
+    assert status == 1 and "the wheel has no acme.compilation" in text
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_pytest_line_fails_with_the_report_and_skips_what_cannot_run(acme_wheel, no_device):
+    wheel = acme_wheel(BANNER)
+    test = conformance_test(Path(wheel))
+    assert test.pytestmark[0].args == ("tier", ["static", "simulated", "device"])
+    with pytest.raises(pytest.fail.Exception, match=r"static\.side-effect"):
+        test("static")
+    with pytest.raises(pytest.skip.Exception, match="no /dev/acme0"):
+        test("device")
+    with pytest.raises(pytest.fail.Exception, match="no /dev/acme0"):
+        conformance_test(wheel, tiers=["device"])("device")
+
+
+def test_a_folder_that_does_not_build_is_a_finding(run, acme_folder):
+    status, text = run("check", acme_folder("[build-system"))
+    assert status == 1 and "FAILED static.build" in text
+
+
+@pytest.mark.slow
+def test_data_that_git_ignores_is_missed(run, acme_folder):
+    folder = acme_folder(HATCH, ("tables/mi300.csv", None, "1"))
+    Path(folder, ".gitignore").write_text("*.csv\n")
+    status, text = run("wheel", folder)
+    assert status == 1 and "acme/tables/mi300.csv is in the sources and not in the wheel" in text
+
+
+def test_an_installed_plugin_is_checked_by_name(run, acme_wheel, tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    with zipfile.ZipFile(acme_wheel()) as archive:
+        archive.extractall(site)
+        (site / "engine_acme-1.0.dist-info/RECORD").write_text(",,\n".join(archive.namelist()))
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    assert run("check", "acme", "--tier=static")[0] == 0
+
+    (site / "engine_acme-0.9.egg-info").mkdir()
+    (site / "engine_acme-0.9.egg-info/PKG-INFO").write_text(
+        "Metadata-Version: 2.1\nName: engine-acme\nVersion: 0.9\n"
+    )
+    status, text = run("check", "acme", "--tier=static")
+    assert status != 0 and "stale" in text
+
+
+@pytest.mark.slow
+def test_the_sources_of_an_editable_install_are_out_of_sight():
+    with open_target("cpu") as target:
+        child = target.installed("cpu")
+        code = (
+            "import sys; print([p for p in sys.path if __import__('os').path.isdir(p + '/engine')])"
+        )
+        seen = subprocess.check_output([*child.python, "-c", code], env=child.env, cwd=child.cwd)
+        assert seen.decode().strip() == str([str(child.site)])
+
+
+@pytest.mark.slow
+def test_isolated_finds_a_conflict_behind_a_requirement(run, acme_wheel, tmp_path, monkeypatch):
+    index = tmp_path / "index"
+    index.mkdir()
+
+    def publish(name, version, needs=""):
+        stem = f"{name.replace('-', '_')}-{version}"
+        with zipfile.ZipFile(index / f"{stem}-py3-none-any.whl", "w") as archive:
+            metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
+            archive.writestr(f"{stem}.dist-info/METADATA", metadata)
+            archive.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\n")
+
+    for needed in requirements(distribution("core")):
+        publish(needed.name, distribution(needed.name).version)
+    publish("acme-sdk", "1", "Requires-Dist: torch==2.5.1")
+    publish("acme-sdk", "2", "Requires-Dist: torch>=2.9")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(index))
+
+    def check(sdk):
+        wheel = acme_wheel(("METADATA", None, f"Requires-Dist: acme-sdk=={sdk}"))
+        return run("check", wheel, "--tier=static", "--isolated")
+
+    assert check(2)[0] == 0
+    status, text = check(1)
+    assert status == 1 and "FAILED static.resolve" in text and "torch==2.5.1" in text
+
+
+def test_the_module_runs_as_the_command_and_loads_no_torch():
+    output = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "engine_conformance", "check"],
+        capture_output=True,
+        text=True,
+    )
+    assert output.returncode == 2
+    assert "required: target" in output.stderr and "torch" not in output.stderr
