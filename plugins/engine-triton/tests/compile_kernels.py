@@ -79,7 +79,7 @@ def launch_attention(architecture, dtype, head_size, group, capped=None):
         capabilities=SimpleNamespace(block_size=16),
     )
     device = sdk.TorchDevice(config)
-    device.architecture = architecture
+    device.architecture, device.programs = architecture, 2048
     attention = PagedAttention(device)
     # A real cache is past 2 GiB, which on AMD rules out 32-bit offsets. Its pages stay untouched.
     cache = attention.allocate(layer, (4 << 30) // attention.block_bytes(layer) + 1)

@@ -150,12 +150,15 @@ def test_windows_and_capped_scores(limits):
 
 def test_contexts_at_the_edges_of_splits():
     lengths = [(past, 1) for past in (127, 128, 255, 256, 1200)]
-    check_attention(device_of("float16", layer_of(2, 1)), lengths)
+    device = device_of("float16", layer_of(2, 1))
+    device.programs = 2048
+    check_attention(device, lengths)
 
 
-def test_a_context_that_needs_several_rounds_in_each_split(monkeypatch):
-    monkeypatch.setattr("engine_triton._attention._WANTED_PROGRAMS", 1)
-    check_attention(device_of("float16", layer_of(2, 1)), [(700, 1), (3, 1)])
+def test_a_context_that_needs_several_rounds_in_each_split():
+    device = device_of("float16", layer_of(2, 1))
+    device.programs = 1
+    check_attention(device, [(700, 1), (3, 1)])
 
 
 def test_blocks_past_32_bit_offsets():

@@ -15,9 +15,7 @@ from engine_triton._kernels.attention import LEAST_SPLIT_TOKENS, MOST_SPLITS, at
 from engine_triton._kernels.rows import write_kv
 from engine_triton._tiles import Tiles, tiles_for
 
-# Contexts are split until there are this many programs, several for each compute unit.
-_WANTED_PROGRAMS = 2048
-# Also in a large batch, so that one long context does not hold up all the others.
+# Even in a large batch, so that one long context does not hold up all the others.
 _LEAST_SPLITS = 4
 
 
@@ -99,7 +97,8 @@ class PagedAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
             spans = meta.prefill[self._span_tokens(layer)]
             attend(layer, tiles.prefill, q, cache, spans, meta.tables, out)
         if meta.decode is not None:
-            wanted = max(_LEAST_SPLITS, _WANTED_PROGRAMS // (len(meta.decode) * layer.kv_heads))
+            unsplit = len(meta.decode) * layer.kv_heads
+            wanted = max(_LEAST_SPLITS, self._device.programs // unsplit)
             splits = min(wanted, MOST_SPLITS, -(-meta.longest // LEAST_SPLIT_TOKENS))
             attend(layer, tiles.decode, q, cache, meta.decode, meta.tables, out, splits)
         return out

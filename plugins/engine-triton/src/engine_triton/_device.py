@@ -23,6 +23,9 @@ _SPARE_BYTES = 256 << 20
 class Gpu(sdk.TorchDevice):
     """All work goes to one stream, in order. Only the thread that hands out results waits."""
 
+    programs = 2048
+    """Enough to keep it busy: several for each compute unit."""
+
     def __init__(self, config: WorkerConfig) -> None:
         super().__init__(config)
         self._free_at_start = 0
@@ -112,6 +115,8 @@ class Gpu(sdk.TorchDevice):
 
 class SimulatedGpu(sdk.TorchDevice):
     """The CPU, with Triton's interpreter running the kernels."""
+
+    programs = 1
 
     @property
     def architecture(self) -> str:

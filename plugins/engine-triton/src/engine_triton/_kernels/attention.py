@@ -18,16 +18,6 @@ MOST_SPLITS = 64
 LEAST_SPLIT_TOKENS = 128
 
 
-@triton.jit
-def _context(position, count, splits, WINDOW: tl.constexpr, LEAST: tl.constexpr):
-    """The positions that a span sees, and how many of them one of `splits` programs takes."""
-    end = position + count
-    start = position * 0
-    if WINDOW > 0:
-        start = tl.maximum(position - WINDOW + 1, 0)
-    return start, end, (end - start + splits * LEAST - 1) // (splits * LEAST) * LEAST
-
-
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
     out,
@@ -57,18 +47,20 @@ def _attend(
 ):
     span, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
-    table = tables + tl.load(spans + span * 4) * table_stride
-    first_token = tl.load(spans + span * 4 + 1)
-    count = tl.load(spans + span * 4 + 2)
-    position = tl.load(spans + span * 4 + 3)
-    start, end, share = _context(position, count, splits, WINDOW, LEAST)
-    whole = end - start <= share
+    count, position = tl.load(spans + span * 4 + 2), tl.load(spans + span * 4 + 3)
+    start, end = position * 0, position + count
+    if WINDOW > 0:
+        start = tl.maximum(position - WINDOW + 1, 0)
     if SPLIT:
+        share = (end - start + splits * LEAST - 1) // (splits * LEAST) * LEAST
+        whole = end - start <= share
         start += split * share
         end = tl.minimum(end, start + share)
         if start >= end:
             return
 
+    table = tables + tl.load(spans + span * 4) * table_stride
+    first_token = tl.load(spans + span * 4 + 1)
     rows, channels = tl.arange(0, ROWS), tl.arange(0, CHANNELS)
     in_head = (channels < HEAD)[None, :]
     # Spare rows repeat the last token, so that none is left with nothing to see.
@@ -149,8 +141,12 @@ def _merge(
     MOST_SPLITS: tl.constexpr,
 ):
     span, head = tl.program_id(0), tl.program_id(1)
-    start, end, share = _context(tl.load(spans + span * 4 + 3), 1, splits, WINDOW, LEAST)
-    written = (end - start + share - 1) // share
+    length = tl.load(spans + span * 4 + 3) + 1
+    if WINDOW > 0:
+        length = tl.minimum(length, WINDOW)
+    # As `_attend` shared the context out. A single program has stored the result itself.
+    share = (length + splits * LEAST - 1) // (splits * LEAST) * LEAST
+    written = (length + share - 1) // share
     if written == 1:
         return
     first = (span.to(tl.int64) * HEADS + head) * splits
