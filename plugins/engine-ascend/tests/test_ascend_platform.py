@@ -1,19 +1,16 @@
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from engine.contract import Device, EngineError, Feature, Unsupported
+from engine.contract import EngineError, Feature, Unsupported
 from engine_ascend import AscendPlatform
 from engine_ascend._device import NpuDevice
 
 
-def test_ranks_on_hardware_see_the_usable_devices_and_use_hccl(configure):
-    config = configure(simulate=False, world_size=2)
-    probe = replace(config.probe, devices=tuple(Device(name="NPU", index=i) for i in (2, 5, 6)))
-    found = AscendPlatform().capabilities(probe, config.model, config)
-    assert found.environments == ({"ASCEND_RT_VISIBLE_DEVICES": "2,5,6"},) * 2
+def test_ranks_on_hardware_use_hccl_and_keep_the_devices_they_were_given(configure):
+    found = configure(simulate=False, world_size=2).capabilities
+    assert found.environments == ()
     assert (found.collective_backend, found.ray_resource) == ("hccl", "NPU")
 
 

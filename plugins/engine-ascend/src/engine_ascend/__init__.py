@@ -55,7 +55,7 @@ class AscendPlatform(PlatformInterface):
         )
 
     def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
-        return _capabilities.capabilities(probe, model, config)
+        return _capabilities.capabilities(model, config)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine_ascend._ops import NpuOps

@@ -8,7 +8,6 @@ from engine.contract import (
     Feature,
     LayerSpec,
     ModelSpec,
-    Probe,
     Unsupported,
 )
 
@@ -17,13 +16,11 @@ BLOCK_SIZE = 128
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 
 
-def capabilities(probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
+def capabilities(model: ModelSpec, config: Config) -> Capabilities:
     dtypes: tuple[DType, ...] = ("bfloat16", "float16", "float32")
     if model.stored_dtype == "float16":
         dtypes = ("float16", "bfloat16", "float32")
     graphs = config.options.get("graphs") == "true" and not config.enforce_eager
-    # Each rank sees all usable devices, and takes the one at its `device_index`.
-    visible = ",".join(str(device.index) for device in probe.devices)
     return Capabilities(
         dtypes=dtypes,
         block_size=BLOCK_SIZE,
@@ -31,7 +28,9 @@ def capabilities(probe: Probe, model: ModelSpec, config: Config) -> Capabilities
         features=frozenset(
             {Feature.OVERLAP, Feature.EXPERTS, Feature.TORCH_MODULES, Feature.TENSOR_PARALLEL}
         ),
-        environments=({"ASCEND_RT_VISIBLE_DEVICES": visible},) * config.world_size,
+        # The stand-ins register operators for good, so they get a process of their own.
+        # ASCEND_RT_VISIBLE_DEVICES is left to the user or to Ray: `device_index` counts within it.
+        environments=({},) * config.world_size if config.simulate else (),
         collective_backend="gloo" if config.simulate else "hccl",
         ray_resource=None if config.simulate else "NPU",
     )

@@ -98,7 +98,7 @@ class NPUGraph:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, kernels: list[_Kernel]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._kernels = kernels
 
     def __torch_dispatch__(
