@@ -1,7 +1,11 @@
 """Checkpoints as people have them, sound and broken."""
 
 import json
+import os
 import shutil
+import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from engine import LLM, ModelError, SamplingParams
 
+from support.families import save_family
 from support.models import assert_matches, load_reference, save_tiny_model
 
 SCORED = SamplingParams(temperature=0, max_tokens=8, logprobs=1, prompt_logprobs=1, ignore_eos=True)
@@ -73,6 +78,12 @@ def test_a_config_saved_with_a_byte_order_mark(folder):
         ({"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1.0}}, "spiral"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1.0}}, "config.json.*factor"),
+        ({"partial_rotary_factor": 0.5, "rope_parameters": ...}, "partial_rotary_factor = 0.5"),
+        ({"is_causal": False}, "is_causal = False"),
+        ({"hidden_act": "mish"}, "activation 'mish'"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads must divide"),
+        ({"model_type": "wombat"}, "'wombat', which transformers does not know"),
         ({"hidden_size": "wide"}, "config.json.*hidden_size"),
         ({"intermediate_size": 100}, r"gate_proj.weight as \[96, 64\], not \[100, 64\]"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
@@ -123,3 +134,93 @@ def test_a_saved_rope_buffer_is_no_stray_weight(folder):
 def test_an_unknown_model_is_named(name):
     with pytest.raises(ModelError, match=f"Cannot find the model '{name}'"):
         LLM(name, platform="cpu")
+
+
+@pytest.mark.parametrize(
+    ("offline", "message"), [("1", "Unset HF_HUB_OFFLINE"), ("0", "hub cannot be reached")]
+)
+@pytest.mark.slow
+def test_a_hub_that_is_out_of_reach_is_named(tmp_path, offline, message):
+    code = "import engine.models.repository as r; r.Repository('some/model').find('config.json')"
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        variables = os.environ | hub | {"HF_HUB_OFFLINE": offline, "no_proxy": "*"}
+        done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
+    last_line = done.stderr.decode().splitlines()[-1]
+    assert "ModelError" in last_line and message in last_line
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        (
+            "gemma3_text",
+            {
+                "layer_types": ...,
+                "_sliding_window_pattern": ...,
+                "sliding_window_pattern": 2,
+                "rope_theta": 500.0,
+                "rope_local_base_freq": 50.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+            },
+        ),
+        (
+            "phi3",
+            {
+                "rope_theta": 100.0,
+                "partial_rotary_factor": 0.5,
+                "rope_scaling": {
+                    "type": "su",
+                    "short_factor": [1.0, 1.1, 1.2, 1.3],
+                    "long_factor": [1.5, 2.0, 4.0, 8.0],
+                },
+            },
+        ),
+    ],
+)
+def test_a_config_of_transformers_4_means_the_same(tmp_path, family, older):
+    reference = load_reference(save_family(tmp_path, family))
+    edit_config(tmp_path, rope_parameters=..., dtype=..., torch_dtype="float32", **older)
+    with LLM(tmp_path, platform="cpu") as llm:
+        assert_matches(reference, llm.generate("Longer than its window and rope.", SCORED)[0])
+
+
+def to_bin(folder, change=lambda tensors: tensors, **options):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    torch.save(change(tensors), folder / "pytorch_model.bin", **options)
+    path.unlink()
+
+
+@pytest.mark.parametrize(("family", "zipped"), [("opt", True), ("gpt2", False)])
+def test_bin_weights_of_a_model_saved_without_its_head(tmp_path, family, zipped):
+    reference = load_reference(save_family(tmp_path, family))
+    to_bin(
+        tmp_path,
+        lambda tensors: {name.partition(".")[2]: tensor for name, tensor in tensors.items()},
+        _use_new_zipfile_serialization=zipped,
+    )
+    with LLM(tmp_path, platform="cpu") as llm:
+        assert_matches(reference, llm.generate("Hello", SCORED)[0])
+    with pytest.raises(ModelError, match=r"neither model\.safetensors nor an index"):
+        LLM(tmp_path, platform="cpu", load_format="safetensors")
+
+
+def test_a_bin_file_runs_no_code(folder):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    to_bin(folder, lambda tensors: tensors | {"extra": Code()})
+    with pytest.raises(ModelError, match="objects other than tensors"):
+        LLM(folder, platform="cpu")
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("keep", [0, 50_000])
+def test_a_truncated_bin_file_is_named(folder, keep):
+    to_bin(folder)
+    os.truncate(folder / "pytorch_model.bin", keep)
+    with pytest.raises(ModelError, match=r"pytorch_model\.bin is (truncated|damaged)"):
+        LLM(folder, platform="cpu")

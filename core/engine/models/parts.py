@@ -95,4 +95,4 @@ class Parts(Generic[Tensor]):
 
     @property
     def _parallel(self) -> ParallelOps[Tensor]:
-        return cast(ParallelOps[Tensor], self.ops)
+        return cast("ParallelOps[Tensor]", self.ops)

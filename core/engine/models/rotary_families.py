@@ -36,6 +36,7 @@ def gemma3(config: Any, name: str) -> RotaryDecoder:
     if config.model_type == "gemma3":
         whole, config = config, config.text_config
         config.dtype = config.dtype or whole.dtype
+        config.final_logit_softcapping = None  # transformers' class for this type applies none.
         config.tie_word_embeddings = whole.tie_word_embeddings
     refuse(config, use_bidirectional_attention=False, attn_logit_softcapping=None)
     model = _decoder(

@@ -54,6 +54,7 @@ class Engine:
             num_blocks=plan.num_blocks,
             vocab_size=config.model.vocab_size,
             prefix_caching=settings.enable_prefix_caching,
+            speculation=settings.speculation(),
         )
         self.loop = StepLoop(scheduler, executor)
 

@@ -57,6 +57,8 @@ def plan_worker(settings: Settings, selection: Selection, definition: "Definitio
         _check_devices(selection, asked)
     capabilities = selection.platform.capabilities(selection.probe, model, asked)
     _check_support(selection.name, capabilities, model, asked)
+    if settings.speculation():
+        _check_speculation(selection.name, capabilities)
     dtype = asked.dtype or capabilities.dtypes[0]
     logger.info("dtype: %s%s.", dtype, "" if asked.dtype else f", which {selection.name} chose")
     return WorkerConfig(
@@ -135,6 +137,15 @@ def _check_support(name: str, capabilities: Capabilities, model: ModelSpec, aske
         raise Unsupported(
             f"The buckets of the platform {name} hold {longest} tokens at most, and a request "
             f"may have {asked.max_model_len}. Lower --max-model-len."
+        )
+
+
+def _check_speculation(name: str, capabilities: Capabilities) -> None:
+    fits = any(bucket.query_len > 1 and bucket.logit_rows > 1 for bucket in capabilities.buckets)
+    if capabilities.static_shapes and not fits:
+        raise Unsupported(
+            f"No bucket of the platform {name} can check several tokens in one step. "
+            "Drop --speculative-config."
         )
 
 

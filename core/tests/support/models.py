@@ -49,8 +49,8 @@ def save_tiny_model(folder, model_type="llama", shard_size="1GB", **changes):
     return str(folder)
 
 
-def load_reference(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def load_reference(name, **options):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
 
 
 def assert_matches(reference, result, tolerance=0.01):

@@ -138,9 +138,9 @@ def _join(cleanup: ExitStack) -> None:
         if os.environ.get("RAY_ADDRESS") == "local":
             raise ConnectionError("RAY_ADDRESS=local asks for a new cluster")
         ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
-    except (ConnectionError, ValueError) as error:
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise ConfigError(
-            "There is no Ray cluster to join. Start one with `ray start --head`, or set "
+            "Cannot join a Ray cluster. Start one with `ray start --head`, or set "
             f"RAY_ADDRESS to the head of yours. ({str(error).splitlines()[0][:200]})"
         ) from error
     cleanup.callback(ray.shutdown)

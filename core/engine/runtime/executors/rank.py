@@ -35,11 +35,13 @@ class Job:
 
 class Rank:
     _worker: Worker | None = None
+    _has_peers = False
 
     def load(self, job: Job) -> CacheBudget:
         from engine.models.source import model_source  # It loads torch.
 
         config = job.config
+        self._has_peers = config.world_size > 1
         self._worker = plugin_named(job.platform).load().create_worker(config)
         shard = Shard(config.rank, config.world_size)
         source = model_source(job.definition, job.weights, config.max_model_len, shard)
@@ -58,6 +60,11 @@ class Rank:
         if self._worker is not None:
             self._worker.close()
             self._worker = None
+        if self._has_peers:
+            from torch import distributed
+
+            if distributed.is_initialized():
+                distributed.destroy_process_group()
 
 
 def portable(error: BaseException) -> BaseException:

@@ -1,0 +1,101 @@
+"""Decoders that run on transformers' own code, and those that must not."""
+
+import json
+import logging
+import textwrap
+
+import pytest
+from transformers import AutoConfig
+
+from engine import LLM, EngineError, ModelError
+
+from support.families import PROMPT, SCORED
+from support.models import assert_matches, load_reference, save_tiny_model
+
+CHUNKED = {"platform": "cpu", "max_model_len": 64, "max_num_batched_tokens": 24}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma2", {"sliding_window": 12, "attn_logit_softcapping": 2.0, "head_dim": 16}),
+        ("gpt_neox", {}),
+        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
+    ],
+)
+def test_a_batch_matches_transformers(tmp_path, caplog, family, changes):
+    model = save_tiny_model(tmp_path, family, **changes)
+    with caplog.at_level(logging.INFO, "engine"), LLM(model, **CHUNKED) as llm:
+        results = llm.generate([PROMPT, "Another one"], SCORED)
+    assert caplog.text.count("runs on transformers' code") == 1
+    for result in results:
+        assert_matches(load_reference(model, attn_implementation="eager"), result)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("gpt_oss", {}, "attention sinks"),
+        ("falcon", {"alibi": True}, "alibi"),
+        ("bloom", {}, "does not use the attention interface"),
+        ("mamba", {}, "linear_attention|recurrent"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layer_types include conv"),
+        ("llama4_text", {}, "chunked_attention"),
+        ("deepseek_v3", {"vocab_size": 99}, "keys and values differ"),
+        ("t5", {}, "more than a text decoder"),
+    ],
+)
+def test_what_paged_attention_cannot_do_is_refused(tmp_path, family, changes, reason):
+    AutoConfig.for_model(family, num_hidden_layers=2, **changes).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=reason):
+        LLM(tmp_path, platform="cpu")
+
+
+def test_several_ranks_are_refused(tmp_path):
+    AutoConfig.for_model("granite", num_hidden_layers=1).save_pretrained(tmp_path)
+    with pytest.raises(EngineError, match="transformers' code, where --tensor-parallel-size"):
+        LLM(tmp_path, platform="cpu", tensor_parallel_size=2)
+
+
+def with_own_code(folder, monkeypatch, body="pass"):
+    """A Granite under a name that transformers does not know. Importing its code leaves a mark."""
+    reference = load_reference(save_tiny_model(folder, "granite"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder / "code"))
+    monkeypatch.syspath_prepend(folder / "code")
+    (folder / "own.py").write_text(
+        "from transformers import GraniteConfig, GraniteForCausalLM\n"
+        f"open({str(folder / 'ran')!r}, 'w').close()\n"
+        "class OwnConfig(GraniteConfig):\n"
+        f"    model_type = {folder.name!r}\n"
+        "class OwnForCausalLM(GraniteForCausalLM):\n"
+        "    config_class = OwnConfig\n" + textwrap.indent(textwrap.dedent(body), "    ")
+    )
+    own = {
+        "model_type": folder.name,
+        "architectures": ["OwnForCausalLM"],
+        "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"},
+    }
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | own))
+    return reference
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
+    reference = with_own_code(tmp_path, monkeypatch)
+    with pytest.raises(ModelError, match="--trust-remote-code"):
+        LLM(tmp_path, **CHUNKED)
+    assert not (tmp_path / "ran").exists()
+    with LLM(tmp_path, trust_remote_code=True, **CHUNKED) as llm:
+        assert_matches(reference, llm.generate(PROMPT, SCORED)[0])
+    assert (tmp_path / "ran").exists()
+
+
+def test_a_model_that_would_mix_requests_is_refused(tmp_path, monkeypatch):
+    body = """
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.embed_tokens.register_forward_hook(lambda _, __, x: x.cumsum(1))
+    """
+    with_own_code(tmp_path, monkeypatch, body)
+    with pytest.raises(ModelError, match="tokens meet outside attention"):
+        LLM(tmp_path, trust_remote_code=True, **CHUNKED)
