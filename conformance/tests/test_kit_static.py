@@ -240,7 +240,7 @@ def shadows(sdk, contract):
     sdk.anything = contract.anything
 """
     extra = "METADATA", None, "Provides-Extra: x\nRequires-Dist: acme-extra; extra == 'x'"
-    report = check(acme_wheel(in_parts(habits), extra), tiers=["static"])
+    report = check(acme_wheel(in_parts(habits), on_import("import acme.kernels"), extra), tiers=["static"])
     assert [each for each in report.tiers[0].checks if each.status != "passed"] == []
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from engine_conformance._results import Finding, Installed
 
-_CHANNEL = "ENGINE_CONFORMANCE_CHANNEL"
+CHANNEL = "ENGINE_CONFORMANCE_CHANNEL"
 _TAIL_LINES = 15
 
 
@@ -31,7 +31,7 @@ class ChildRun:
 
 def send(message: object) -> None:
     """In the child: hand a JSON value to the parent. A file, since plugins print."""
-    with Path(os.environ[_CHANNEL]).open("a", encoding="utf-8") as channel:
+    with Path(os.environ[CHANNEL]).open("a", encoding="utf-8") as channel:
         channel.write(json.dumps({"message": message}) + "\n")
 
 
@@ -45,7 +45,7 @@ def run_child(
         with log.open("wb") as output:
             child = subprocess.Popen(
                 [*installed.python, "-m", __name__, module, *args],
-                env={**installed.env, _CHANNEL: str(channel)},
+                env={**installed.env, CHANNEL: str(channel)},
                 cwd=installed.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -92,7 +92,7 @@ if __name__ == "__main__":
 
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
-    _path = Path(os.environ[_CHANNEL])
+    _path = Path(os.environ[CHANNEL])
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     # An empty entry marks the end, which tells a plugin's `exit(0)` from success.

@@ -2,7 +2,7 @@
 
 import tomllib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from engine_conformance._results import Finding
 from engine_conformance._wheel import Wheel, within
@@ -76,7 +76,7 @@ def _read(wheel: Wheel, file: str, into: Declarations) -> None:
             into.waivers.append(Waiver(**waiver, file=file, line=wheel.line_of(file, waiver["id"])))
 
 
-def _is_waiver(value: Any) -> bool:
+def _is_waiver(value: Any) -> TypeGuard[dict[str, str]]:
     return (
         isinstance(value, dict)
         and value.keys() == {"id", "reason"}

@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
+from engine_conformance._child import CHANNEL
 from engine_conformance._environment import needed_by, requirements, top_level_modules
-from engine_conformance._wheel import within
 from engine_conformance.static._session import Place, Session
 
 CHECK = "static.side-effect"
@@ -94,7 +94,8 @@ class Effects:
         if events is None or not (event in _ACTS or event in _READS or event == "import"):
             return
         value = args[1] if event == "socket.connect" else args[0]
-        if value is None or value == os.devnull:  # `import ctypes` opens the running program.
+        # `import ctypes` opens the running program, and the kit reports each import as it goes.
+        if value is None or str(value) in (os.devnull, os.environ.get(CHANNEL)):
             return
         if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) and not isinstance(value, int):
             event = "write"
@@ -119,7 +120,7 @@ class Effects:
                 builds_on_core = any(r.name == "core" for r in requirements(needed))
                 if name not in light and not builds_on_core:
                     sdks |= outside & top_level_modules(name)
-        return sorted(name for name in sdks if not within(name, "engine"))
+        return sorted(sdks)
 
 
 def _state() -> dict[str, Any]:
@@ -138,6 +139,6 @@ def _state() -> dict[str, Any]:
         "a signal handler": [signal.getsignal(number) for number in signal.Signals],
         "the start method of processes": multiprocessing.get_start_method(allow_none=True),
         "the state of random": random.getstate(),
-        "the state of numpy.random": np.random.get_state()[1].tobytes(),  # type: ignore[index,union-attr]
+        "the state of numpy.random": np.random.get_state()[1].tobytes(),  # type: ignore[index]
         "numpy's error handling": np.geterr(),
     }

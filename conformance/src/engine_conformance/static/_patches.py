@@ -1,6 +1,7 @@
 """Notices changes to core's modules and classes, however they are made."""
 
 import importlib.machinery
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -67,7 +68,8 @@ class CoreWatch:
             if sys.modules.get(name) is not module:
                 names.add(name)
             changed += [key for key in names if key.rpartition(".")[0] not in names]
-        return sorted(changed)
+        # As the plugin spells them: `engine.contract.Host`, without its private module.
+        return sorted(re.sub(r"^(engine\.\w+)\._[a-z]\w*\.", r"\1.", name) for name in changed)
 
     def _remember(self, module: ModuleType) -> None:
         self._modules[module.__name__] = module, dict(_members(module))
