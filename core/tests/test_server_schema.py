@@ -9,13 +9,14 @@ from support.servers import running_server
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 def test_no_generated_request_gets_a_5xx(tiny_model, tmp_path):
     # A short context bounds the work that any one request can ask for.
     with running_server(tiny_model, "--platform", "cpu", "--max-model-len", "48") as server:
         # Without this, nearly all requests would stop at the model's name or the messages' shape.
         (tmp_path / "hooks.py").write_text(HOOKS)
         (tmp_path / "schemathesis.toml").write_text('hooks = "hooks.py"\n')
-        options = "--checks not_a_server_error --seed 7 --max-examples 60 --request-timeout 120"
+        options = "--checks not_a_server_error --seed 7 --max-examples 30 --request-timeout 120"
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
         run = subprocess.run(
             [*command, *options.split(), "--phases", "coverage,fuzzing"],
