@@ -75,7 +75,7 @@ _ALL = (
     _shape("grouped-heads", "6 heads on 2 KV heads", "Read KV head `h // (heads // kv_heads)`."),
     *(
         _shape(f"head-size-{size}", f"heads of {size} channels", "Handle this head size.")
-        for size in (32, 80, 128)
+        for size in (32, 64, 80, 128)
     ),
     _shape("scale", "a scale that is not the usual one", "Use `LayerSpec.scale`."),
     _shape("window", "a sliding window", "See `window` tokens, the query's own among them."),

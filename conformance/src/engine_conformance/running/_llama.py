@@ -12,7 +12,7 @@ from engine_conformance.running._reference import Array, ReferenceOps, attention
 
 VOCABULARY = 101
 """Odd, so that it does not divide among ranks. Token 7 is the word `t7`."""
-_LAYER = LayerSpec(heads=4, kv_heads=2, head_size=64, scale=0.125)
+_LAYER = LayerSpec(heads=4, kv_heads=2, head_size=128, scale=128**-0.5)
 _LAYERS, _HIDDEN, _MLP, _EPS, _THETA = 2, 128, 256, 1e-5, 10000.0
 
 

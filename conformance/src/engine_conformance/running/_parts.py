@@ -12,11 +12,12 @@ from engine_conformance.running._synthetic import TOKENS, Compute, Loader, Part,
 
 _WIDTH = 48
 """Not a power of two, which a kernel has to mask."""
+_HEAD = PLAIN_LAYER.head_size
 _EPS = 0.25
 """Large, so that it shows if it is ignored."""
 
 
-def _layer(heads: int, kv_heads: int, head_size: int) -> LayerSpec:
+def _layer(heads: int, kv_heads: int, head_size: int = _HEAD) -> LayerSpec:
     return LayerSpec(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=head_size**-0.5)
 
 
@@ -78,15 +79,15 @@ def _activation(kind: Activation, gated: bool) -> Part:
 
 def _on_heads(name: str, rotated: int | None) -> Part:
     """Rope, or with None a norm of each head. Only attention turns heads back into columns."""
-    layer = _layer(2, 1, 64)
+    layer = _layer(2, 1)
 
     def build(load: Loader) -> Compute:
-        ops, table, weight = load.ops, load.table(4 * 64), load.constant(load.normal(64))
+        ops, table, weight = load.ops, load.table(4 * _HEAD), load.constant(load.normal(_HEAD))
         angles = np.tile(load.normal(TOKENS, (rotated or 2) // 2, deviation=3), 2)
         cos, sin = load.constant(np.cos(angles)), load.constant(np.sin(angles))
 
         def compute(ids: Any, positions: Any, attend: Any) -> Any:
-            q, k, v = ops.split_heads(ops.take_rows(table, ids), (2, 1, 1), 64)
+            q, k, v = ops.split_heads(ops.take_rows(table, ids), (2, 1, 1), _HEAD)
             if rotated is None:
                 return attend(ops.rms_norm(q, weight, _EPS), ops.rms_norm(k, weight, _EPS), v)
             q, k = ops.rope(q, k, ops.take_rows(cos, ids), ops.take_rows(sin, ids))
@@ -94,7 +95,7 @@ def _on_heads(name: str, rotated: int | None) -> Part:
 
         return compute
 
-    return Part(name, 2 * 64, build, layer)
+    return Part(name, 2 * _HEAD, build, layer)
 
 
 def _experts(top_k: int, renormalize: bool, kind: Activation) -> Part:
@@ -133,7 +134,7 @@ def _torch_code(load: Loader) -> Compute:
 
 _KINDS: tuple[Activation, ...] = get_args(Activation)
 PLAIN = attention_part("plain attention", PLAIN_LAYER)
-GROUPED = attention_part("6 heads on 2 KV heads", _layer(6, 2, 64))
+GROUPED = attention_part("6 heads on 2 KV heads", _layer(6, 2))
 EMBEDDING, LINEAR = Part("embedding", 256, _embedding), Part("linear", 64, _linear)
 
 PARTS: dict[str, tuple[Part, ...]] = {
@@ -142,7 +143,7 @@ PARTS: dict[str, tuple[Part, ...]] = {
     "ops.rms-norm": (Part("rms_norm", _WIDTH, _rms_norm), _on_heads("rms_norm of heads", None)),
     "ops.add-rms-norm": (Part("add_rms_norm", _WIDTH, _add_rms_norm),),
     "ops.layer-norm": (Part("layer_norm", _WIDTH, _layer_norm),),
-    "ops.rope": (_on_heads("rope", 64), _on_heads("rope on half of a head", 32)),
+    "ops.rope": (_on_heads("rope", _HEAD), _on_heads("rope on half of a head", _HEAD // 2)),
     "ops.activation": tuple(_activation(kind, gated=False) for kind in _KINDS),
     "ops.gated-activation": tuple(_activation(kind, gated=True) for kind in _KINDS),
     "ops.softcap": (Part("softcap", _WIDTH, _softcap),),
@@ -150,11 +151,11 @@ PARTS: dict[str, tuple[Part, ...]] = {
     "attention.grouped-heads": (GROUPED,),
     **{
         f"attention.head-size-{size}": (attention_part(f"head size {size}", _layer(2, 1, size)),)
-        for size in (32, 80, 128)
+        for size in (32, 64, 80, 128)
     },
-    "attention.scale": (attention_part("scale 0.3", replace(_layer(2, 1, 64), scale=0.3)),),
-    "attention.window": (attention_part("window 7", replace(_layer(2, 1, 64), window=7)),),
-    "attention.softcap": (attention_part("softcap 1.5", replace(_layer(2, 1, 64), softcap=1.5)),),
+    "attention.scale": (attention_part("scale 0.3", replace(_layer(2, 1), scale=0.3)),),
+    "attention.window": (attention_part("window 7", replace(_layer(2, 1), window=7)),),
+    "attention.softcap": (attention_part("softcap 1.5", replace(_layer(2, 1), softcap=1.5)),),
     "feature.experts": (_experts(2, True, "silu"), _experts(3, False, "gelu_tanh")),
     "feature.torch-modules": (
         Part("torch code", _WIDTH, _torch_code, requires=Feature.TORCH_MODULES),

@@ -20,7 +20,8 @@ from engine.contract import (
 from engine_conformance.running._verdicts import Place, require
 
 FINEST_FIRST: tuple[DType, ...] = ("float32", "float16", "bfloat16")
-PLAIN_LAYER = LayerSpec(heads=2, kv_heads=2, head_size=64, scale=0.125)
+PLAIN_LAYER = LayerSpec(heads=2, kv_heads=2, head_size=128, scale=128**-0.5)
+"""Heads of 128 are the commonest, and the only ones that some fused kernels take."""
 _PLAIN_MODEL = ModelSpec(
     architecture="LlamaForCausalLM", vocab_size=128, hidden_size=128, layers=(PLAIN_LAYER,)
 )
