@@ -19,8 +19,8 @@ GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=2
 PROMPTS = ["a", "Three of these", "A prompt that takes more than one chunk, and three blocks. " * 2]
 FAMILIES = {
     "llama": {},
-    "gemma2": {"head_dim": 24, "sliding_window": 9, "attn_logit_softcapping": 50.0},
-    "mixtral": {"num_local_experts": 4, "sliding_window": 9},
+    "gemma3_text": {"head_dim": 24, "sliding_window": 9, "sliding_window_pattern": 2},
+    "mixtral": {"num_local_experts": 4},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64, "dropout": 0.0},
 }
 

@@ -105,8 +105,8 @@ def test_the_lite_backend_gets_collectives_in_the_form_that_it_lowers(
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("gemma2", {"head_dim": 24, "sliding_window": 9, "attn_logit_softcapping": 50.0}),
-        ("mixtral", {"num_local_experts": 4, "sliding_window": 9}),
+        ("gemma3_text", {"head_dim": 24, "sliding_window": 9, "sliding_window_pattern": 2}),
+        ("mixtral", {"num_local_experts": 4}),
         ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 64, "dropout": 0.0}),
     ],
 )

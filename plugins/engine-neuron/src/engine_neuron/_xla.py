@@ -51,6 +51,12 @@ class XlaDevice(NeuronDevice):
 class XlaOps(NeuronOps):
     device: XlaDevice
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        # torch-xla makes a batch norm of torch's own, with 64-bit constants.
+        wide = x.float()
+        centred = wide - wide.mean(-1, keepdim=True)
+        return self.rms_norm(centred, weight, eps).to(x.dtype) + bias
+
     def all_reduce(self, x: Tensor) -> Tensor:
         total: Tensor = self.device.xla.core.xla_model.all_reduce("sum", x)
         return total
