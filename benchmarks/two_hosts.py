@@ -43,7 +43,8 @@ def two_hosts():
     with ExitStack() as cleanup:
         for host in hosts:
             ip("netns", "add", host)
-            cleanup.callback(_remove, host)
+            cleanup.callback(ip, "netns", "delete", host)
+            cleanup.callback(_end_processes, host)
         ip("-n", hosts[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", hosts[1])
         for host, address in zip(hosts, ADDRESSES, strict=True):
             ip("-n", host, "address", "add", f"{address}/30", "dev", "wire")
@@ -52,11 +53,10 @@ def two_hosts():
         yield hosts
 
 
-def _remove(host):
+def _end_processes(host):
     for pid in ip("netns", "pids", host).split():
         with suppress(ProcessLookupError):
             os.kill(int(pid), signal.SIGKILL)
-    ip("netns", "delete", host)
 
 
 def start_ray(host, address, cpus, folder):
@@ -67,10 +67,14 @@ def start_ray(host, address, cpus, folder):
         *(f"--node-ip-address={address}", f"--num-cpus={cpus}", "--object-store-memory=80000000"),
     ]
     log = Path(folder) / f"{host}.log"
-    with log.open("w") as out:
-        status = subprocess.call(**inside(host, *command), stdout=out, stderr=out, timeout=PATIENCE)
-    if status:
-        sys.exit(f"Ray did not start:\n{log.read_text()}")
+    # On a busy machine Ray gives up on its own processes, after a time that cannot be set.
+    for _ in range(3):
+        with log.open("w") as out:
+            options = {"stdout": out, "stderr": out, "start_new_session": True, "timeout": PATIENCE}
+            if subprocess.call(**inside(host, *command), **options) == 0:
+                return
+        _end_processes(host)
+    sys.exit(f"Ray did not start:\n{log.read_text()}")
 
 
 def serve_and_cut(model, other_host, folder):

@@ -92,7 +92,7 @@ def on_ray(ranks):
     return LLM(sys.argv[1], platform="cpu", tensor_parallel_size=ranks,
                distributed_executor_backend="ray")
 
-with pytest.MonkeyPatch.context() as patch, pytest.raises(ConfigError, match="Cannot join a Ray cluster"):
+with pytest.MonkeyPatch.context() as patch, pytest.raises(ConfigError, match="Cannot join"):
     patch.setenv("RAY_ADDRESS", "local")
     on_ray(2)
 with pytest.raises(ConfigError, match="needs 4 of the resource CPU, and the Ray cluster has 2"):

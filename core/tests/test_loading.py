@@ -65,6 +65,11 @@ def test_the_older_spellings_of_rope(folder, key):
     assert_runs_like_transformers(folder)
 
 
+def test_a_stored_head_wins_over_a_config_that_ties_it(folder):
+    edit_config(folder, tie_word_embeddings=True)
+    assert_runs_like_transformers(folder)
+
+
 def test_a_config_saved_with_a_byte_order_mark(folder):
     path = folder / "config.json"
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")

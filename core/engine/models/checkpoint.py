@@ -30,6 +30,9 @@ class Checkpoint(Protocol):
 
     def take(self, name: str, *shape: int) -> Weight: ...
 
+    def differ(self, name: str, other: str) -> bool:
+        """Whether both are there, and begin with different rows."""
+
     def discard(self, name: str) -> None:
         """Note that the model has no use for this tensor, if it is there."""
 
@@ -80,6 +83,10 @@ class StoredCheckpoint:
             self._untaken.remove(stored)
             self._progress.update()
 
+    def differ(self, name: str, other: str) -> bool:
+        a, b = (self._weights.get(self._stored_name(item)) for item in (name, other))
+        return bool(a and b and not torch.equal(a.read()[:64].float(), b.read()[:64].float()))
+
     def discard_rest(self) -> None:
         self._untaken.clear()
 
@@ -104,6 +111,9 @@ class DummyCheckpoint:
 
     def __contains__(self, name: str) -> bool:
         return True
+
+    def differ(self, name: str, other: str) -> bool:
+        return False
 
     def take(self, name: str, *shape: int) -> Weight:
         def read() -> torch.Tensor:

@@ -107,7 +107,7 @@ def _without_weights(config: Any, attention: str, trust_remote_code: bool) -> An
 def _parameters_on_meta() -> Iterator[None]:
     thread = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if threading.get_ident() != thread or parameter.is_meta:
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)

@@ -152,7 +152,8 @@ class _Decoder(Generic[Tensor]):
         )
         self._positions = parts.ops.constant(cut(positions, range(first, first + max_model_len)))
         self._widen: Callable[[Tensor], Tensor] = _unchanged
-        self._narrow = self._norm = self._widen
+        self._narrow: Callable[[Tensor], Tensor] = _unchanged
+        self._norm: Callable[[Tensor], Tensor] = _unchanged
         if narrow != hidden:
             self._widen = parts.linear(parts.projection(f"{root}.project_in", hidden, narrow))
             self._narrow = parts.linear(parts.projection(f"{root}.project_out", narrow, hidden))

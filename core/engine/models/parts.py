@@ -81,11 +81,13 @@ class Parts(Generic[Tensor]):
             own = range(first, min(first + rows, size))
             return ops.matrix(padded(cut(checkpoint.take(name, size, width), own), rows))
 
+        # As in transformers, a head that was trained apart wins over the configuration.
+        tied = tied and not checkpoint.differ(name, head_name)
         # Either of two tied tensors may be the one that was saved.
         only_head = tied and name not in checkpoint and head_name in checkpoint
         table = place(head_name if only_head else name)
-        checkpoint.discard(head_name)
         head = table if tied else place(head_name)
+        checkpoint.discard(head_name)
         if self.shard.ranks == 1:
             return lambda ids: ops.embedding(ids, table), lambda x: ops.linear(x, head, None)
         return (

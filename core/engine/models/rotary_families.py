@@ -24,7 +24,7 @@ def qwen2(config: Any, name: str) -> RotaryDecoder:
 
 
 def qwen3(config: Any, name: str) -> RotaryDecoder:
-    traits = _attention_biases(config) | {"head_norms": True}
+    traits: dict[str, Any] = {"head_norms": True, **_attention_biases(config)}
     return _decoder(config, name, config.sliding_window, config.layer_types, **traits)
 
 
@@ -67,7 +67,7 @@ def qwen3_moe(config: Any, name: str) -> RotaryDecoder:
         renormalize=config.norm_topk_prob,
         layers=tuple(i for i in sparse[step - 1 :: step] if i not in config.mlp_only_layers),
     )
-    traits = _attention_biases(config) | {"head_norms": True}
+    traits: dict[str, Any] = {"head_norms": True, **_attention_biases(config)}
     return _decoder(config, name, config.sliding_window, experts=experts, **traits)
 
 

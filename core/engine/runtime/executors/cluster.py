@@ -48,7 +48,7 @@ def ray_ranks(job: Job, cleanup: ExitStack) -> tuple[list["RayRank"], list[Job]]
     try:
         hosts = ray.get([actor.address.remote() for actor in actors])
         one_host = len(set(hosts)) == 1
-        environments = capabilities.environments or [{}] * len(actors)
+        environments = capabilities.environments or ({},) * len(actors)
         for actor, variables in zip(actors, environments, strict=True):
             # Which device a rank may see is for Ray to say.
             kept = {name: value for name, value in variables.items() if "_VISIBLE_" not in name}

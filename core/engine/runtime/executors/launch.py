@@ -68,7 +68,7 @@ class Launcher:
 
     def _processes(self, config: WorkerConfig) -> list[RankProcess]:
         backend = config.capabilities.collective_backend
-        own = config.capabilities.environments or [{}] * self._ranks
+        own = config.capabilities.environments or ({},) * self._ranks
         if self._early and backend == "gloo" and not any(own):
             return self._early
         for process in self._early:
