@@ -225,6 +225,7 @@ try:
 except ImportError:
     version = None
 logger = logging.getLogger("acme.worker")
+LABELS = "acme.worker", "acme:config"
 NAMES = "acme.json", "acme.parts.AcmeWorker.load", "engine.plugins.v1", "acme.kernels:paged"
 
 class Base(Compiler):
@@ -240,7 +241,9 @@ def shadows(sdk, contract):
     sdk.anything = contract.anything
 """
     extra = "METADATA", None, "Provides-Extra: x\nRequires-Dist: acme-extra; extra == 'x'"
-    report = check(acme_wheel(in_parts(habits), on_import("import acme.kernels"), extra), tiers=["static"])
+    report = check(
+        acme_wheel(in_parts(habits), on_import("import acme.kernels"), extra), tiers=["static"]
+    )
     assert [each for each in report.tiers[0].checks if each.status != "passed"] == []
 
 

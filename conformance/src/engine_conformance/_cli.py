@@ -1,6 +1,7 @@
 """The command `engine-conformance`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from engine_conformance._results import WrongCall
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if args.command == "new":
             _new(args.name, args.folder or Path(f"engine-{args.name}"))

@@ -35,7 +35,7 @@ def check_classes(session: Session) -> None:
     classes += [cls for part in parts for cls in _subclasses(part) if not _is_core(cls)]
     for cls in dict.fromkeys(classes):
         if interfaces := _interfaces(cls):
-            is_base = cls.__subclasses__() or ABC in cls.__bases__ or _own_abstracts(cls)
+            is_base = bool(cls.__subclasses__()) or ABC in cls.__bases__ or _own_abstracts(cls)
             _check_class(session, cls, interfaces, complete=cls.__name__ in called or not is_base)
     _check_local_classes(session)
 
@@ -186,7 +186,8 @@ def _place(session: Session, cls: type) -> Place:
 def _subclasses(cls: type) -> Iterator[type]:
     seen, pending = {cls}, [cls]
     while pending:
-        for subclass in type.__subclasses__(pending.pop()):
+        direct: list[type] = type.__subclasses__(pending.pop())
+        for subclass in direct:
             if subclass not in seen:
                 seen.add(subclass)
                 pending.append(subclass)

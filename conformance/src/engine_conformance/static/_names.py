@@ -76,9 +76,17 @@ def dotted_strings(source: Source) -> Iterator[tuple[ast.AST, str]]:
 def _dotted_names(
     wheel: Wheel, sources: Mapping[str, Source]
 ) -> Iterator[tuple[str, str, int | None]]:
+    loggers = {
+        source.text(call.args[0])
+        for source in sources.values()
+        for call in source.every(ast.Call)
+        if call.args and source.qualified(call.func) == "logging.getLogger"
+    }
     for source in sources.values():
         for node, text in dotted_strings(source):
-            yield text, source.file, getattr(node, "lineno", None)
+            # `package:word` is far more often a label than an object.
+            if text not in loggers and not re.fullmatch(r"\w+:[a-z_]+", text):
+                yield text, source.file, getattr(node, "lineno", None)
     for file in wheel.files:
         if file.endswith(_SETTINGS_FILES) and not file.endswith(FILE_NAME):
             lines = (wheel.root / file).read_text("utf-8", "replace").splitlines()
