@@ -209,7 +209,7 @@ class PlatformChecks:
     def _use(self, part: Any) -> None:
         if isinstance(part, Worker):
             for _ in range(2):  # The contract allows this before `load`.
-                self._valid(part.close, mistyped(part.close(), type(None), "the result of close"))  # type: ignore[func-returns-value]
+                self._valid(part.close, mistyped(part.close(), type(None), "the result of close"))
         elif isinstance(part, Compiler):
             self._getter(part.fingerprint, str)
         else:
