@@ -60,10 +60,11 @@ def _end_processes(host):
 
 
 def start_ray(host, address, cpus, folder):
-    head = ["--head", "--include-dashboard=false", f"--temp-dir={folder}"]
+    head = ["--head", "--no-monitor", "--include-dashboard=false", f"--temp-dir={folder}"]
     command = [
         *(sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"),
         *(head if address == ADDRESSES[0] else [f"--address={HEAD}"]),
+        "--include-log-monitor=false",
         *(f"--node-ip-address={address}", f"--num-cpus={cpus}", "--object-store-memory=80000000"),
     ]
     log = Path(folder) / f"{host}.log"
