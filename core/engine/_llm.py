@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tqdm.auto import tqdm
@@ -78,8 +80,13 @@ class LLM:
         return self._run(requests, use_tqdm)
 
     def get_tokenizer(self) -> Any:
-        """The tokenizer, as transformers loaded it."""
-        return self._engine.intake.tokenizer.pretrained
+        """A copy of the tokenizer, as transformers loaded it."""
+        return self._users_tokenizer
+
+    @cached_property
+    def _users_tokenizer(self) -> Any:
+        # A call with `truncation` or `padding` leaves them switched on in the tokenizer.
+        return copy.deepcopy(self._engine.intake.tokenizer.pretrained)
 
     def close(self) -> None:
         self._close()
@@ -104,7 +111,9 @@ class LLM:
         match prompt:
             case str(text):
                 return self._engine.intake.request(text, params)
-            case {"prompt_token_ids": content} | {"prompt": content} if prompt.keys() <= _KEYS:
+            case {"prompt_token_ids": Iterable() as content} | {"prompt": str(content)} if (
+                prompt.keys() <= _KEYS
+            ):
                 salt = prompt.get("cache_salt")
                 return self._engine.intake.request(content, params, cache_salt=salt)
         raise RequestError('A prompt must be text, or {"prompt_token_ids": [...]}.')

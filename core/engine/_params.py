@@ -27,6 +27,7 @@ class SamplingParams:
     """0 or -1 is off."""
     min_p: float = 0.0
     seed: int | None = None
+    """None or -1 gives other draws each time."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -40,6 +41,8 @@ class SamplingParams:
     """Ignores the model's own end tokens, and not `stop_token_ids`."""
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    detokenize: bool = True
+    """False gives token ids and no text."""
     logprobs: int | None = None
     """Report each generated token's logprob, and those of this many likeliest tokens."""
     prompt_logprobs: int | None = None
@@ -59,7 +62,12 @@ class SamplingParams:
         # JSON has only text for keys.
         biases = (self.logit_bias or {}).items()
         self.logit_bias = {_token_key(key): bias for key, bias in biases} or None
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+        for name in (
+            "ignore_eos",
+            "include_stop_str_in_output",
+            "skip_special_tokens",
+            "detokenize",
+        ):
             if getattr(self, name) not in (True, False):
                 raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r}.")
 
@@ -71,6 +79,10 @@ class SamplingParams:
         for name in ("max_tokens", "logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
                 _check_integer(name, getattr(self, name), 0)
+        if self.stop and not self.detokenize:
+            raise RequestError("stop needs text. Use stop_token_ids, or leave detokenize on.")
+        if self.seed == -1:
+            self.seed = None
         if self.seed is not None:
             _check_integer("seed", self.seed, -(2**63))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

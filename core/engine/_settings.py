@@ -1,6 +1,7 @@
 """The engine's settings. Each is both a keyword of `LLM` and a flag of the command line."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -9,6 +10,8 @@ from engine._errors import ConfigError
 from engine._speculation import Speculation
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+# Common in programs written for vLLM, and they change no result.
+_WITHOUT_EFFECT = {"swap_space", "disable_log_stats", "disable_log_requests"}
 
 
 def setting(default: Any, help: str, **flag: Any) -> Any:
@@ -95,10 +98,13 @@ class Settings:
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
+        for name in _WITHOUT_EFFECT & keywords.keys():
+            del keywords[name]
+            warnings.warn(f"{name} has no effect here. Remove it.", stacklevel=3)
         if unknown := sorted(keywords.keys() - {item.name for item in fields(cls)}):
             raise ConfigError(
                 f"The setting {unknown[0]} is not implemented. Remove it; "
-                "`engine serve --help` lists the settings."
+                "`engine generate --help` lists the settings, under engine."
             )
         # None asks for the default, as it does in vLLM.
         given = {name: _plain(value) for name, value in keywords.items() if value is not None}

@@ -155,3 +155,25 @@ def test_a_worker_process_gives_the_same_tokens_and_its_death_is_an_error(tiny_m
         worker.kill()
         with pytest.raises(EngineDeadError, match="killed by signal 9"):
             complete(llm)
+
+
+def test_what_a_user_does_with_the_tokenizer_changes_no_prompt(tiny_llm):
+    tiny_llm.get_tokenizer()("x", truncation=True, max_length=8)
+    assert len(tiny_llm.generate("x" * 30, GREEDY)[0].prompt_token_ids) == 31
+
+
+def test_habits_from_vllm(tiny_llm):
+    params = SamplingParams(seed=-1, ignore_eos=True, detokenize=False)
+    first, second = tiny_llm.generate(["a", {"prompt": "a", "prompt_token_ids": None}], params)
+    assert int(second.request_id) == int(first.request_id) + 1
+    assert first.outputs[0].token_ids != second.outputs[0].token_ids
+    assert first.outputs[0].text == ""
+
+
+def test_choices_share_one_scoring_of_the_prompt(tiny_llm):
+    one, three = (
+        tiny_llm.generate("x" * 300, replace(GREEDY, prompt_logprobs=0, n=n))[0] for n in (1, 3)
+    )
+    assert [entry and [*entry] for entry in three.prompt_logprobs] == [
+        entry and [*entry] for entry in one.prompt_logprobs
+    ]

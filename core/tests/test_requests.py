@@ -134,6 +134,12 @@ def test_scores_are_taken_before_filtering(server):
     )
 
 
+def test_offsets_point_into_the_echoed_text(server):
+    body = {"prompt": "Hé!", "echo": True, "logprobs": 0, "max_tokens": 0}
+    (choice,) = httpx.post(f"{server.url}/v1/completions", json=body, timeout=60).json()["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("Hé!", [0, 0, 1, 2, 2])
+
+
 def test_nulls_and_unknown_fields_are_tolerated(server):
     fields = {"stop": None, "tools": None, "best_of": 1, "user": "me", "fancy": 1, "max_tokens": 1}
     body = {"messages": [{"role": "user", "content": "~a~"}], **fields}

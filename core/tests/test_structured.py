@@ -2,6 +2,8 @@
 
 import json
 import re
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -69,3 +71,13 @@ def test_patterns(tiny_llm, structure, pattern, changes):
 def test_a_bad_grammar_is_refused(tiny_llm, structure, message):
     with pytest.raises(RequestError, match=message):
         texts(tiny_llm, structure)
+
+
+def test_a_grammar_that_would_hold_up_others_ends_only_its_request(tiny_llm, monkeypatch):
+    # Each reading of the clock is a tenth of a second later.
+    monkeypatch.setattr(
+        "engine.text.grammar.time", SimpleNamespace(thread_time=count(0, 0.1).__next__)
+    )
+    with pytest.raises(RequestError, match="over 20 ms a token"):
+        texts(tiny_llm, {"regex": "a{50}"})
+    assert tiny_llm.generate("a", SamplingParams())[0].finished

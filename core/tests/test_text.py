@@ -72,3 +72,10 @@ def test_stop_strings_do_not_depend_on_how_the_text_is_cut(include):
             size = rng.randint(1, 4)
             shown, at = shown + watcher.push(text[at : at + size]), at + size
         assert shown + watcher.flush() == expected
+
+
+def test_escaped_text_reads_the_same_and_has_no_special_token(tokenizer):
+    special = min(tokenizer.special_ids)
+    typed = f"a {tokenizer.token_text(special)}b" * 2
+    ids = tokenizer.encode(tokenizer.with_escapes(tokenizer.escape(typed)), False)
+    assert special not in ids and tokenizer.decode(ids, skip_special_tokens=False) == typed

@@ -36,8 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
         params = intake.params(usual_max_tokens=None, **sampling)
         for line in _lines():
             question = {"role": "user", "content": line}
-            text = render_chat(intake.tokenizer, [*messages, question])
             try:
+                text = render_chat(intake.tokenizer, [*messages, question])
                 request = intake.request(text, params, add_special_tokens=False)
             except RequestError as error:
                 print(f"engine: error: {error}", file=sys.stderr)

@@ -1,8 +1,8 @@
 """Checks a prompt and its parameters, and makes a request of them."""
 
 import hashlib
+import itertools
 import random
-import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral
@@ -19,10 +19,7 @@ from engine.scheduling.sequence import Sequence
 from engine.text.chat import use_chat_template
 from engine.text.grammar import Constraint, Grammars
 from engine.text.reasoning import Thinking
-from engine.text.tokenizer import Tokenizer
-
-# Far above any language's average, so that a longer text cannot fit and need not be tokenized.
-_MOST_CHARACTERS_A_TOKEN = 64
+from engine.text.tokenizer import Tokenizer, prompt_too_long
 
 
 class Intake:
@@ -40,10 +37,13 @@ class Intake:
         self._max_logprobs = settings.max_logprobs
         self.optional_tokenizer = tokenizer
         self._sampling_defaults = defaults.sampling
+        self._request_ids = itertools.count()
         self._seeds = random.Random(settings.seed)
         end_ids = {*defaults.end_ids, tokenizer and tokenizer.pretrained.eos_token_id}
         self._end_ids = {i for i in end_ids if isinstance(i, int) and 0 <= i < self._vocab_size}
         self._grammars = Grammars(tokenizer, self._vocab_size, self._end_ids) if tokenizer else None
+        if tokenizer is not None:
+            tokenizer.context_len = self.max_model_len
         if settings.chat_template:
             use_chat_template(self.tokenizer, settings.chat_template)
         try:
@@ -86,7 +86,11 @@ class Intake:
         token_ids = list(map(int, token_ids))
 
         output = RequestOutput(
-            request_id=uuid.uuid4().hex, prompt=text, prompt_token_ids=token_ids, outputs=[]
+            request_id=str(next(self._request_ids)),
+            prompt_logprobs=None if params.prompt_logprobs is None else [None],
+            prompt=text,
+            prompt_token_ids=token_ids,
+            outputs=[],
         )
         request = Request(params, output)
         seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
@@ -104,8 +108,7 @@ class Intake:
         return request
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > _MOST_CHARACTERS_A_TOKEN * self.max_model_len:
-            raise self._too_long(f"{len(text):,} characters")
+        self.tokenizer.check_length(len(text))
         return self.tokenizer.encode(text, add_special_tokens) if text else []
 
     def _constraints(
@@ -120,15 +123,8 @@ class Intake:
             raise RequestError("The prompt is empty. Send at least one token.")
         room = self.max_model_len - prompt_len
         if room < (0 if params.max_tokens == 0 else 1):
-            raise self._too_long(f"{prompt_len} tokens")
+            raise prompt_too_long(f"{prompt_len} tokens", self.max_model_len)
         return room if params.max_tokens is None else min(room, params.max_tokens)
-
-    def _too_long(self, size: str) -> RequestError:
-        return RequestError(
-            f"The prompt has {size}, but the maximum context length is {self.max_model_len} "
-            "tokens, output included. Shorten the prompt, or raise --max-model-len if the model "
-            "allows."
-        )
 
     def _check_params(self, params: SamplingParams) -> None:
         self._check_ids("stop_token_ids", params.stop_token_ids or ())

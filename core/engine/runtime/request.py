@@ -49,17 +49,20 @@ class Choice:
         if params.logprobs is not None:
             self._output.logprobs, self._output.cumulative_logprob = [], 0.0
         request.output.outputs.append(self._output)
-        self._prompt_logprobs: list[Logprobs | None] = [None]
+        self._scored = 0
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
-        self._detokenizer = tokenizer and Detokenizer(
-            tokenizer, sequence.tokens, params.skip_special_tokens
-        )
+        self._detokenizer = None
+        if tokenizer and params.detokenize:
+            self._detokenizer = Detokenizer(tokenizer, sequence.tokens, params.skip_special_tokens)
 
     def advance(self, progress: Progress, result: StepResult) -> CompletionOutput | None:
         """Take in a step's result. Returns what is new, or None while still in the prompt."""
         params, output = self._params, self._output
         for row in progress.prompt_rows:
-            self._prompt_logprobs.append(self._logprobs(result, row, params.prompt_logprobs or 0))
+            self._scored += 1
+            entries = self._request_output.prompt_logprobs
+            if entries and len(entries) == self._scored:  # Else another choice was here first.
+                entries.append(self._logprobs(result, row, params.prompt_logprobs or 0))
         if not progress.token_rows and not self.sequence.finish_reason:
             return None
         if not output.token_ids:
@@ -96,8 +99,6 @@ class Choice:
         whole = self._request_output
         if not any(output.token_ids or output.finish_reason for output in whole.outputs):
             whole.num_cached_tokens = self.sequence.cached_tokens or 0
-            if self._params.prompt_logprobs is not None:
-                whole.prompt_logprobs = self._prompt_logprobs
 
     def _add_token(self, new: CompletionOutput, result: StepResult, row: int) -> None:
         params, output, token_id = self._params, self._output, int(result.token_ids[row])

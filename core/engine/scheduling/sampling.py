@@ -66,12 +66,11 @@ def _adjustment(sequence: Sequence, row: int, generated: int) -> Adjustment | No
             bias[token] = bias.get(token, 0) - penalty
     if generated < params.min_tokens:
         bias |= dict.fromkeys(sequence.stop_ids, -math.inf)
-    repeated = set(sequence.tokens) if params.repetition_penalty != 1 else ()
-    if not bias and not repeated and sequence.allowed is None:
+    if not bias and params.repetition_penalty == 1 and sequence.allowed is None:
         return None
     return Adjustment(
         row=row,
-        repeated_ids=np.fromiter(repeated, np.int32),
+        repeated_ids=sequence.repeated_ids,
         repetition_penalty=params.repetition_penalty,
         bias_ids=np.fromiter(bias, np.int32),
         bias=np.fromiter(bias.values(), np.float32),

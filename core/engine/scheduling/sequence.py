@@ -50,9 +50,17 @@ class Sequence:
     steps_in_flight: int = 0
 
     _prefixes: list[bytes] = field(default_factory=list)
+    _distinct: "array[int]" = field(default_factory=lambda: array("i"))
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
+        if self.params.repetition_penalty != 1:
+            self._distinct.extend(set(self.tokens))
+
+    @property
+    def repeated_ids(self) -> NDArray[np.int32]:
+        """With a repetition penalty: each token that the prompt or the output has, once."""
+        return np.array(self._distinct, np.int32)
 
     @property
     def length(self) -> int:
@@ -77,6 +85,8 @@ class Sequence:
         return bool(penalized or params.repetition_penalty != 1 or params.structured_outputs)
 
     def append(self, token: int) -> None:
+        if self.params.repetition_penalty != 1 and token not in self.repeated_ids:
+            self._distinct.append(token)
         self.tokens.append(token)
         self.output_counts[token] += 1
         if token in self.stop_ids:

@@ -125,7 +125,7 @@ class Body(_Sampled):
             kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")
         }
         asked = [{kind: value} for kind, value in older.items() if value is not None]
-        if self.structured_outputs:
+        if self.structured_outputs and any(v is not None for v in self.structured_outputs.values()):
             asked.append(self.structured_outputs)
         match self.response_format:
             case ResponseFormat(type="json_object"):

@@ -11,7 +11,9 @@ from engine.server.bodies import CompletionBody
 from engine.server.responding import Json
 from engine.server.service import Service
 
-_MAX_CHOICES = 4096
+# Half of the queue's default limit, so that no one request fills it.
+_MAX_CHOICES = 2048
+_MAX_PROMPT_LOGPROBS = 2_000_000
 
 
 class Completion:
@@ -29,7 +31,7 @@ class Completion:
                 f"{len(prompts)} prompts with n={params.n} are more than the limit of "
                 f"{_MAX_CHOICES} completions a request. Split them over several requests."
             )
-        self.requests = []
+        self.requests, scored = [], 0
         for prompt in prompts:
             request = intake.request(
                 prompt,
@@ -39,6 +41,13 @@ class Completion:
             )
             service.check_fits(request, body.max_tokens)
             self.requests.append(request)
+            if params.prompt_logprobs is not None:
+                scored += len(request.output.prompt_token_ids) * params.n
+                if scored * (1 + params.prompt_logprobs) > _MAX_PROMPT_LOGPROBS:
+                    raise RequestError(
+                        f"The prompts' logprobs would be more than the limit of "
+                        f"{_MAX_PROMPT_LOGPROBS:,}. Ask for fewer, or split the request."
+                    )
         self._body, self._tokenizer = body, intake.optional_tokenizer
         self._first_index = {request: i * params.n for i, request in enumerate(self.requests)}
         self._tables: dict[int, logprobs.CompletionTable] = {}
@@ -51,10 +60,11 @@ class Completion:
         token_ids = output.token_ids
         entries: list[Logprobs | None] = [*(output.logprobs or ())]
         if index not in self._tables:
-            self._tables[index] = logprobs.CompletionTable(self._tokenizer)
+            self._tables[index] = table = logprobs.CompletionTable(self._tokenizer)
             if body.echo:
                 choice["text"] = self._prompt_text(request) + output.text
                 token_ids = result.prompt_token_ids + token_ids
+                table.align(token_ids[0], choice["text"])
                 entries = [*(result.prompt_logprobs or ()), *entries]
             if body.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = logprobs.of_prompt(result)
@@ -68,6 +78,9 @@ class Completion:
 
     def chunks(self, request: Request, update: CompletionOutput) -> Iterable[Json]:
         return [self.whole(request, update)]
+
+    def extras(self) -> Json:
+        return {}
 
     def _prompt_text(self, request: Request) -> str:
         result = request.output

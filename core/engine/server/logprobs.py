@@ -39,13 +39,19 @@ class CompletionTable:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer, self._offset = tokenizer, 0
 
+    def align(self, first_id: int, text: str) -> None:
+        """Count no characters for a first token that the text lacks, such as an added BOS."""
+        if self._tokenizer is not None and first_id in self._tokenizer.special_ids:
+            first = self._tokenizer.token_text(first_id)
+            self._offset = 0 if text.startswith(first) else -len(first)
+
     def part(self, token_ids: list[int], logprobs: list[Logprobs | None]) -> dict[str, Any]:
         rows = [self._row(*pair) for pair in zip(token_ids, logprobs, strict=True)]
         names = "tokens", "token_logprobs", "top_logprobs", "text_offset"
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
     def _row(self, token_id: int, entry: Logprobs | None) -> tuple[Any, ...]:
-        offset = self._offset
+        offset = max(0, self._offset)
         if self._tokenizer is not None:
             # Offsets count characters, and so the bytes that begin one.
             self._offset += sum(b & 0xC0 != 0x80 for b in self._tokenizer.token_bytes(token_id))

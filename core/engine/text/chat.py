@@ -61,6 +61,10 @@ def render_chat(
     if reserved := variables.keys() & inspect.signature(pretrained.apply_chat_template).parameters:
         raise RequestError(f"chat_template_kwargs may not set {min(reserved)}. Leave it out.")
     conversation = [_for_template(tokenizer, message) for message in messages]
+    tokenizer.check_length(sum(len(message["content"]) for message in conversation))
+    for message in conversation:
+        if message["role"] in _UNTRUSTED_ROLES:
+            message["content"] = tokenizer.escape(message["content"])
     try:
         text = pretrained.apply_chat_template(
             conversation,
@@ -75,7 +79,7 @@ def render_chat(
     return tokenizer.with_escapes(text)
 
 
-def _for_template(tokenizer: Tokenizer, message: Message) -> Message:
+def _for_template(tokenizer: Tokenizer, message: Message) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise RequestError('Each message needs a role, as in {"role": "user", "content": "Hi"}.')
     content = message.get("content")
@@ -83,8 +87,6 @@ def _for_template(tokenizer: Tokenizer, message: Message) -> Message:
         content = "\n".join(map(_text_of, content))
     if not isinstance(content, str | None):
         raise RequestError("A message's content must be a string or a list of text parts.")
-    if content and role in _UNTRUSTED_ROLES:
-        content = tokenizer.escape(content)
     if role == "developer" and role not in str(tokenizer.pretrained.chat_template):
         role = "system"
     # Templates test whether a key is there, and clients send back the nulls that they were given.

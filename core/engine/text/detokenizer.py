@@ -19,6 +19,8 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """The new text. A character whose bytes are still coming is held back."""
+        if self._skip_special_tokens and token_id in self._tokenizer.special_ids:
+            return ""
         self._window.append(token_id)
         text = self._decode(self._window)
         complete = text.rstrip(INCOMPLETE)

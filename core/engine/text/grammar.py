@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -16,7 +17,14 @@ from engine.text.reasoning import CLOSE, OPEN, Thinking
 from engine.text.tokenizer import Tokenizer
 
 # Given free whitespace, a model that is at a loss writes it until it runs out of tokens.
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_STYLE: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "coerce_one_of": True,  # As anyOf. pydantic writes its tagged unions with oneOf.
+}
+# Masks are computed between steps, so every request waits for them. Most take about 1 ms.
+_SECONDS_A_TOKEN, _SECONDS_SAVED_UP = 0.02, 0.5
 
 
 class Constraint:
@@ -26,6 +34,7 @@ class Constraint:
         self._matcher, self._tokenizer = matcher, tokenizer
         self._thought = "" if thinking is Thinking.OPEN else None
         self._opener = None
+        self._seconds_left = _SECONDS_SAVED_UP
         self.allowed = None if thinking is Thinking.OPEN else self._mask()
         """As `Adjustment.allowed`."""
         opener = tokenizer.encode(OPEN, add_special_tokens=False)
@@ -42,6 +51,7 @@ class Constraint:
         if token_id == opener:
             self._thought, self.allowed = "", None
             return
+        start = time.thread_time()
         if self._thought is None:
             self._matcher.consume_token(token_id)
         else:
@@ -50,6 +60,10 @@ class Constraint:
                 return
             self._thought = None
         self.allowed = self._mask()
+        earned = _SECONDS_A_TOKEN - (time.thread_time() - start)
+        self._seconds_left = min(self._seconds_left + earned, _SECONDS_SAVED_UP)
+        if self._seconds_left < 0:
+            raise _refusal(f"it takes over {_SECONDS_A_TOKEN * 1000:g} ms a token")
 
     def _mask(self) -> NDArray[np.int32]:
         mask = self._matcher.compute_bitmask()

@@ -9,12 +9,21 @@ from typing import Any
 from engine._errors import ModelError, RequestError
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+# Far above any language's average, so that a longer text cannot fit and need not be tokenized.
+_MOST_CHARACTERS_A_TOKEN = 64
 # Nobody can type it, and it is unchanged by what templates do to text, such as `tojson`.
 _CUT = str(uuid.uuid4().int)
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
+
+
+def prompt_too_long(size: str, context_len: int) -> RequestError:
+    return RequestError(
+        f"The prompt has {size}, but the maximum context length is {context_len} tokens, output "
+        "included. Shorten the prompt, or raise --max-model-len if the model allows."
+    )
 
 
 class _CutText(str):
@@ -24,6 +33,8 @@ class _CutText(str):
 
 
 class Tokenizer:
+    context_len: int | None = None
+
     def __init__(self, name: str, trust_remote_code: bool = False, **options: Any) -> None:
         """The options are those of `AutoTokenizer.from_pretrained`."""
         from transformers import AutoTokenizer  # It loads torch.
@@ -43,8 +54,10 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
-        added = self._backend.get_added_tokens_decoder().values()
-        special = [re.escape(t.content) for t in added if t.special and len(t.content) > 1]
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = {token_id for token_id, token in added.items() if token.special}
+        texts = (added[token_id].content for token_id in self.special_ids)
+        special = [re.escape(text) for text in texts if len(text) > 1]
         self._before_special = re.compile(f"(?=(?:{'|'.join(special) or '(?!)'}))(.)", re.DOTALL)
         self._anchor = self.encode("a", add_special_tokens=False)
 
@@ -57,10 +70,21 @@ class Tokenizer:
             ) from error
         # The batch call releases the GIL, so a long prompt does not hold up the step loop.
         first, *rest = text.pieces if isinstance(text, _CutText) else [text]
-        encodings = self._backend.encode_batch_fast([first], add_special_tokens=add_special_tokens)
+        (encoding,) = self._backend.encode_batch_fast(
+            [first], add_special_tokens=add_special_tokens
+        )
+        token_ids: list[int] = encoding.ids
         if rest:
-            encodings += self._backend.encode_batch_fast(rest, add_special_tokens=False)
-        return [token_id for encoding in encodings for token_id in encoding.ids]
+            # Behind a line break that is then dropped, or SentencePiece would begin with a space.
+            behind = ["\n" + piece for piece in ["", *rest]]
+            lead, *others = self._backend.encode_batch_fast(behind, add_special_tokens=False)
+            token_ids += [token_id for other in others for token_id in other.ids[len(lead) :]]
+        return token_ids
+
+    def check_length(self, characters: int) -> None:
+        """Refuse a text that is sure not to fit, before any work is done on it."""
+        if self.context_len and characters > _MOST_CHARACTERS_A_TOKEN * self.context_len:
+            raise prompt_too_long(f"{characters:,} characters", self.context_len)
 
     def escape(self, text: str) -> str:
         """Mark what reads like a special token, before it goes into a larger text."""

@@ -29,7 +29,7 @@ LISTED = CallFormat("[", untagged=True, separators=(",", "]"))
 """What `listed_calls_grammar` produces."""
 
 _HEADER = re.compile(
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*("[^"\\\x00-\x1f]*")\s*,'
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
 
@@ -43,7 +43,7 @@ def listed_calls_grammar(schemas: Mapping[str, Mapping[str, Any]], several: bool
     """A JSON list of calls. Each schema is a document of its own, so that its `$ref`s hold."""
     calls = []
     for name, schema in schemas.items():
-        header = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
+        header = json.dumps(f'{{"name": "{name}", "arguments": ', ensure_ascii=False)
         calls.append(f'{header} %json {json.dumps({**schema, "x-guidance": JSON_STYLE})} "}}"')
     more = '(", " call)*' if several else ""
     return f'start: "[" call {more} "]"\ncall: ' + "\n    | ".join(calls)
@@ -79,6 +79,8 @@ class ToolCallParser:
     def push(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
         """What is new of the content, and of the calls."""
         for character in text:
+            if self._object and self._named and character == "<" and self._object.lacks_only_end:
+                self._within_call(self._object, "}")  # The model went straight to its closing tag.
             if self._object is None:
                 self._between_calls(character)
             else:
@@ -113,8 +115,8 @@ class ToolCallParser:
         if self._in_arguments:
             self._add_arguments(character)
             self._in_arguments = call.depth > 1
-        elif call.depth > depth_before == 1 and (header := _HEADER.fullmatch(call.text)):
-            self._begin_call(json.loads(header[1]), "{")
+        elif call.depth > depth_before == 1 and (name := self._name_in_header(call.text)):
+            self._begin_call(name, "{")
             self._named = self._in_arguments = True
         elif call.depth == 0:
             is_call = self._named or self._take_whole(call.text)
@@ -124,13 +126,17 @@ class ToolCallParser:
             else:
                 self._release(call.text)
 
+    def _name_in_header(self, text: str) -> str | None:
+        header = _HEADER.fullmatch(text)
+        return header[1] if header and header[1] in self._tool_names else None
+
     def _take_whole(self, text: str) -> bool:
         """A call whose keys came in another order, or that has no arguments."""
         try:
             call = json.loads(text)
         except (ValueError, RecursionError):
             return False
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+        name, arguments = call.get("name"), call.get("arguments") or call.get("parameters") or {}
         if not isinstance(name, str) or name not in self._tool_names:
             return False
         self._begin_call(name, arguments if isinstance(arguments, str) else json.dumps(arguments))
@@ -157,6 +163,10 @@ class _JsonObject:
     def __init__(self) -> None:
         self.text, self.depth = "{", 1
         self._in_string = self._escaped = False
+
+    @property
+    def lacks_only_end(self) -> bool:
+        return self.depth == 1 and not self._in_string
 
     def push(self, character: str) -> None:
         self.text += character
