@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
-    except EngineError as error:
+    except (EngineError, OSError) as error:
         print(f"engine: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

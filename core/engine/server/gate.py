@@ -43,7 +43,7 @@ class Gate:
             self._check_key(headers)
             self._state.check_serving()
             body = await self._read(headers, receive)
-            if scope["method"] == "POST":
+            if scope["path"].endswith("/completions"):
                 self._check_queue()
         except (ApiError, EngineError) as error:
             return await error_response(error)(scope, receive, send)

@@ -26,10 +26,7 @@ Json = dict[str, Any]
 
 
 class Answer(Protocol):
-    """What differs between a completion and a chat completion.
-
-    It may also have `extras() -> Json`: more fields for the whole response.
-    """
+    """What differs between a completion and a chat completion."""
 
     id_prefix: str
     whole_object: str
@@ -41,6 +38,9 @@ class Answer(Protocol):
 
     def chunks(self, request: Request, update: CompletionOutput) -> Iterable[Json]:
         """Entries of `choices`, each for an event of its own."""
+
+    def extras(self) -> Json:
+        """More fields for the whole response."""
 
 
 class Generation(Response):
@@ -75,7 +75,7 @@ class Generation(Response):
             for request in answer.requests
             for output in request.output.outputs
         ]
-        extras: Json = getattr(answer, "extras", dict)()
+        extras = answer.extras()
         return _encode({**self._head, "choices": choices, "usage": self._final_usage(), **extras})
 
     async def _stream(self, send: Send) -> None:
