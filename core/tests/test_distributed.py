@@ -58,6 +58,8 @@ def test_ranks_stay_on_loopback_and_fail_together(tiny_model):
         for rank in ranks:
             mapped = " ".join(item.path for item in rank.memory_maps())
             assert "libtorch" in mapped and "/tokenizers/" not in mapped
+            rank.terminate()  # It is for the parent to end a rank.
+        assert len(llm.generate(PROMPT, SCORED)[0].outputs[0].token_ids) == 4
         ranks[0].send_signal(signal.SIGSTOP)
         ranks[1].kill()
         with pytest.raises(EngineDeadError, match="killed by signal 9"):

@@ -1,6 +1,7 @@
 """The main program of a rank's own process. It ends when its parent says so, or is gone."""
 
 import os
+import signal
 import sys
 import threading
 from concurrent.futures import Future
@@ -16,6 +17,9 @@ from engine.runtime.logs import log_to_stderr
 
 
 def main(connection: Connection) -> None:
+    # systemd and Slurm signal every process of a job, and the parent still needs this one to drain.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
     log_to_stderr()
     import_module("engine.models.source")  # Loads torch while the parent is still busy.
     rank = RankThread()

@@ -120,7 +120,7 @@ class RayRank:
                 ping = self._actor.address.remote().future()
 
     def _lose(self, cause: BaseException) -> None:
-        detail = str(cause).strip().splitlines()[-1][:300]
+        detail = str(cause).strip().splitlines()[-1].strip()[:300]
         self._die(f"has died or cannot be reached. Check that host. Ray says: {detail}")
 
     def _die(self, what: str) -> None:
