@@ -38,7 +38,8 @@ def lint(session: nox.Session) -> None:
     """ruff on all code, mypy on the source, and the direction of imports."""
     session.run("ruff", "check", ".", "dev")
     session.run("ruff", "format", "--check", ".", "dev")
-    session.run("mypy", "core/engine", *(str(project / "src") for project in PROJECTS))
+    sources = [str(project / "src") for project in PROJECTS]
+    session.run("mypy", "core/engine", "conformance/snapshot", *sources)
     session.run("lint-imports")
 
 

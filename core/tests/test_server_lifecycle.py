@@ -68,7 +68,9 @@ def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(tiny_model):
         children = server.children()
         with server.frozen_worker():
             streams = open_streams(server, 16, 50, stream_options={"include_usage": True})
-            server.process.terminate()
+            # As systemd and Slurm do, to every process.
+            for process in (server.process, *children):
+                process.terminate()
             wait_until(lambda: server.health() == 503)
             with pytest.raises(openai.InternalServerError, match="shutting down"):
                 open_streams(server, 1, 1)
