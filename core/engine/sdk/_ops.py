@@ -100,7 +100,10 @@ class TorchOps:
             inner = self.gated_activation(inner, kind).view(*shares.shape, -1)
             shares = shares.unsqueeze(2)
             # An expert that was not chosen may overflow, and 0 * inf is NaN.
-            inner = torch.where(shares > 0, inner * shares, torch.zeros_like(inner))
+            # Compared with tensors: XLA would make a Python number a float64.
+            inner = torch.where(
+                shares > torch.zeros_like(shares), inner * shares, torch.zeros_like(inner)
+            )
             return torch.bmm(inner.transpose(0, 1), down.transpose(1, 2)).sum(0)
         chosen, tokens = shares.T.nonzero(as_tuple=True)
         used, counts = torch.stack(chosen.unique_consecutive(return_counts=True)).tolist()
@@ -134,7 +137,7 @@ def _expert_shares(router_logits: Tensor, top_k: int, renormalize: bool) -> Tens
     order = torch.arange(shares.shape[1], dtype=torch.int32, device=shares.device)
     own, rival = shares.unsqueeze(2), shares.unsqueeze(1)
     ahead = (rival > own) | ((rival == own) & (order.unsqueeze(0) < order.unsqueeze(1)))
-    shares = shares * (ahead.float().sum(-1) < float(top_k)).float()
+    shares = shares * (ahead.float().sum(-1) < shares.new_full((1,), top_k)).float()
     return shares / shares.sum(-1, keepdim=True) if renormalize else shares
 
 
