@@ -50,6 +50,14 @@ def test_graphs_that_cannot_be_captured_are_refused(configure, layer, settings, 
         configure({}, layer, graphs=True, **settings)
 
 
+@pytest.mark.parametrize(("graphs", "count"), [(False, 3), (True, 2)])
+def test_each_declared_dtype_is_taken(configure, graphs, count):
+    declared = configure(graphs=graphs).capabilities.dtypes
+    assert len(declared) == count
+    for dtype in declared:
+        assert bool(configure(graphs=graphs, dtype=dtype).capabilities.buckets) == graphs
+
+
 def test_a_window_that_covers_the_context_is_no_obstacle(configure):
     assert configure({"window": 512}, graphs=True).capabilities.buckets
 

@@ -17,12 +17,13 @@ _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 
 
 def capabilities(model: ModelSpec, config: Config) -> Capabilities:
-    dtypes: tuple[DType, ...] = ("bfloat16", "float16", "float32")
+    dtypes: tuple[DType, ...] = ("bfloat16", "float16")
     if model.stored_dtype == "float16":
-        dtypes = ("float16", "bfloat16", "float32")
+        dtypes = ("float16", "bfloat16")
     graphs = config.options.get("graphs") == "true" and not config.enforce_eager
     return Capabilities(
-        dtypes=dtypes,
+        # Graphs need the fused attention operator, which has no float32.
+        dtypes=dtypes if graphs else (*dtypes, "float32"),
         block_size=BLOCK_SIZE,
         buckets=_decode_buckets(model, config.dtype or dtypes[0], config) if graphs else (),
         features=frozenset(

@@ -24,7 +24,13 @@ _CHIPS = {"d100": "310", "d500": "310P", "d801": "910", "d802": "910B", "d803": 
 _BEFORE_ATLAS_A2 = ("310", "310P", "910")
 _VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 _CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_OPP_PATH")
-_CPU_INDEX = "--index-url https://download.pytorch.org/whl/cpu"
+_CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
+_CPU_INDEX = f"--index-url {_CPU_WHEELS}"
+# Left to itself, pip takes the newest torch-npu, and a CUDA build of torch that it refuses.
+_INSTALL_TORCH_NPU = (
+    "pip install './plugins/engine-ascend[npu]' torch-npu==2.10.0.post4 "
+    f"--extra-index-url {_CPU_WHEELS}"
+)
 _INSTALL_CANN = (
     "sudo ./Ascend-cann-toolkit_*.run --install (Huawei's installer), "
     "then: source /usr/local/Ascend/ascend-toolkit/set_env.sh"
@@ -89,9 +95,7 @@ def _check_software(host: Host) -> Probe | None:
         effect = ", and so torch-npu makes `import torch` fail" if _breaks_torch(host) else ""
         return _NPU.unfit(f"CANN {state}: {unset[0]} is not set{effect}", _cann_remedy(host))
     if "torch-npu" not in host.packages:
-        return _NPU.unfit(
-            "torch-npu is not installed", "pip install './plugins/engine-ascend[npu]'"
-        )
+        return _NPU.unfit("torch-npu is not installed", _INSTALL_TORCH_NPU)
     if trouble := _NPU.check_torch_release(host, "torch-npu", _CPU_INDEX):
         return trouble
     if (build := sdk.torch_build(host)) != "cpu":
