@@ -85,6 +85,15 @@ def wide_values(graph):
     return [line for line in lines if not re.search(sign_test, line)]
 
 
+def test_heads_are_split_rightly_where_torch_xla_splits_wrongly(device):
+    x = torch.arange(48.0).view(3, 16)
+    expected = [part.tolist() for part in x.view(3, 8, 2).split([4, 2, 2], dim=1)]
+    x = x.to(device.torch_device)
+    assert [part.cpu().tolist() for part in device.ops().split_heads(x, [4, 2, 2], 2)] == expected
+    # It shows that this process traces as torch-neuronx does.
+    assert x.view(3, 8, 2).split([4, 2, 2], dim=1)[0].cpu().tolist() != expected[0]
+
+
 def test_a_graph_that_changes_after_warm_up_is_an_error(device, tmp_path):
     ones = torch.ones(3).to(device.torch_device)
     step = device.compiler().compile(lambda x: x + x, (ones,), None, tmp_path)

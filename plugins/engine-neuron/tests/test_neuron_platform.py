@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -115,6 +116,20 @@ def test_the_sdk_keeps_its_graphs_in_the_compile_cache(configure, monkeypatch, g
     config = replace(configure("inf2", XLA), cache_dir=Path("/cache"))
     XlaDevice(config).prepare_sdk("NEURON_COMPILE_CACHE_URL")
     assert os.environ["NEURON_COMPILE_CACHE_URL"] == (given or "/cache/graphs")
+
+
+def test_the_sdk_finds_its_compiler_in_an_environment_that_is_not_activated(configure, monkeypatch):
+    from engine_neuron._xla import XlaDevice
+
+    monkeypatch.setattr(os, "environ", {"PATH": "/bin"})
+    XlaDevice(configure("inf2", XLA)).prepare_sdk("NEURON_COMPILE_CACHE_URL")
+    assert os.environ["PATH"] == f"{sysconfig.get_path('scripts')}:/bin"
+
+
+@pytest.mark.parametrize("chip", ["inf2", None])
+def test_lazy_xla_traces_views_alike_on_a_chip_and_in_simulation(configure, chip):
+    (environment,) = configure(chip, XLA).capabilities.environments
+    assert environment["XLA_DISABLE_FUNCTIONALIZATION"] == "1"
 
 
 def test_no_placeholder_satisfies_an_extra():

@@ -7,7 +7,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-from engine import LLM, SamplingParams
+from engine import LLM, SamplingParams, sdk
 from engine.contract import EngineError
 from engine_neuron import _dynamo
 
@@ -50,6 +50,19 @@ def test_a_graph_that_the_chip_cannot_run_is_refused(platform, configure, tmp_pa
     compiler = platform.create_compiler(configure())
     with pytest.raises((EngineError, torch._dynamo.exc.Unsupported), match=message):
         compiler.compile(fn, (torch.ones(4),), None, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["gelu", "gelu_tanh"])
+def test_gelu_is_traced_without_the_function_that_the_sdk_replaces(configure, kind):
+    device, x, called = _dynamo.SimulatedDevice(configure()), torch.linspace(-3, 3, 9), []
+
+    def backend(graph, inputs):
+        called.extend(node.target for node in graph.graph.nodes if node.op == "call_function")
+        return graph.forward
+
+    found = torch.compile(device.ops().activation, backend=backend, fullgraph=True)(x, kind)
+    assert torch.equal(found, sdk.TorchOps(device).activation(x, kind))
+    assert called == [torch.ops.aten.gelu.default]
 
 
 def test_many_buckets_compile_and_a_new_shape_does_not(platform, configure, tmp_path):

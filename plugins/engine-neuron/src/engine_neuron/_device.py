@@ -3,15 +3,15 @@
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
 
 from engine import sdk
-from engine.contract import Compiler, Weight, WorkerConfig
-from engine_neuron._stacks import xla_variables
+from engine.contract import Activation, Compiler, Weight, WorkerConfig
+from engine_neuron._stacks import search_path, xla_variables
 
 # The compiler counts the cache against a graph's memory (NCC_EVRF009). AWS's own server leaves it
 # this share for that reason.
@@ -61,6 +61,7 @@ class NeuronDevice(sdk.TorchDevice, ABC):
     def prepare_sdk(self, cache_variable: str) -> None:
         """Call before importing the SDK. It keys compiled graphs itself, so they share a folder."""
         os.environ.update(xla_variables(self.config.probe, self.config))
+        os.environ["PATH"] = search_path(os.environ)
         os.environ.setdefault(cache_variable, str(self.config.cache_dir / "graphs"))
 
     def fingerprint(self, stack: str) -> str:
@@ -84,3 +85,16 @@ class NeuronOps(sdk.TorchOps):
         placed = super().constant(weight)
         self.device.weight_bytes += placed.numel() * placed.element_size()
         return placed
+
+    def split_heads(self, x: Tensor, counts: Sequence[int], head_size: int) -> Sequence[Tensor]:
+        # Without functionalization, torch-xla's `split` by sizes silently gives the wrong values.
+        cuts = [sum(counts[:part]) for part in range(1, len(counts))]
+        return x.view(x.shape[0], -1, head_size).tensor_split(cuts, dim=1)
+
+    def activation(self, x: Tensor, kind: Activation) -> Tensor:
+        if kind not in ("gelu", "gelu_tanh"):
+            return super().activation(x, kind)
+        # The SDK replaces torch's `gelu` with a function that torch.compile cannot trace.
+        approximate = "tanh" if kind == "gelu_tanh" else "none"
+        activated: Tensor = torch.ops.aten.gelu.default(x, approximate=approximate)
+        return activated

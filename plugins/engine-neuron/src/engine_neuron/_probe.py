@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from engine import sdk
 from engine.contract import Device, Host, Probe, Status
+from engine_neuron._stacks import search_path
 
 _CHIP = sdk.Accelerator(
     name="AWS Neuron chip",
@@ -115,8 +116,12 @@ def _check_software(host: Host, kind: _Kind, devices: tuple[Device, ...]) -> Pro
         devices=devices,
         priority=100,
         imports={stack.replace("-", "_"): f"{libraries} && {install}"},
-        # Without these, torch-xla looks for a device, and asks a cloud's metadata address.
-        import_environ={"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"},
+        import_environ={
+            # Without these two, torch-xla looks for a device, and asks a cloud's metadata address.
+            "PJRT_DEVICE": "CPU",
+            "TPU_SKIP_MDS_QUERY": "1",
+            "PATH": search_path(host.environ),
+        },
     )
 
 

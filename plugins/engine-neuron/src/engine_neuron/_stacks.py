@@ -1,5 +1,9 @@
 """Which of the SDK's two stacks runs, and the variables that each rank's process needs for it."""
 
+import os
+import sysconfig
+from collections.abc import Mapping
+
 from engine.contract import Config, Probe, Unsupported
 
 _LITE = "libtorch-neuronx-lite"
@@ -22,8 +26,18 @@ def uses_lazy_xla(probe: Probe, config: Config) -> bool:
 
 def xla_variables(probe: Probe, config: Config) -> dict[str, str]:
     """Both stacks import torch-xla, which without these asks a cloud's metadata address."""
-    on_chip = uses_lazy_xla(probe, config) and not config.simulate
-    return {"PJRT_DEVICE": "NEURON" if on_chip else "CPU", "TPU_SKIP_MDS_QUERY": "1"}
+    variables = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
+    if uses_lazy_xla(probe, config):
+        # torch-neuronx's default. It changes how views are traced, so simulation takes it too.
+        variables["XLA_DISABLE_FUNCTIONALIZATION"] = "1"
+        if not config.simulate:
+            variables["PJRT_DEVICE"] = "NEURON"
+    return variables
+
+
+def search_path(environ: Mapping[str, str]) -> str:
+    """The SDK runs its programs by name, which fails in an environment that is not activated."""
+    return os.pathsep.join([sysconfig.get_path("scripts"), environ.get("PATH", os.defpath)])
 
 
 def environments(probe: Probe, config: Config) -> tuple[dict[str, str], ...]:
