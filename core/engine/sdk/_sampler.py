@@ -13,6 +13,9 @@ from torch.nn import functional
 from engine.contract import Adjustment, Sampling, StepResult
 from engine.sdk._device import TorchDevice
 
+# A GPU's sort takes about ten times the memory of what it sorts.
+_ROWS_SORTED_AT_ONCE = 32
+
 
 class Sampler:
     """All of `engine.contract.Sampling`, for logits that are on `device`."""
@@ -67,7 +70,8 @@ class Sampler:
         if masks := {c.row: c.allowed for c in adjustments if c.allowed is not None}:
             rows = self._upload(np.array(list(masks), np.int64))
             words = self._upload(np.stack(list(masks.values())))
-            bits = (words.unsqueeze(-1) >> self._upload(np.arange(32, dtype=np.int32))) & 1
+            # A shift does not broadcast on every device.
+            bits = words.unsqueeze(-1) & self._upload(np.int32(1) << np.arange(32, dtype=np.int32))
             forbidden = bits.flatten(1)[:, :vocab_size] == 0
             logits.index_copy_(0, rows, logits[rows].masked_fill_(forbidden, -math.inf))
         return logits
@@ -140,4 +144,4 @@ def _argmax(logits: Tensor) -> Tensor:
 def _largest(weights: Tensor, count: int) -> Tensor:
     if weights.is_cpu:
         return torch.from_numpy(np.sort(weights.numpy())[:, : -count - 1 : -1].copy())
-    return weights.topk(count).values
+    return torch.cat([rows.topk(count).values for rows in weights.split(_ROWS_SORTED_AT_ONCE)])
