@@ -1,16 +1,19 @@
 """The GPU's bookkeeping, against stand-ins for `torch.cuda`. No GPU is involved."""
 
 import threading
+from subprocess import CalledProcessError
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
+import numpy as np
 import pytest
 import torch
+import triton
 
 from engine import sdk
-from engine.contract import Bucket, CachePlan, Device, EngineError, LayerSpec
+from engine.contract import Bucket, CachePlan, Device, EngineError, LayerSpec, Sampling
 from engine_triton._device import Gpu
-from engine_triton._graphs import RerunGraph
+from engine_triton._graphs import DeviceGraphs, RerunGraph
 from engine_triton._worker import GpuWorker
 
 GIB = 1 << 30
@@ -33,11 +36,12 @@ def gpu(buckets=(), dtype="float16", probed=""):
 
 @pytest.fixture
 def cuda(monkeypatch):
-    fake = Mock(spec=torch.cuda)
+    fake = MagicMock(spec=torch.cuda)
     fake.is_available.return_value, fake.device_count.return_value = True, 1
     fake.get_device_properties.return_value = SimpleNamespace(major=7, minor=5, is_integrated=0)
     monkeypatch.setattr(torch, "cuda", fake)
     monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(triton.runtime, "driver", Mock())
     return fake
 
 
@@ -77,6 +81,15 @@ def test_a_torch_that_finds_no_gpu(cuda):
         gpu().select()
 
 
+@pytest.mark.parametrize(
+    "error", [RuntimeError("Failed to find C compiler."), CalledProcessError(1, "gcc")]
+)
+def test_a_host_where_triton_cannot_build(cuda, error):
+    triton.runtime.driver.active.get_current_target.side_effect = error
+    with pytest.raises(EngineError, match="apt install gcc python3-dev"):
+        gpu().select()
+
+
 def test_bfloat16_is_refused_before_ampere(cuda):
     with pytest.raises(EngineError, match=r"sm_75.*--dtype float16"):
         gpu(dtype="bfloat16").select()
@@ -106,6 +119,41 @@ def test_running_out_of_memory_names_the_fix(error):
     attention.allocate.side_effect = error
     with pytest.raises(EngineError, match="--gpu-memory-utilization"):
         worker.allocate(CachePlan(num_blocks=2))
+
+
+def test_a_kernel_that_does_not_fit_is_refused():
+    worker = GpuWorker(sdk.TorchDevice(gpu().config), Mock(), Mock())
+    error = triton.OutOfResources(73728, 65536, "shared memory")
+    with pytest.raises(EngineError, match=r"73728 of shared memory.*has 65536"):
+        worker.load(Mock(build=Mock(side_effect=error)))
+
+
+def test_no_collective_is_still_watched_when_recording_starts(cuda, monkeypatch):
+    watched, group = [], Mock(spec=torch.distributed.ProcessGroup)
+    group._wait_for_pending_works.side_effect = watched.clear
+    monkeypatch.setattr(torch.distributed.distributed_c10d._world, "default_pg", group)
+    at_start = []
+    cuda.graph.return_value.__enter__.side_effect = lambda: at_start.append(len(watched))
+    DeviceGraphs().new_graph().capture(lambda: watched.append("all_reduce"))
+    assert at_start == [0]
+
+
+def test_a_gpu_sorts_a_few_rows_at_a_time_and_draws_as_the_cpu(monkeypatch):
+    logits = torch.randn(70, 50, generator=torch.Generator().manual_seed(0))
+    sampling = Sampling(
+        temperature=np.ones(70, np.float32),
+        min_p=np.zeros(70, np.float32),
+        top_k=np.arange(70, dtype=np.int32) % 9,
+        top_p=np.full(70, 0.6, np.float32),
+        seeds=np.arange(70, dtype=np.uint64),
+        forced_ids=np.full(70, -1, np.int32),
+    )
+    sampler, topk, sorted_rows = sdk.Sampler(sdk.TorchDevice(gpu().config)), torch.topk, []
+    expected = sampler.sample(logits, sampling).result().token_ids
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: sorted_rows.append(len(x)) or topk(x, k))
+    assert sampler.sample(logits, sampling).result().token_ids.tolist() == expected.tolist()
+    assert sorted_rows == [32, 32, 6]
 
 
 def test_graphs_read_new_inputs_and_share_their_result(tmp_path):

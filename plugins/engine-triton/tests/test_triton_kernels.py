@@ -10,7 +10,13 @@ import pytest
 
 HERE = Path(__file__).parent
 # What one program may use.
-SHARED_BYTES = {"gfx90a": 65536, "gfx942": 65536, "gfx1100": 65536, "sm_90": 232448}
+SHARED_BYTES = {
+    "gfx90a": 65536,
+    "gfx942": 65536,
+    "gfx1100": 65536,
+    "sm_89": 101376,
+    "sm_90": 232448,
+}
 # Each tile of each family once: dtype, head size, query heads to a KV head, window and softcap.
 CASES = ["float16:64:7", "bfloat16:128:4", "float16:80:1", "bfloat16:256:2:capped", "float32:128:4"]
 

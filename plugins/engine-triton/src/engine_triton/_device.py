@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from subprocess import CalledProcessError
 from typing import Any, TypeVar
 
 import torch
@@ -63,6 +64,7 @@ class Gpu(sdk.TorchDevice):
             raise Unsupported(
                 f"This GPU ({self.architecture}) has no bfloat16. Use --dtype float16."
             )
+        _start_triton()
         self._free_at_start, _ = torch.cuda.mem_get_info(self._index)
 
     def cache_bytes(self, block_bytes: int, run_largest_step: Callable[[], None]) -> int:
@@ -128,6 +130,17 @@ class SimulatedGpu(sdk.TorchDevice):
                 "A simulated GPU needs Triton's interpreter. Set TRITON_INTERPRET=1 before the "
                 "worker's process starts, as `Capabilities.environments` asks."
             )
+
+
+def _start_triton() -> None:
+    """It builds a C module first. Better to fail at that before the weights are read."""
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, OSError, CalledProcessError) as error:
+        raise EngineError(
+            f"Triton cannot start: {error}\nIt needs a C compiler, Python's headers "
+            "(sudo apt install gcc python3-dev), and a TRITON_CACHE_DIR that it may write to."
+        ) from error
 
 
 def _architecture(index: int) -> str:

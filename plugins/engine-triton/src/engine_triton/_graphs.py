@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 
 class DeviceGraphs:
@@ -35,9 +35,10 @@ class DeviceGraph:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             run()
+        _wait_for_watchdog()
         # A pool dies with its last graph, so it is taken from one that is alive.
         pool = next((other._graph.pool() for other in self._family.captured), None)
-        # Only this thread is held to the rules of recording: NCCL's watchdog polls its events.
+        # Only this thread is held to the rules of recording.
         with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
             result = run()
         self._family.captured.add(self)
@@ -45,6 +46,16 @@ class DeviceGraph:
 
     def replay(self, inputs: tuple[Any, ...]) -> None:
         self._graph.replay()
+
+
+def _wait_for_watchdog() -> None:
+    """torch's watchdog polls each collective's event until it has seen it finish.
+
+    HIP refuses that while the event's stream records, and the watchdog then aborts the process.
+    Synchronising is not enough, as the watchdog looks only ten times a second.
+    """
+    if distributed.is_initialized():
+        distributed.distributed_c10d._get_default_group()._wait_for_pending_works()
 
 
 class RerunGraph:

@@ -18,6 +18,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    """Reading the block table takes stages too: on NVIDIA, two tiles in flight need 5."""
 
 
 class Tiles(NamedTuple):

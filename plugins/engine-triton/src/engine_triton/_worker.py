@@ -1,4 +1,4 @@
-"""The torch worker, with a fuller warm-up and a remedy for running out of memory."""
+"""The torch worker, with a fuller warm-up and remedies for what does not fit the GPU."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 
 from engine import sdk
 from engine.contract import (
@@ -21,6 +22,7 @@ from engine.contract import (
     ModelSource,
     Sampling,
     StepResult,
+    Unsupported,
 )
 from engine_triton._kernels.attention import LEAST_SPLIT_TOKENS
 from engine_triton._ops import TritonOps
@@ -33,9 +35,14 @@ _SMALLER_CACHE = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes if 
 
 
 @contextmanager
-def _out_of_memory(task: str, remedy: str) -> Iterator[None]:
+def _explained(task: str, remedy: str) -> Iterator[None]:
     try:
         yield
+    except triton.OutOfResources as error:
+        raise Unsupported(
+            f"A kernel for this model's heads needs {error.required} of {error.name}, and this GPU "
+            f"has {error.limit}. Use a 16-bit --dtype if you did not, or else --platform cpu."
+        ) from error
     except RuntimeError as error:
         # The driver's own failures, as in building a graph, have no class of their own.
         if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
@@ -54,22 +61,22 @@ class GpuWorker(sdk.TorchWorker):
         self._gpu = device
 
     def load(self, model: ModelSource) -> CacheBudget:
-        with _out_of_memory("loading the model", _SMALLER_MODEL):
+        with _explained("loading the model", _SMALLER_MODEL):
             return super().load(model)
 
     def allocate(self, plan: CachePlan) -> None:
-        with _out_of_memory("making the KV cache and the graphs", _SMALLER_CACHE):
+        with _explained("making the KV cache and the graphs", _SMALLER_CACHE):
             super().allocate(plan)
             # This needs the real cache: on AMD, a tensor past 2 GiB gets kernels of its own.
             super().forward(self._batch_for_every_kernel())
             self._gpu.synchronize()
 
     def forward(self, batch: Batch) -> None:
-        with _out_of_memory("running a step", _SMALLER_CACHE):
+        with _explained("running a step", _SMALLER_CACHE):
             super().forward(batch)
 
     def sample(self, sampling: Sampling) -> Future[StepResult]:
-        with _out_of_memory("sampling", _SMALLER_CACHE):
+        with _explained("sampling", _SMALLER_CACHE):
             return super().sample(sampling)
 
     def _batch_for_every_kernel(self) -> Batch:
