@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from engine import sdk
-from engine.contract import Batch
+from engine.contract import Adjustment, Batch, Sampling
 from engine_ascend._attention import NpuAttention, _calls
 from engine_ascend._device import NpuDevice
 from engine_ascend._ops import NpuOps
@@ -74,6 +74,33 @@ def test_attention_with_shared_prefixes_and_layers_of_both_kinds(configure, capl
 def test_a_call_has_at_most_4096_sequences():
     ones = np.ones(5000, np.int32)
     assert [call.tokens for call in _calls(ones, ones, 9999)] == [slice(0, 4096), slice(4096, 5000)]
+
+
+def test_the_sampler_masks_tokens_although_a_shift_does_not_broadcast(configure, monkeypatch):
+    def shift(left, right):
+        """torch-npu gives the result the shape of the left side."""
+        return torch.empty_like(left).copy_(torch.bitwise_right_shift(left, right))
+
+    monkeypatch.setattr(torch.Tensor, "__rshift__", shift)
+    only_63 = Adjustment(
+        row=0,
+        repeated_ids=np.int32([]),
+        repetition_penalty=1.0,
+        bias_ids=np.int32([]),
+        bias=np.float32([]),
+        allowed=np.int32([0, -(2**31), 0]),
+    )
+    greedy = Sampling(
+        temperature=np.float32([0]),
+        min_p=np.float32([0]),
+        top_k=np.int32([0]),
+        top_p=np.float32([1]),
+        seeds=np.uint64([0]),
+        forced_ids=np.int32([-1]),
+        adjustments=(only_63,),
+    )
+    result = sdk.Sampler(sdk.TorchDevice(configure())).sample(noise(1, 96), greedy).result()
+    assert result.token_ids.tolist() == [63]
 
 
 def attention_arguments():
