@@ -12,7 +12,8 @@ from engine_ascend._device import NpuDevice
 from engine_ascend._simulation import runtime
 from engine_ascend._simulation.operators import NAMESPACE
 
-from support.models import load_reference, save_tiny_model
+from support.models import SMOL, load_reference, save_tiny_model
+from support.servers import running_server
 
 # The longest crosses a block's end while it decodes.
 PROMPTS = ["abcde" * 25, "Hello", "A prompt of middling length, for a mixed batch."]
@@ -102,3 +103,12 @@ def test_experts_in_graphs(tmp_path):
 @pytest.mark.slow
 def test_two_ranks_with_graphs(model):
     assert worst_error(model, graphs=True, tensor_parallel_size=2) < TOLERANCE
+
+
+@pytest.mark.slow
+def test_a_real_model_is_served_to_the_openai_client():
+    question = {"role": "user", "content": "Which city is the capital of Italy?"}
+    with running_server(SMOL, "--platform", "ascend", "--simulate") as server:
+        create = server.client().chat.completions.create
+        answer = create(model=SMOL, messages=[question], temperature=0, max_tokens=12)
+    assert "Rome" in answer.choices[0].message.content
