@@ -32,4 +32,6 @@ def plugin_folder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     yield tmp_path
     for path in tmp_path.glob("*.py"):
-        sys.modules.pop(path.stem, None)
+        # Only if it is this file: a stand-in for torch must not unload the real one.
+        if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
+            del sys.modules[path.stem]
