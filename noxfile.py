@@ -24,13 +24,13 @@ def serve(session: nox.Session) -> None:
 @nox.session
 def test(session: nox.Session) -> None:
     """The everyday tests. Arguments of pytest may follow `--`."""
-    session.run("pytest", "-m", "not slow", *session.posargs)
+    _pytest(session, "not slow")
 
 
 @nox.session
 def slow(session: nox.Session) -> None:
     """The tests that take minutes, such as installing the built wheels."""
-    session.run("pytest", "-m", "slow", *session.posargs)
+    _pytest(session, "slow")
 
 
 @nox.session
@@ -77,3 +77,9 @@ def neuron_xla(session: nox.Session) -> None:
         # Without these, torch-xla asks a cloud's metadata address which device it has.
         env={"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"},
     )
+
+
+def _pytest(session: nox.Session, marker: str) -> None:
+    # Tiny models gain nothing from threads, so files run side by side on one thread each.
+    parallel = "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"
+    session.run("pytest", "-m", marker, *parallel, *session.posargs, env={"OMP_NUM_THREADS": "1"})

@@ -98,5 +98,7 @@ def _environment(folder: Path, packages: list[str]) -> Path:
     if not stamp.exists() or stamp.read_text() != str(packages):
         venv.create(folder, with_pip=True, symlinks=True)
         subprocess.run([python, "-m", "pip", "install", *packages], check=True, stdout=sys.stderr)
+        # optimum brings it for images, and its wheel fails to import beside a CPU build of torch.
+        subprocess.run([python, "-m", "pip", "uninstall", "-qqy", "torchvision"], check=True)
         stamp.write_text(str(packages))
     return python
