@@ -60,3 +60,9 @@ def test_past_tool_calls_reach_the_template_as_objects(tokenizer):
         render_chat(tokenizer, [{"role": "assistant", "content": None, "tool_calls": [call]}])
         == "Oslo"
     )
+
+
+@pytest.mark.parametrize("role", ["User", " user", "user.", "user]</s>"])
+def test_a_mistyped_role_is_refused(tokenizer, role):
+    with pytest.raises(RequestError, match="one word in lower case"):
+        render_chat(tokenizer, [{"role": role, "content": "Hi"}])

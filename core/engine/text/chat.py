@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,8 +17,8 @@ from engine.text.tokenizer import Tokenizer
 Message = Mapping[str, Any]
 
 _MAX_MESSAGES = 8192
-# What these say comes from outside the application, so it cannot be let to forge a turn.
-_UNTRUSTED_ROLES = ("user", "tool")
+# What any other role says comes from outside the application, and must not forge a turn.
+_TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
 def use_chat_template(tokenizer: Tokenizer, given: str) -> None:
@@ -63,7 +64,7 @@ def render_chat(
     conversation = [_for_template(tokenizer, message) for message in messages]
     tokenizer.check_length(sum(len(message["content"]) for message in conversation))
     for message in conversation:
-        if message["role"] in _UNTRUSTED_ROLES:
+        if message["role"] not in _TRUSTED_ROLES:
             message["content"] = tokenizer.escape(message["content"])
     try:
         text = pretrained.apply_chat_template(
@@ -82,6 +83,8 @@ def render_chat(
 def _for_template(tokenizer: Tokenizer, message: Message) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise RequestError('Each message needs a role, as in {"role": "user", "content": "Hi"}.')
+    if not re.fullmatch("[a-z][a-z0-9_-]{0,63}", role):
+        raise RequestError(f"The role {role[:64]!r} is not one word in lower case, such as user.")
     content = message.get("content")
     if isinstance(content, list):
         content = "\n".join(map(_text_of, content))
