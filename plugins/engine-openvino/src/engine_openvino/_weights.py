@@ -1,5 +1,6 @@
 """Matrices in the forms that OpenVINO's kernels unpack as they read them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ _TYPES = {
     torch.float32: ov.Type.f32,
     torch.float16: ov.Type.f16,
     torch.bfloat16: ov.Type.bf16,
-    torch.uint8: ov.Type.u8,
+    torch.int8: ov.Type.i8,
 }
 # Columns that share a scale at 4 bits: the first of these that divides the width.
 _GROUP_SIZES = (64, 32, 16)
@@ -35,9 +36,9 @@ def float_matrix(weight: Weight, dtype: DType) -> Node:
 
 
 def int8_matrix(weight: Weight) -> Node:
-    """A scale and a zero point for each row."""
-    levels, zero, scale = _rounded(weight.read(), top=255)
-    return _unpacked(constant(levels), constant(zero), scale)
+    """A scale for each row. With no zero point to subtract, the kernel for few rows is faster."""
+    levels, scale = _by_rows(_symmetric, weight.read())
+    return opset.multiply(opset.convert(constant(levels), ov.Type.f32), constant(scale))
 
 
 def int4_matrix(weight: Weight) -> Node:
@@ -46,8 +47,9 @@ def int4_matrix(weight: Weight) -> Node:
     group = next((size for size in _GROUP_SIZES if width % size == 0), None)
     if group is None:
         return int8_matrix(weight)
-    levels, zero, scale = _rounded(weight.read().reshape(rows, -1, group), top=15)
-    matrix = _unpacked(_nibbles(levels), _nibbles(zero), scale)
+    levels, zero, scale = _by_rows(_asymmetric, weight.read().reshape(rows, -1, group))
+    centred = opset.subtract(*(opset.convert(_nibbles(x), ov.Type.f32) for x in (levels, zero)))
+    matrix = opset.multiply(centred, constant(scale))
     return opset.reshape(matrix, [rows, width], special_zero=False)
 
 
@@ -58,22 +60,23 @@ def constant(values: torch.Tensor) -> Node:
     return ov.op.Constant(tensor, shared_memory=True)
 
 
-def _rounded(values: torch.Tensor, top: int) -> list[torch.Tensor]:
-    """Levels from 0 to `top`, and the zero point and scale that span each last axis."""
-
-    def of_rows(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        wide = rows.float()
-        low, high = wide.amin(-1, True).clamp(max=0), wide.amax(-1, True).clamp(min=0)
-        scale = ((high - low) / top).clamp(min=1e-20)
-        zero = (-low / scale).round()
-        return ((wide / scale).round_() + zero).clamp_(0, top).byte(), zero.byte(), scale
-
-    return [torch.cat(parts) for parts in zip(*map(of_rows, values.split(_ROWS)), strict=True)]
+def _by_rows(
+    rounding: Callable[[torch.Tensor], tuple[torch.Tensor, ...]], values: torch.Tensor
+) -> list[torch.Tensor]:
+    rounded = (rounding(rows.float()) for rows in values.split(_ROWS))
+    return [torch.cat(parts) for parts in zip(*rounded, strict=True)]
 
 
-def _unpacked(levels: Node, zero: Node, scale: torch.Tensor) -> Node:
-    centred = opset.subtract(opset.convert(levels, ov.Type.f32), opset.convert(zero, ov.Type.f32))
-    return opset.multiply(centred, constant(scale))
+def _symmetric(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    scale = (values.abs().amax(-1, True) / 127).clamp(min=1e-20)
+    return (values / scale).round_().to(torch.int8), scale
+
+
+def _asymmetric(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    low, high = values.amin(-1, True).clamp(max=0), values.amax(-1, True).clamp(min=0)
+    scale = ((high - low) / 15).clamp(min=1e-20)
+    zero = (-low / scale).round()
+    return ((values / scale).round_() + zero).clamp_(0, 15).byte(), zero.byte(), scale
 
 
 def _nibbles(levels: torch.Tensor) -> Any:
