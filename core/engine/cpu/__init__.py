@@ -46,9 +46,11 @@ class CpuPlatform(PlatformInterface):
         )
 
     def create_worker(self, config: WorkerConfig) -> Worker:
-        return sdk.TorchWorker(
-            sdk.TorchDevice(config), self.create_attention(config), self.create_compiler(config)
-        )
+        from engine.cpu._ops import ops_for
+
+        device = sdk.TorchDevice(config)
+        attention, compiler = self.create_attention(config), self.create_compiler(config)
+        return sdk.TorchWorker(device, attention, compiler, ops=ops_for(device))
 
     def create_attention(self, config: WorkerConfig) -> AttentionBackend[Any, Any, Any]:
         return sdk.ReferenceAttention(sdk.TorchDevice(config))
