@@ -17,7 +17,7 @@ _USUAL_ROWS = 16
 
 @dataclass
 class _Matrix:
-    """Packed on its first product, which is in the warm-up, unless rows are looked up in it."""
+    """Packed, unless rows are looked up in it. The warm-up step settles which."""
 
     values: Tensor
     is_table: bool = False
@@ -25,10 +25,19 @@ class _Matrix:
     def __len__(self) -> int:
         return self.values.shape[0]
 
+    def pack(self) -> Tensor:
+        if not self.values.is_mkldnn:
+            self.values = torch.ops.mkldnn._reorder_linear_weight(self.values, _USUAL_ROWS)
+        return self.values
+
 
 class PackedOps(TorchOps):
     def matrix(self, weight: Weight) -> _Matrix:
-        return _Matrix(self.constant(weight))
+        matrix, config = _Matrix(self.constant(weight)), self.device.config
+        # At once, so that the next matrix reuses the memory; but not what may be the embedding.
+        if len(matrix) < config.model.vocab_size // config.world_size:
+            matrix.pack()
+        return matrix
 
     def embedding(self, ids: Tensor, matrix: _Matrix) -> Tensor:
         matrix.values, matrix.is_table = matrix.values.to_dense(), True
@@ -39,9 +48,7 @@ class PackedOps(TorchOps):
             # A tied head is not held twice. As the left factor it is read as it lies.
             product = (matrix.values @ x.T).T.contiguous()
             return product if bias is None else product + bias
-        if not matrix.values.is_mkldnn:
-            matrix.values = torch.ops.mkldnn._reorder_linear_weight(matrix.values, _USUAL_ROWS)
-        packed: Tensor = torch.ops.mkldnn._linear_pointwise(x, matrix.values, bias, "none", [], "")
+        packed: Tensor = torch.ops.mkldnn._linear_pointwise(x, matrix.pack(), bias, "none", [], "")
         return packed
 
 
