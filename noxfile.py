@@ -8,6 +8,8 @@ import nox
 nox.options.default_venv_backend = "none"
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHONS = ["3.11", "3.13"]
+OLDEST_TORCH = "2.9.1"
 PROJECTS = [
     path.parent
     for pattern in ("conformance/pyproject.toml", "plugins/*/pyproject.toml")
@@ -52,31 +54,61 @@ def wheels(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+@nox.parametrize("version", PYTHONS, ids=PYTHONS)
+def pythons(session: nox.Session, version: str) -> None:
+    """Imports, the kit's static tier and the scheduler on this Python. Needs micromamba."""
+    python = _environment(
+        session,
+        f"python-{version}",
+        version,
+        *("hatchling", "pytest-xdist", "ray", "triton"),
+        *(f"--editable={project}" for project in PROJECTS),
+    )
+    session.run(
+        *(python, "-m", "pytest", "--numprocesses=2", *session.posargs),
+        "core/tests/test_imports.py",
+        "core/tests/test_scheduler_properties.py",
+        "conformance/tests/test_kit_plugins.py::test_static",
+        "conformance/tests/test_kit_plugins.py::test_a_library_is_complete",
+        env={"OMP_NUM_THREADS": "1"},
+    )
+
+
+@nox.session(default=False)
 def neuron_xla(session: nox.Session) -> None:
     """The Neuron plugin on real torch-xla, and so core on its oldest torch. Needs micromamba."""
-    prefix = Path(".nox/neuron-xla").absolute()
-    python = str(prefix / "bin" / "python")
-    if not any(prefix.glob("conda-meta/pytorch-2.9.1-*.json")):
-        if shutil.which("micromamba") is None:
-            session.error("micromamba is not on PATH. Install it: it fetches torch 2.9.1 for CPUs.")
-        # PyPI's torch would bring gigabytes of CUDA libraries.
-        shutil.rmtree(prefix, ignore_errors=True)
-        session.run(
-            *("micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix)),
-            *("--override-channels", "--channel", "conda-forge"),
-            *("python=3.11", "pytorch=2.9.1=cpu_generic*", "numpy", "pip"),
-        )
-    pins = Path("requirements-dev.txt").read_text().splitlines()
-    session.run(
-        *(python, "-m", "pip", "install", "--quiet", "torch-xla==2.9.0"),
-        *(pin for pin in pins if pin.startswith(("pytest", "transformers=="))),
-        *("--editable=.", "--editable=plugins/engine-neuron"),
+    python = _environment(
+        session, "neuron-xla", "3.11", "torch-xla==2.9.0", "--editable=plugins/engine-neuron"
     )
     session.run(
         *(python, "-m", "pytest", "plugins/engine-neuron/tests/on_torch_xla.py", *session.posargs),
         # Without these, torch-xla asks a cloud's metadata address which device it has.
         env={"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"},
     )
+
+
+def _environment(session: nox.Session, name: str, version: str, *requirements: str) -> str:
+    """The interpreter of .nox/NAME, which has core, its oldest torch, pytest and `requirements`."""
+    prefix = Path(".nox", name).absolute()
+    python = str(prefix / "bin" / "python")
+    if not any(prefix.glob(f"conda-meta/pytorch-{OLDEST_TORCH}-*.json")):
+        if shutil.which("micromamba") is None:
+            session.error("micromamba is not on PATH. Install it: it fetches torch for CPUs.")
+        # PyPI's torch would bring gigabytes of CUDA libraries.
+        shutil.rmtree(prefix, ignore_errors=True)
+        session.run(
+            *("micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix)),
+            *("--override-channels", "--channel", "conda-forge"),
+            *(f"python={version}", f"pytorch={OLDEST_TORCH}=cpu_generic*", "numpy", "pip"),
+        )
+    pins = Path("requirements-dev.txt").read_text().splitlines(keepends=True)
+    constraints = prefix / "constraints.txt"
+    constraints.write_text("".join(p for p in pins if not p.startswith(("torch==", "numpy=="))))
+    session.run(
+        *(python, "-m", "pip", "install", "--quiet", "--no-compile", f"--constraint={constraints}"),
+        *("pytest", "pytest-timeout", "--editable=.", *requirements),
+    )
+    return python
 
 
 def _pytest(session: nox.Session, marker: str) -> None:
