@@ -1,4 +1,7 @@
-"""The probe, what is refused, and what importing the plugin does to a process."""
+"""The probe, what is refused, and what importing the plugin does to a process.
+
+No GPU is involved: the tests of that device give it a stand-in for OpenVINO's core.
+"""
 
 import json
 import os
@@ -6,11 +9,17 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 import engine_openvino
-from engine.contract import Host, LayerSpec, Status, Unsupported
+from engine import sdk
+from engine.contract import EngineError, Host, LayerSpec, Status, Unsupported
+from engine_openvino._compiler import Step
+from engine_openvino._device import Device
+from engine_openvino._openvino import ov
 
 # An audit hook stops each attempt before it leaves the process, also in a thread. A child process
 # would escape it, so starting one is stopped too.
@@ -96,3 +105,56 @@ def test_probe_names_a_missing_package(platform):
 def test_what_cannot_run_is_refused(settings, cause, configure):
     with pytest.raises(Unsupported, match=cause):
         configure(**settings)
+
+
+def stand_in_gpu(config, largest_tensor):
+    device = Device(config)
+    properties = {
+        "GPU_DEVICE_TOTAL_MEM_SIZE": 10_000_000,
+        "GPU_MEMORY_STATISTICS": {"usm_device": 1_000_000},
+        "GPU_DEVICE_MAX_ALLOC_MEM_SIZE": largest_tensor,
+    }
+    device.core = Mock(get_property=lambda _, name: properties[name])
+    return device
+
+
+def test_only_the_gpu_refuses_small_heads(configure):
+    layers = (LayerSpec(heads=1, kv_heads=1, head_size=8, scale=1),)
+    configure(layers=layers)
+    with pytest.raises(Unsupported, match=r"16 or more.* has 8.*device=CPU"):
+        configure(layers=layers, device="GPU")
+
+
+def test_only_the_cpu_offers_an_int8_cache(configure):
+    assert "int8" in configure().capabilities.kv_cache_dtypes
+    assert "int8" not in configure(device="GPU").capabilities.kv_cache_dtypes
+
+
+@pytest.mark.parametrize(("largest_tensor", "expected"), [(31_000, 10 * 8192), (10**9, 8_000_000)])
+def test_each_cache_tensor_fits_one_allocation_on_the_gpu(configure, largest_tensor, expected):
+    # A block of keys takes 1024 bytes in the first layer, and 3072 in the second.
+    layers = tuple(LayerSpec(heads=3, kv_heads=n, head_size=16, scale=1) for n in (1, 3))
+    device = stand_in_gpu(configure(layers=layers, device="GPU"), largest_tensor)
+    assert device.cache_bytes(8192) == expected
+
+
+def test_a_cache_past_the_gpus_largest_allocation_is_refused(configure):
+    device = stand_in_gpu(configure(device="GPU"), 2047)
+    with pytest.raises(EngineError, match=r"2048 bytes.* 2047 .*--kv-cache-memory-bytes"):
+        device.empty(ov.Type.f32, [1, 2, 16, 16])
+
+
+def test_the_cache_is_bound_by_name_also_from_a_saved_graph(platform, configure, tmp_path):
+    config = configure()
+    attention, layer = platform.create_attention(config), config.model.layers[0]
+    q, k = np.zeros((1, 4, 16), np.float32), np.zeros((1, 2, 16), np.float32)
+    cache, meta = attention.allocate(layer, 1), attention.plan(sdk.scratch_batch([1], 32), None)
+    inputs, compiler = (q, k, k, cache, meta), platform.create_compiler(config)
+    compiler.compile(lambda *nodes: attention.attend(layer, *nodes), inputs, None, tmp_path)
+    compiled = Mock(wraps=compiler.compile(None, inputs, None, tmp_path).compiled)
+    compiled.inputs = [None] * 10
+    request = compiled.create_infer_request.return_value = Mock(infer=Mock(return_value=[None]))
+    Step(compiled, stand_in_gpu(configure(device="GPU"), 10**9))(*inputs)
+    # Of a request's setters, only `set_tensor(name, ...)` takes a RemoteTensor.
+    bound = [call.args for call in request.set_tensor.call_args_list]
+    assert bound == [("pages.3", cache.keys.tensor), ("pages.4", cache.values.tensor)]

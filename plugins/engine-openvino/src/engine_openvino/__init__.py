@@ -26,6 +26,9 @@ __all__ = ["OpenVinoPlatform", "engine_platform"]
 
 # Fixed by each device's PagedAttention kernel.
 _BLOCK_SIZES = {"CPU": 32, "GPU": 16}
+# `PagedAttention.block_bytes` knows the CPU's layout of int8. The GPU's has float16 scales.
+_KV_CACHE_DTYPES = {"CPU": ("float16", "float32", "int8"), "GPU": ("float16", "float32")}
+_SMALLEST_GPU_HEAD = 16
 _PACKAGES = ("openvino", "torch")
 
 
@@ -59,11 +62,19 @@ class OpenVinoPlatform(PlatformInterface):
             raise _unsupported("run layers that differ only in their number of query heads")
         if any(layer.softcap is not None for layer in model.layers):
             raise _unsupported(f"cap attention scores, as this {model.architecture} does")
+        device = config.options["device"]
+        for layer in model.layers:
+            if device == "GPU" and layer.head_size < _SMALLEST_GPU_HEAD:
+                raise Unsupported(
+                    f"OpenVINO's GPU kernels need a head size of {_SMALLEST_GPU_HEAD} or more, and "
+                    f"this {model.architecture} has {layer.head_size}. "
+                    "Use --platform-option device=CPU."
+                )
         return Capabilities(
             dtypes=("float16", "float32"),
-            block_size=_BLOCK_SIZES[config.options["device"]],
+            block_size=_BLOCK_SIZES[device],
             quantizations=("int8", "int4"),
-            kv_cache_dtypes=("float16", "float32", "int8"),
+            kv_cache_dtypes=_KV_CACHE_DTYPES[device],
             features=frozenset({Feature.OVERLAP}),
         )
 

@@ -74,13 +74,18 @@ class Step:
             )
         if pages.tensor is None:
             pages.tensor = self._device.empty(element_type, [pages.num_blocks, *block])
-        self._request.set_input_tensor(index, pages.tensor)
+        # A tensor in the GPU's memory can be set only by name.
+        self._request.set_tensor(port.get_any_name(), pages.tensor)
         self._bound[index] = pages
 
 
 def _trace(fn: Callable[..., Any], example_inputs: tuple[Any, ...]) -> Any:
     parameters = _parameters(example_inputs)
-    return ov.Model([opset.result(fn(*parameters))], list(_leaves(parameters)))
+    leaves = list(_leaves(parameters))
+    for index, example in enumerate(_leaves(example_inputs)):
+        if isinstance(example, Pages):
+            leaves[index].output(0).set_names({f"pages.{index}"})
+    return ov.Model([opset.result(fn(*parameters))], leaves)
 
 
 def _parameters(example: Any) -> Node:

@@ -1,5 +1,6 @@
 """The OpenVINO device that the user chose, and the precision that it runs at."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -53,6 +54,11 @@ class Device:
         """Left unwritten, so that the host commits a page only once it is used."""
         if self.name == "CPU":
             return ov.Tensor(element_type, shape)
+        if (size := math.prod(shape) * element_type.size) > self._largest_tensor_bytes:
+            raise EngineError(
+                f"A layer's keys would take {size} bytes, and this GPU allocates at most "
+                f"{self._largest_tensor_bytes} in one piece. Lower --kv-cache-memory-bytes."
+            )
         context = self.core.get_default_context(self.name)
         return context.create_tensor(element_type, ov.Shape(shape), {})
 
@@ -61,7 +67,16 @@ class Device:
         on_host = sdk.host_cache_bytes(self._config, block_bytes)
         if self.name == "CPU":
             return on_host
-        # An integrated GPU draws on the host's memory, so both limits hold.
+        # An integrated GPU draws on the host's memory, so that limit holds as well.
         total = self.core.get_property(self.name, "GPU_DEVICE_TOTAL_MEM_SIZE")
         used = sum(self.core.get_property(self.name, "GPU_MEMORY_STATISTICS").values())
-        return max(0, min(on_host, int(total * self._config.memory_utilization - used)))
+        on_device = int(total * self._config.memory_utilization - used)
+        # A layer's keys are one tensor and its values another, and the widest must fit too.
+        widths = [layer.kv_heads * layer.head_size for layer in self._config.model.layers]
+        widest_block_bytes = block_bytes * max(widths) // (2 * sum(widths))
+        allocatable = self._largest_tensor_bytes // widest_block_bytes * block_bytes
+        return max(0, min(on_host, on_device, allocatable))
+
+    @property
+    def _largest_tensor_bytes(self) -> int:
+        return int(self.core.get_property(self.name, "GPU_DEVICE_MAX_ALLOC_MEM_SIZE"))
