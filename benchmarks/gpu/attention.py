@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from engine.contract import Batch, Config, Device, LayerSpec, ModelSpec, Probe, Status, WorkerConfig
+from engine.contract import Batch, Config, Host, LayerSpec, ModelSpec, WorkerConfig
 
 
 class Shape(NamedTuple):
@@ -71,9 +71,8 @@ def _paged(
 ) -> Callable[[], Tensor]:
     """The step, on a cache whose blocks are shuffled and hold the past tokens."""
     platform = import_module(f"engine_{bench.platform}").engine_platform()
-    # On a GPU the backend asks the device for its architecture.
-    device = Device(name="", architecture=platform.simulated_architecture)
-    probe = Probe(status=Status.READY, devices=(device,))
+    # Only a simulation reads the architecture from this. On a GPU the backend asks the device.
+    probe = platform.probe_simulation(Host(packages={"torch": "", "triton": "3.7"}))
     model = ModelSpec(architecture="", vocab_size=1, hidden_size=1, layers=(layer,))
     asked = Config(
         dtype="bfloat16",

@@ -23,6 +23,12 @@ def with_driver(machine, version):
     return machine.write(f"{DRIVER}/version", line)
 
 
+def with_torch_for(machine, cuda):
+    machine.write("/site/torch/version.py", f"cuda: Optional[str] = '{cuda}'\n")
+    machine.host = replace(machine.host, python_path=(machine.root / "site",))
+    return machine
+
+
 class TestCuda(AcceleratorCases):
     platform = "cuda"
     card = ("10de", "2330", "030200")
@@ -67,13 +73,39 @@ class TestCuda(AcceleratorCases):
         self.refused(healthy.packages(torch=f"2.13.0+{label}"), f"a {build} build", "whl/cu130$")
 
     def test_a_driver_too_old_for_torch(self, healthy):
-        healthy.write("/site/torch/version.py", "cuda: Optional[str] = '13.0'\n")
-        healthy.host = replace(healthy.host, python_path=(healthy.root / "site",))
+        with_torch_for(healthy, "13.0")
         self.refused(with_driver(healthy, "550.54.15"), "CUDA 13.* 580 .*550.54.15", "whl/cu126$")
+
+    @pytest.mark.parametrize(
+        ("pci_id", "driver", "wrong", "right"),
+        [
+            ("1d81", "580.65.06", "13.0", "12.6"),  # Titan V
+            ("1db6", "575.57.08", "12.9", "12.6"),  # V100
+            ("1e04", "575.57.08", "13.0", "12.6"),  # RTX 2080 Ti
+            ("28f8", "575.57.08", "13.0", "12.6"),  # The last Ada
+            ("2901", "575.57.08", "12.6", "12.9"),  # B200
+            ("2b85", "575.57.08", "13.0", "12.9"),  # RTX 5090
+            ("2b85", "580.65.06", "12.6", "13.0"),
+        ],
+    )
+    def test_the_remedy_names_a_build_that_suits(self, empty, pci_id, driver, wrong, right):
+        with_driver(add_gpu(empty, 1, 0, "Card", pci_id), driver)
+        remedy = f"whl/cu{right.replace('.', '')}$"
+        self.refused(empty.packages(torch=None), "torch is not installed", remedy)
+        empty.packages(torch="2.13.0", triton="3.7.1")
+        self.refused(with_torch_for(empty, wrong), f"built for CUDA {wrong}", remedy)
+        assert self.indices(with_torch_for(empty, right)) == [0]
+
+    def test_only_visible_gpus_decide_the_build(self, healthy):
+        add_gpu(with_torch_for(healthy, "13.0"), 3, 6, "Tesla V100", "1db6")
+        self.refused(healthy, "Tesla V100 .* 12.6", "whl/cu126$")
+        add_gpu(healthy, 4, 7, "NVIDIA B200", "2901")
+        self.refused(healthy, "both Tesla V100 and NVIDIA B200", "CUDA_VISIBLE_DEVICES")
+        assert self.indices(healthy.env(CUDA_VISIBLE_DEVICES="1,3")) == [1, 3]
 
     def test_triton_missing_or_not_loadable(self, healthy):
         self.refused(*self.sdk_error(healthy, "triton"), "whl/cu130")
-        self.refused(healthy.packages(triton=None), "Triton is not installed", "install triton")
+        self.refused(healthy.packages(triton=None), "Triton is not installed", "whl/cu130")
 
     def test_nouveau_is_a_missing_driver_on_a_server_only(self, empty):
         self.refused(empty.pci(*self.card, "nouveau"), "driver is not loaded", "modprobe nvidia")

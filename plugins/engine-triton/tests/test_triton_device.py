@@ -90,6 +90,16 @@ def test_a_host_where_triton_cannot_build(cuda, error):
         gpu().select()
 
 
+def test_a_host_where_triton_finds_no_libcuda(cuda, monkeypatch):
+    nvidia = pytest.importorskip("triton.backends.nvidia.driver")
+    monkeypatch.setattr(nvidia.subprocess, "check_output", lambda command: b"")
+    for name in ("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    triton.runtime.driver.active.get_current_target = nvidia.libcuda_dirs.__wrapped__
+    with pytest.raises(EngineError, match=r"libcuda\.so\.1.*TRITON_LIBCUDA_PATH"):
+        gpu().select()
+
+
 def test_bfloat16_is_refused_before_ampere(cuda):
     with pytest.raises(EngineError, match=r"sm_75.*--dtype float16"):
         gpu(dtype="bfloat16").select()

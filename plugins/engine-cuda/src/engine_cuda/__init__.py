@@ -8,8 +8,7 @@ __all__ = ["CudaPlatform", "engine_platform"]
 
 
 class CudaPlatform(TritonPlatform):
-    distribution = "engine-cuda"
-    simulated_architecture = "sm_90"
+    _simulated_architecture = "sm_90"
 
     def probe(self, host: Host) -> Probe:
         return _probe.probe(host)

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from engine import sdk
 from engine.contract import Device, Host, Probe, Status
+from engine_triton import check_software
 
 _GPU = sdk.Accelerator(
     name="NVIDIA GPU",
@@ -19,8 +20,10 @@ _DRIVER = "/proc/driver/nvidia"
 _WSL_DRIVER = "/usr/lib/wsl/lib/libcuda.so.1"
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 _INSTALL_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/"
-# PCI ids grow with the generations. Triton has nothing for those before Volta.
-_FIRST_VOLTA = "1d81"
+# PCI ids grow with the generations. torch's own `has_triton` rules out those before Volta.
+_FIRST_VOLTA, _FIRST_TURING, _FIRST_BLACKWELL = "1d81", "1e00", "2900"
+# The releases of CUDA whose torch has kernels for them: see PYTORCH_RELEASES_CODE_CC in torch.cuda.
+_LAST_CUDA_FOR_VOLTA, _FIRST_CUDA_FOR_BLACKWELL = (12, 6), (12, 8)
 # The oldest driver for each major release of CUDA.
 _OLDEST_DRIVER = {12: 525, 13: 580}
 
@@ -30,7 +33,20 @@ class _Gpu:
     name: str
     node: str
     uuid: str = ""
-    too_old: bool = False
+    pci_id: str = ""
+    """Empty if the PCI bus does not show it."""
+
+    @property
+    def too_old(self) -> bool:
+        return "" < self.pci_id < _FIRST_VOLTA
+
+    @property
+    def volta(self) -> bool:
+        return _FIRST_VOLTA <= self.pci_id < _FIRST_TURING
+
+    @property
+    def blackwell_or_newer(self) -> bool:
+        return self.pci_id >= _FIRST_BLACKWELL
 
 
 def probe(host: Host) -> Probe:
@@ -55,7 +71,8 @@ def _diagnosis(host: Host) -> Probe:
         if card.id < _FIRST_VOLTA or _only_drives_a_display(host, card):
             continue
         if card.driver == "nvidia" or host.exists(_DRIVER) or host.exists("/sys/module/nvidia"):
-            return _check(host, [_Gpu("NVIDIA GPU", "/dev/nvidia0")], ["/dev/nvidiactl"])
+            gpu = _Gpu("NVIDIA GPU", "/dev/nvidia0", pci_id=card.id)
+            return _check(host, [gpu], ["/dev/nvidiactl"])
         return _GPU.without_driver(host, card.path, _DRIVER)
     if cards:
         return _GPU.absent(host, f"{cards[0].path} is too old, or only drives a display (nouveau)")
@@ -81,11 +98,12 @@ def _check(host: Host, gpus: list[_Gpu], control_nodes: list[str]) -> Probe:
     if not devices:
         indices = ", ".join(str(index) for index, gpu in enumerate(opened) if not gpu.too_old)
         return _GPU.hidden(host, [_VARIABLE], f"every NVIDIA GPU is hidden (usable: {indices})")
-    return _check_software(host) or Probe(
+    chosen = [opened[device.index] for device in devices]
+    return _check_software(host, chosen) or Probe(
         status=Status.READY,
         devices=devices,
         priority=100,
-        imports={"triton": _install_torch(host)},
+        imports={"triton": _install_torch(host, chosen)},
     )
 
 
@@ -112,35 +130,49 @@ def _visible(gpus: list[_Gpu], listing: str | None) -> list[int]:
     return chosen
 
 
-def _check_software(host: Host) -> Probe | None:
-    build = sdk.torch_build(host)
-    if build is None:
-        return _GPU.unfit("torch is not installed", _install_torch(host))
-    torch = f"torch {host.packages['torch']}"
-    if build != "cuda":
+def _check_software(host: Host, gpus: list[_Gpu]) -> Probe | None:
+    volta = next((gpu.name for gpu in gpus if gpu.volta), None)
+    blackwell = next((gpu.name for gpu in gpus if gpu.blackwell_or_newer), None)
+    if volta and blackwell:
         return _GPU.unfit(
-            f"{torch} is a {build.upper()} build, not a CUDA build", _install_torch(host)
+            f"no build of torch has kernels for both {volta} and {blackwell}",
+            f"choose one kind with {_VARIABLE}",
         )
-    cuda = re.search(r"^cuda\b.*= *.(\d+)", host.read_module("torch.version") or "", re.MULTILINE)
+    install = _install_torch(host, gpus)
+    if trouble := check_software(host, _GPU, "cuda", install):
+        return trouble
+    if (cuda := _torchs_cuda(host)) is None:
+        return None
+    built = f"torch {host.packages['torch']} is built for CUDA {cuda[0]}.{cuda[1]}"
+    if volta and cuda > _LAST_CUDA_FOR_VOLTA:
+        return _GPU.unfit(f"{built}, but {volta} (Volta) needs the build for 12.6", install)
+    if blackwell and cuda < _FIRST_CUDA_FOR_BLACKWELL:
+        return _GPU.unfit(f"{built}, but {blackwell} needs a build for 12.8 or newer", install)
     # NVIDIA's compatibility package lets a newer CUDA run on an older driver.
     compatible = "compat" in host.environ.get("LD_LIBRARY_PATH", "") or host.glob(
         "/etc/ld.so.conf.d/*compat*"
     )
-    if cuda and not compatible and _driver_is_older_than(host, int(cuda[1])):
+    if not compatible and _driver_is_older_than(host, cuda[0]):
         return _GPU.unfit(
-            f"{torch} is built for CUDA {cuda[1]}, which needs driver "
-            f"{_OLDEST_DRIVER[int(cuda[1])]} or newer, but {_driver_version(host)} is loaded",
-            "sudo ubuntu-drivers install"
-            if _driver_is_older_than(host, 12)
-            else _install_torch(host),
+            f"{built}, which needs driver {_OLDEST_DRIVER[cuda[0]]} or newer, "
+            f"but {_driver_version(host)} is loaded",
+            "sudo ubuntu-drivers install" if _driver_is_older_than(host, 12) else install,
         )
-    if "triton" not in host.packages and "pytorch-triton" not in host.packages:
-        return _GPU.unfit("Triton is not installed", "pip install triton")
     return None
 
 
-def _install_torch(host: Host) -> str:
-    return _INSTALL_TORCH + ("cu126" if _driver_is_older_than(host, 13) else "cu130")
+def _torchs_cuda(host: Host) -> tuple[int, int] | None:
+    source = host.read_module("torch.version") or ""
+    found = re.search(r"^cuda\b.*= *.(\d+)\.(\d+)", source, re.MULTILINE)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _install_torch(host: Host, gpus: list[_Gpu]) -> str:
+    if any(gpu.volta for gpu in gpus):
+        return _INSTALL_TORCH + "cu126"
+    if not _driver_is_older_than(host, 13):
+        return _INSTALL_TORCH + "cu130"
+    return _INSTALL_TORCH + ("cu129" if any(gpu.blackwell_or_newer for gpu in gpus) else "cu126")
 
 
 def _driver_is_older_than(host: Host, cuda: int) -> bool:
@@ -155,7 +187,7 @@ def _driver_version(host: Host) -> str:
 
 def _listed_gpus(host: Host, cards: list[sdk.PciDevice]) -> list[_Gpu]:
     """In the order of the PCI bus, which is CUDA's too among cards of one model."""
-    old = {PurePosixPath(card.path).name for card in cards if card.id < _FIRST_VOLTA}
+    ids = {PurePosixPath(card.path).name: card.id for card in cards}
     gpus = []
     for number, path in enumerate(host.glob(f"{_DRIVER}/gpus/*/information")):
         lines = (line.partition(":") for line in (host.read(path) or "").splitlines())
@@ -166,7 +198,7 @@ def _listed_gpus(host: Host, cards: list[sdk.PciDevice]) -> list[_Gpu]:
                 node=f"/dev/nvidia{facts.get('Device Minor', number)}",
                 # Until something has used the GPU, its UUID is all question marks.
                 uuid="" if "?" in (uuid := facts.get("GPU UUID", "")) else uuid,
-                too_old=PurePosixPath(path).parent.name in old,
+                pci_id=ids.get(PurePosixPath(path).parent.name, ""),
             )
         )
     # Some sandboxes pass the nodes on, but not the driver's files.

@@ -8,8 +8,7 @@ __all__ = ["RocmPlatform", "engine_platform"]
 
 
 class RocmPlatform(TritonPlatform):
-    distribution = "engine-rocm"
-    simulated_architecture = "gfx942"
+    _simulated_architecture = "gfx942"
 
     def probe(self, host: Host) -> Probe:
         return _probe.probe(host)

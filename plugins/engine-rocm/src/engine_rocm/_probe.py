@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from engine import sdk
 from engine.contract import Device, Host, Probe, Status
+from engine_triton import check_software
 
 _GPU = sdk.Accelerator(
     name="AMD GPU",
@@ -19,8 +20,7 @@ _TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
 _INSTALL_TORCH = (
     "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/rocm7.2"
 )
-# Triton comes with ROCm's torch, under a name that has changed over time.
-_TRITONS = ("triton-rocm", "pytorch-triton-rocm", "triton")
+_PACKAGES = ("rocm", "torch", "triton-rocm", "pytorch-triton-rocm", "triton")
 _VARIABLES = (
     "ROCR_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
@@ -118,24 +118,12 @@ def _check_visible(host: Host, gpus: list[_Gpu], wanted: list[str]) -> Probe:
     if not visible:
         indices = ", ".join(str(gpu.device.index) for gpu in gpus if gpu.node in wanted)
         return _GPU.hidden(host, _VARIABLES, f"every AMD GPU is hidden (usable: {indices})")
-    return _check_software(host) or Probe(
+    return check_software(host, _GPU, "rocm", _INSTALL_TORCH) or Probe(
         status=Status.READY,
         devices=tuple(gpu.device for gpu in visible),
         priority=100,
         imports={"triton": _INSTALL_TORCH},
     )
-
-
-def _check_software(host: Host) -> Probe | None:
-    build = sdk.torch_build(host)
-    if build is None:
-        return _GPU.unfit("torch is not installed", _INSTALL_TORCH)
-    if build != "rocm":
-        reason = f"torch {host.packages['torch']} is a {build.upper()} build, not a ROCm build"
-        return _GPU.unfit(reason, _INSTALL_TORCH)
-    if not any(name in host.packages for name in _TRITONS):
-        return _GPU.unfit("Triton, which comes with ROCm's torch, is not installed", _INSTALL_TORCH)
-    return None
 
 
 def _filtered(gpus: list[_Gpu], listing: str | None) -> list[_Gpu]:
@@ -196,4 +184,4 @@ def _rocm_path(host: Host) -> str:
 def _versions(host: Host) -> dict[str, str]:
     files = {"driver": "/sys/module/amdgpu/version", "rocm": f"{_rocm_path(host)}/.info/version"}
     read = {name: text.strip() for name, path in files.items() if (text := host.read(path))}
-    return read | {n: host.packages[n] for n in ("rocm", "torch", *_TRITONS) if n in host.packages}
+    return read | {n: host.packages[n] for n in _PACKAGES if n in host.packages}

@@ -136,6 +136,11 @@ def _start_triton() -> None:
     """It builds a C module first. Better to fail at that before the weights are read."""
     try:
         triton.runtime.driver.active.get_current_target()
+    except AssertionError as error:  # Its search for NVIDIA's library ends in an `assert`.
+        raise EngineError(
+            f"Triton cannot start: {error}\nIt needs the driver's libcuda.so.1. Run `sudo "
+            "ldconfig`, or set TRITON_LIBCUDA_PATH to the folder that holds that file."
+        ) from error
     except (RuntimeError, OSError, CalledProcessError) as error:
         raise EngineError(
             f"Triton cannot start: {error}\nIt needs a C compiler, Python's headers "

@@ -23,10 +23,10 @@ from engine.contract import (
     Worker,
     WorkerConfig,
 )
+from engine_triton._software import triton_version
 from engine_triton._tiles import LARGEST_GROUP, LARGEST_HEAD
 
 _BLOCK_SIZE = 16
-_TRITONS = ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
 _LARGEST_GRAPH = 512
 _LARGEST_SIMULATED_GRAPH = 4
 _FEATURES = frozenset(
@@ -35,21 +35,19 @@ _FEATURES = frozenset(
 
 
 class TritonPlatform(PlatformInterface):
-    """A platform for a GPU that torch calls `cuda`. A subclass adds `probe` and these names."""
+    """A platform for a GPU that torch calls `cuda`. A subclass adds `probe` and this name."""
 
-    distribution: ClassVar[str]
-    """The plugin's own, to say what to install."""
-    simulated_architecture: ClassVar[str]
+    _simulated_architecture: ClassVar[str]
     """The GPU whose tiles a simulation runs with."""
 
     def probe_simulation(self, host: Host) -> Probe:
         packages = host.packages
-        triton = next((packages[name] for name in _TRITONS if name in packages), None)
+        triton = triton_version(host)
         if triton is None or "torch" not in packages:
             return Probe(
                 status=Status.UNUSABLE,
                 reason=f"{'torch' if triton else 'triton'} is not installed",
-                remedy=f"pip install './plugins/{self.distribution}[simulate]'",
+                remedy="pip install './plugins/engine-triton[simulate]'",
             )
         numpy = packages.get("numpy", "2")
         if Version(triton).release < (3, 7) and Version(numpy).release >= (2, 4):
@@ -58,7 +56,7 @@ class TritonPlatform(PlatformInterface):
                 reason=f"the interpreter of Triton {triton} fails on numpy {numpy}",
                 remedy="pip install 'numpy<2.4'",
             )
-        architecture = self.simulated_architecture
+        architecture = self._simulated_architecture
         return Probe(
             status=Status.READY,
             devices=tuple(
