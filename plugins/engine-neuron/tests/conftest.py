@@ -4,7 +4,7 @@ import pytest
 
 from engine import LLM
 from engine.contract import Config, Device, Host, LayerSpec, ModelSpec, Probe, Status, WorkerConfig
-from engine_neuron import NeuronPlatform
+from engine_neuron._platform import NeuronPlatform
 
 LAYER = LayerSpec(heads=4, kv_heads=2, head_size=16, scale=0.25)
 
@@ -18,23 +18,23 @@ def platform():
 def configure(platform, tmp_path):
     """Makes a worker's configuration the way that core does. With no chip it is simulated."""
 
-    def configure(chip=None, packages=None, layers=(LAYER,), dtype="float32", **settings):
+    def configure(chip=None, packages=None, layers=(LAYER,), cores=(4, 5), **settings):
         limits = {"max_model_len": 512, "max_num_seqs": 256, "max_num_batched_tokens": 2048}
         settings = limits | {"simulate": chip is None} | settings
         packages = {"torch": "2.9.1"} | (packages or {})
-        cores = [
+        devices = [
             Device(name="NeuronCore", index=index, architecture=chip, memory_bytes=16 << 30)
-            for index in (4, 5)
+            for index in cores
         ]
         probe = (
-            Probe(status=Status.READY, devices=tuple(cores), versions=packages)
+            Probe(status=Status.READY, devices=tuple(devices), versions=packages)
             if chip
             else platform.probe_simulation(Host(packages=packages))
         )
         model = ModelSpec(architecture="Tiny", vocab_size=96, hidden_size=64, layers=layers)
         return WorkerConfig(
             **settings,
-            dtype=dtype,
+            dtype="float32",
             model=model,
             probe=probe,
             capabilities=platform.capabilities(probe, model, Config(**settings)),

@@ -24,15 +24,21 @@ def test_automatic_buckets_narrow_as_the_context_grows(configure):
         *[(1024, 1, 128), (1024, 1, 512), (1024, 1, 1), (1024, 8, 1), (1024, 32, 1)],
         *[(8192, 1, 512), (8192, 1, 1), (8192, 8, 1)],
     ]
-    assert (8192, 1, 128) in shapes(configure(max_model_len=8192))
     assert shapes(configure("inf2", XLA, max_model_len=131072))[-2:] == [
         (131072, 1, 64),
         (131072, 1, 1),
     ]
 
 
+@pytest.mark.parametrize(("longest", "chunk"), [(8192, 32), (131072, 2)])
+def test_simulation_starts_with_four_small_buckets(configure, longest, chunk):
+    assert shapes(configure(max_model_len=longest)) == [
+        *[(512, 1, 128), (512, 4, 1), (longest, 1, chunk), (longest, 1, 1)]
+    ]
+
+
 def test_buckets_stay_within_the_limits(configure):
-    assert shapes(configure(max_model_len=50, max_num_seqs=2)) == [
+    assert shapes(configure("inf2", XLA, max_model_len=50, max_num_seqs=2)) == [
         *[(50, 1, 50), (50, 1, 1), (50, 2, 1)]
     ]
     assert shapes(configure(max_num_batched_tokens=1)) == [(512, 1, 1)]
@@ -86,6 +92,28 @@ def test_each_rank_gets_a_core_of_its_own(configure):
     assert second["NEURON_PJRT_PROCESSES_NUM_DEVICES"] == "1,1"
     with pytest.raises(Unsupported, match="Lower --tensor-parallel-size"):
         configure("inf2", XLA, world_size=4)
+
+
+@pytest.mark.parametrize(
+    ("chip", "cores", "taken", "refused", "offer"),
+    [
+        ("inf2", 24, 4, 16, "1, 2, 4, 8, 12, 24"),
+        ("trn1", 32, 16, 4, "1, 2, 8, 16, 32"),
+        ("trn2", 4, 4, 3, "1, 2, 4"),
+    ],
+)
+def test_only_rank_counts_that_aws_lists(configure, chip, cores, taken, refused, offer):
+    config = configure(chip, XLA, cores=range(cores), world_size=taken)
+    assert len(config.capabilities.environments) == taken
+    with pytest.raises(Unsupported, match=rf"{refused} ranks on {chip}.* one of {offer}\.$"):
+        configure(chip, XLA, cores=range(cores), world_size=refused)
+
+
+@pytest.mark.parametrize("cores", [(3, 5), (1, 0)])
+def test_ranks_need_consecutive_cores(configure, cores):
+    assert configure("inf2", XLA, cores=cores).capabilities.environments
+    with pytest.raises(Unsupported, match=r"consecutive.*NEURON_RT_VISIBLE_CORES=0-1"):
+        configure("inf2", XLA, cores=cores, world_size=2)
 
 
 def test_the_fingerprint_follows_sdk_chip_and_flags(platform, configure, monkeypatch):

@@ -74,6 +74,10 @@ class TestNeuron(AcceleratorCases):
     def test_inferentia_1(self, healthy):
         self.refused(with_chips(healthy, "Inferentia"), "Inferentia 1", "inf2")
 
+    def test_an_unnamed_chip_is_checked_for_the_stack_that_its_worker_takes(self, healthy):
+        with_chips(healthy, "Future").packages(libtorch_neuronx_lite="2.9.0")
+        assert list(self.probe(healthy).imports) == ["libtorch_neuronx_lite"]
+
     def test_the_sdk_to_install_depends_on_the_chip(self, healthy):
         healthy.packages(torch_neuronx=None, libtorch_neuronx_lite="2.12.0")
         self.refused(healthy, "torch-neuronx.* not installed", rf"\[xla\].*{INDEX}")

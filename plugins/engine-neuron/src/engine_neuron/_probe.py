@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from engine import sdk
 from engine.contract import Device, Host, Probe, Status
-from engine_neuron._stacks import search_path
+from engine_neuron._stacks import LITE, TOO_OLD_FOR_LITE, search_path
 
 _CHIP = sdk.Accelerator(
     name="AWS Neuron chip",
@@ -14,11 +14,11 @@ _CHIP = sdk.Accelerator(
     docker_flags="--device /dev/neuron0",
     apptainer_flags="--bind /dev/neuron0",
     kubernetes_resource="aws.amazon.com/neuron",
-    scheduler_resource="neuron",
+    scheduler_resource="neuron",  # AWS defines none. Sites use this, or `neuroncore`.
 )
 _SYSFS = "/sys/devices/virtual/neuron_device"
 _INDEX = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
-_XLA, _LITE, _COMPILER = "torch-neuronx", "libtorch-neuronx-lite", "neuronx-cc"
+_XLA, _COMPILER = "torch-neuronx", "neuronx-cc"
 _VISIBLE, _COUNT = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"
 
 
@@ -29,11 +29,6 @@ class _Kind:
     cores: int
     gibibytes: int
     pci_ids: tuple[str, ...] = ()
-
-    @property
-    def is_large(self) -> bool:
-        """These pair their cores, and only these run the lite runtime."""
-        return self.cores == 8
 
 
 _KINDS = (
@@ -46,7 +41,7 @@ _KINDS = (
 
 
 def probe(host: Host) -> Probe:
-    names = (_XLA, _LITE, _COMPILER, "libneuronxla", "torch", "torch-xla")
+    names = (_XLA, LITE, _COMPILER, "libneuronxla", "torch", "torch-xla")
     versions = {name: host.packages[name] for name in names if _is_real(host, name)}
     if driver := host.read("/sys/module/neuron/version"):
         versions["driver"] = driver.strip()
@@ -69,7 +64,8 @@ def _diagnosis(host: Host) -> Probe:
             "Inferentia 1 has an SDK of its own, which this plugin does not support",
             "use an inf2, trn1 or trn2 instance",
         )
-    paired = kind.is_large and host.environ.get("NEURON_LOGICAL_NC_CONFIG", "").strip() != "1"
+    # From Trn2 on, two cores work as one by default.
+    paired = kind.cores == 8 and host.environ.get("NEURON_LOGICAL_NC_CONFIG", "").strip() != "1"
     per_chip = kind.cores // 2 if paired else kind.cores
     total = per_chip * sum(map(host.can_open, nodes))
     if not (cores := _visible(host, total)):
@@ -98,8 +94,9 @@ def _visible(host: Host, total: int) -> list[int]:
 
 
 def _check_software(host: Host, kind: _Kind, devices: tuple[Device, ...]) -> Probe:
-    lite = kind.is_large and (_is_real(host, _LITE) or not _is_real(host, _XLA))
-    stack, extra = (_LITE, "lite") if lite else (_XLA, "xla")
+    prefers_lite = _is_real(host, LITE) or not _is_real(host, _XLA)
+    lite = prefers_lite and kind.architecture not in TOO_OLD_FOR_LITE
+    stack, extra = (LITE, "lite") if lite else (_XLA, "xla")
     install = f"pip install './plugins/engine-neuron[{extra}]' {_INDEX}"
     for name in (stack, _COMPILER):
         if _is_real(host, name):
