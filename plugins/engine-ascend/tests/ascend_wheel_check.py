@@ -154,7 +154,7 @@ def run_worker(config):
 
         return forward
 
-    worker = engine_ascend.AscendPlatform().create_worker(config)
+    worker = engine_ascend.engine_platform().create_worker(config)
     worker.load(ModelSource(spec=config.model, build=build, fingerprint=""))
     worker.allocate(CachePlan(num_blocks=8))
     for query_lens in ([130, 1, 5], [1, 1, 1]):

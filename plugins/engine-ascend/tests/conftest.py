@@ -1,7 +1,7 @@
 import pytest
 
 from engine.contract import Config, Host, LayerSpec, ModelSpec, WorkerConfig
-from engine_ascend import AscendPlatform
+from engine_ascend._platform import AscendPlatform
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from engine import LLM, SamplingParams
-from engine_ascend import AscendPlatform
 from engine_ascend._device import NpuDevice
+from engine_ascend._platform import AscendPlatform
 from engine_ascend._simulation import runtime
 from engine_ascend._simulation.operators import NAMESPACE
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from engine.contract import EngineError, Feature, Unsupported
-from engine_ascend import AscendPlatform
 from engine_ascend._device import NpuDevice
+from engine_ascend._platform import AscendPlatform
 
 
 def test_ranks_on_hardware_use_hccl_and_keep_the_devices_they_were_given(configure):
@@ -48,6 +48,20 @@ def test_graphs_that_cannot_be_captured_are_refused(configure, layer, settings, 
     assert not configure({}, layer, **settings).capabilities.buckets
     with pytest.raises(Unsupported, match=f"{cause}.*Drop --platform-option graphs=true"):
         configure({}, layer, graphs=True, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "good"), [("ASCEND_LAUNCH_BLOCKING", "1", "0"), ("TASK_QUEUE_ENABLE", "2", "1")]
+)
+def test_a_variable_that_breaks_graphs_is_refused_before_loading(
+    configure, monkeypatch, name, bad, good
+):
+    monkeypatch.setenv(name, good)
+    NpuDevice(configure(graphs=True)).select()
+    monkeypatch.setenv(name, bad)
+    NpuDevice(configure(graphs=True, enforce_eager=True)).select()
+    with pytest.raises(Unsupported, match=f"{name}={bad}. Unset it, or drop"):
+        AscendPlatform().create_worker(configure(graphs=True)).load(None)
 
 
 @pytest.mark.parametrize(("graphs", "count"), [(False, 3), (True, 2)])

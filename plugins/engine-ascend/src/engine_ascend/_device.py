@@ -1,5 +1,6 @@
 """One NPU, and the only place that chooses between torch-npu and its stand-ins."""
 
+import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine import sdk
-from engine.contract import EngineError
+from engine.contract import EngineError, Unsupported
 
 Result = TypeVar("Result")
+
+_SETTINGS_THAT_BREAK_GRAPHS = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
 
 
 class NpuDevice(sdk.TorchDevice):
@@ -51,6 +54,8 @@ class NpuDevice(sdk.TorchDevice):
         return torch.device("npu", self.config.device_index)
 
     def select(self) -> None:
+        if self.config.capabilities.buckets:
+            _check_graphs_can_be_captured()
         index = self.config.device_index
         try:
             self.npu.set_device(index)
@@ -110,3 +115,13 @@ class NpuDevice(sdk.TorchDevice):
         pinned = not self.config.simulate
         staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=pinned)
         return staged.copy_(tensor, non_blocking=True)
+
+
+def _check_graphs_can_be_captured() -> None:
+    """In the worker, since on a cluster its variables are not those of the command."""
+    for name, value in _SETTINGS_THAT_BREAK_GRAPHS.items():
+        if os.environ.get(name, "").strip() == value:
+            raise Unsupported(
+                f"NPU graphs cannot be captured with {name}={value}. "
+                "Unset it, or drop --platform-option graphs=true."
+            )

@@ -17,7 +17,7 @@ _NPU = sdk.Accelerator(
     + f" -v {_DRIVER}:{_DRIVER}:ro",
     apptainer_flags=f"--bind {','.join(('/dev/davinci0', *_CONTROL_NODES, _DRIVER))}",
     kubernetes_resource="huawei.com/Ascend910",
-    scheduler_resource="npu",
+    scheduler_resource="npu",  # A site chooses the name. This is the usual one.
 )
 # By PCI id. The vendor id is also on Huawei's network cards and management chips.
 _CHIPS = {"d100": "310", "d500": "310P", "d801": "910", "d802": "910B", "d803": "910_93"}
