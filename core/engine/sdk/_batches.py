@@ -43,7 +43,7 @@ def smallest_bucket(buckets: Iterable[Bucket], batch: Batch) -> Bucket | None:
     return min(fitting, key=lambda b: (b.tokens, b.context_len, b.logit_rows), default=None)
 
 
-def scratch_batch(query_lens: list[int], block_size: int, logit_rows: int = 0) -> Batch:
+def scratch_batch(query_lens: list[int], block_size: int, *, logit_rows: int = 0) -> Batch:
     """A batch for warming up, which touches only the scratch block."""
     query_start = np.cumsum([0, *query_lens], dtype=np.int32)
     last_rows = query_start[1:] - 1

@@ -10,6 +10,7 @@ def compile_cache_dir(
     config: WorkerConfig,
     model: ModelSource,
     compiler: Compiler,
+    *,
     bucket: Bucket | None = None,
     num_blocks: int | None = None,
 ) -> Path:

@@ -88,7 +88,9 @@ class TorchWorker(Worker):
         for bucket in tqdm(shapes, desc="Compiling", unit="shape", disable=quiet):
             query_lens = [bucket.query_len] * bucket.sequences if bucket else [1]
             example = self._inputs(scratch_batch(query_lens, capabilities.block_size), bucket)
-            folder = compile_cache_dir(self._config, model, self._compiler, bucket, plan.num_blocks)
+            folder = compile_cache_dir(
+                self._config, model, self._compiler, bucket=bucket, num_blocks=plan.num_blocks
+            )
             self._steps[bucket] = self._compiler.compile(step, example, bucket, folder)
             self._steps[bucket](*example)
             self._device.synchronize()
@@ -139,7 +141,9 @@ class TorchWorker(Worker):
         config = self._config
         full, rest = divmod(config.max_num_batched_tokens, config.max_model_len)
         query_lens = [config.max_model_len] * full + [rest] * (rest > 0)
-        batch = scratch_batch(query_lens, config.capabilities.block_size, config.max_logit_rows)
+        batch = scratch_batch(
+            query_lens, config.capabilities.block_size, logit_rows=config.max_logit_rows
+        )
         logits = self._with_cache(forward, num_blocks=1)(*self._inputs(batch, None))
         # Stands for the sampler's working copies: adjusted logits, weights, their sort and sum.
         logits.float().repeat(6, 1)
