@@ -1,14 +1,20 @@
 """A model's files, in a folder or on the hub."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from engine._errors import ModelError
 
 _CHECK_NAME = "Check the name; for a private or gated model, set HF_TOKEN."
 _CHECK_NETWORK = "Check the network and HF_ENDPOINT, or name a folder."
+_CHECK_SPACE = "Check the network and the free space, and start again."
+
+
+class DownloadError(ModelError):
+    """The model may have this file, but it is not here and cannot be fetched."""
 
 
 @dataclass(frozen=True)
@@ -47,31 +53,62 @@ class Repository:
             )
         except errors.RemoteEntryNotFoundError:
             return None
-        except errors.EntryNotFoundError as error:
-            # Offline, a file that the model lacks looks like one that was never downloaded. Every
-            # model has a config.json, so that one tells whether the model is here at all.
-            if filename != "config.json":
-                return None
-            if is_offline_mode():
-                raise self._not_found(
-                    "it is not downloaded", "Unset HF_HUB_OFFLINE, or name a folder."
-                ) from error
-            if isinstance(error.__cause__, errors.HfHubHTTPError):
-                raise self._not_found("the hub does not serve it") from error
-            raise self._not_found("the hub cannot be reached", _CHECK_NETWORK) from error
         except errors.HFValidationError as error:
             raise self._not_found("it is not a name that the hub allows") from error
         except errors.RevisionNotFoundError as error:
             raise ModelError(
                 f"{self.name} has no revision {self.revision!r}. Check --revision."
             ) from error
-        except errors.HfHubHTTPError as error:
-            raise self._not_found(f"the hub answered {error.response.status_code}") from error
-        except Exception as error:  # Its HTTP client's errors, and the disk's.
-            raise ModelError(
-                f"Cannot download {filename} of {self.name} ({type(error).__name__}: {error}). "
-                "Check the network and the free space, and start again."
-            ) from error
+        except Exception as error:  # The hub's errors, its HTTP client's, and the disk's.
+            if (cached := self._cached(filename)) is not None:
+                return cached if isinstance(cached, Path) else None
+            # Offline, a file that the model lacks looks like one that was never downloaded. Every
+            # model has a config.json, so that one tells whether the model is here at all.
+            if is_offline_mode() and filename != "config.json":
+                return None
+            raise self._failure(filename, error) from error
+
+    def _cached(self, filename: str) -> Path | Literal["missing"] | None:
+        """The file, or that the hub once said that there is none, or else None."""
+        from huggingface_hub import try_to_load_from_cache
+
+        with suppress(ImportError, OSError, ValueError):
+            if found := try_to_load_from_cache(
+                self.name, filename, self.download_dir, self.revision
+            ):
+                return Path(found) if isinstance(found, str) else "missing"
+            # Recent releases keep the list of a model's files when they download it whole.
+            from huggingface_hub import errors, get_cached_repo_tree
+
+            with suppress(errors.CachedRepoTreeNotFoundError):
+                files = get_cached_repo_tree(
+                    self.name, revision=self.revision, cache_dir=self.download_dir
+                )
+                if all(file.path != filename for file in files):
+                    return "missing"
+        return None
+
+    def _failure(self, filename: str, error: Exception) -> ModelError:
+        from huggingface_hub import errors, is_offline_mode
+
+        if is_offline_mode():
+            return self._not_found(
+                "it is not downloaded", "Unset HF_HUB_OFFLINE, or name a folder."
+            )
+        if isinstance(error, errors.HfHubHTTPError):
+            cause, remedy = f"the hub answered {error.response.status_code}", _CHECK_NAME
+        elif not isinstance(error, errors.EntryNotFoundError):
+            cause, remedy = f"{type(error).__name__}: {error}", _CHECK_SPACE
+        elif isinstance(error.__cause__, errors.HfHubHTTPError):
+            cause, remedy = "the hub does not serve it", _CHECK_NAME
+        else:
+            cause, remedy = "the hub cannot be reached", _CHECK_NETWORK
+        if filename == "config.json" and remedy != _CHECK_SPACE:
+            return self._not_found(cause, remedy)
+        return DownloadError(
+            f"Cannot download {filename} of {self.name} ({cause}). {remedy} "
+            "To use only what is downloaded, set HF_HUB_OFFLINE=1."
+        )
 
     def _not_found(self, cause: str, remedy: str = _CHECK_NAME) -> ModelError:
         return ModelError(

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from engine._errors import ModelError
 from engine.contract import Weight
-from engine.models.repository import Repository
+from engine.models.repository import DownloadError, Repository
 
 _SAFETENSORS, _BIN = "model.safetensors", "pytorch_model.bin"
 # Pages of a mapped file count as used until it is unmapped, so it is mapped afresh this often.
@@ -20,13 +20,18 @@ _MAPPED_BYTES = 32 << 20
 
 def weight_files(repository: Repository) -> list[Path]:
     """Downloads them if need be."""
+    failures: list[DownloadError] = []
     for name in (_SAFETENSORS,) if repository.safetensors_only else (_SAFETENSORS, _BIN):
-        if (single := repository.find(name)) is not None:
-            return [single]
-        index_name = f"{name}.index.json"
-        index = repository.read_json(index_name) or {}
-        if isinstance(shards := index.get("weight_map"), dict):
-            return [_shard(repository, shard, index_name) for shard in sorted({*shards.values()})]
+        for filename in (name, f"{name}.index.json"):
+            try:
+                path = repository.find(filename)
+            except DownloadError as failure:
+                failures.append(failure)  # With the hub down, the cache may hold another form.
+                continue
+            if path is not None:
+                return [path] if filename == name else _shards(repository, filename)
+    if failures:
+        raise failures[0]
     other = "" if repository.safetensors_only else f" nor {_BIN}"
     raise ModelError(
         f"{repository.name} has neither {_SAFETENSORS}{other} nor an index that lists shards. "
@@ -55,6 +60,17 @@ def weights_in(path: Path) -> list[Weight]:
             f"{path} is truncated or damaged ({detail}). Download or copy it again."
         ) from error
     return [Weight(name=name, shape=shapes[name], read=partial(read, name)) for name in shapes]
+
+
+def _shards(repository: Repository, index_name: str) -> list[Path]:
+    shards = (repository.read_json(index_name) or {}).get("weight_map")
+    names = list(shards.values()) if isinstance(shards, dict) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ModelError(
+            f"The {index_name} of {repository.name} needs a weight_map that gives a file's name "
+            "for each tensor. Download or copy it again."
+        )
+    return [_shard(repository, name, index_name) for name in sorted(set(names))]
 
 
 def _shard(repository: Repository, name: str, index_name: str) -> Path:
