@@ -64,7 +64,8 @@ def test_ranks_stay_on_loopback_and_fail_together(tiny_model):
         ranks[1].kill()
         with pytest.raises(EngineDeadError, match="killed by signal 9"):
             llm.generate(PROMPT, SCORED)
-    assert workers() == before
+        llm._engine.loop._thread.join(60)
+        assert workers() == before  # With no call of close().
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
-"""A request that fails, fails alone."""
+"""A request that fails, fails alone. An engine that fails tells every request."""
 
+import threading
 from queue import SimpleQueue
 
 import pytest
 
-from engine import EngineError, RequestError, SamplingParams
+from engine import LLM, EngineDeadError, EngineError, RequestError, SamplingParams
 from engine.runtime.blocking import updates
 
 PARAMS = SamplingParams(n=2, seed=1, max_tokens=12, ignore_eos=True)
@@ -42,3 +43,39 @@ def test_a_failure_ends_one_request_with_one_error(tiny_llm, culprit, error, tol
     assert [output.token_ids for output in good.output.outputs] == expected
     assert loop.scheduler.pool.free == loop.scheduler.pool.capacity
     assert list(updates(loop, [intake.request("next", PARAMS)]))
+
+
+@pytest.mark.parametrize("broken", ["add", "finish"])
+def test_a_broken_scheduler_leaves_nobody_waiting(tiny_model, broken):
+    entered, queued, heard = threading.Event(), threading.Event(), SimpleQueue()
+
+    def fail(_):
+        entered.set()
+        queued.wait(60)
+        raise KeyError(broken)
+
+    with LLM(tiny_model, platform="cpu") as llm:
+        intake, loop = llm._engine.intake, llm._engine.loop
+        one = SamplingParams(max_tokens=1)
+        *waiting, aborted = requests = [intake.request("text", one) for _ in range(4)]
+        setattr(loop.scheduler, broken, fail)
+        loop.submit(requests[:2], lambda *told: heard.put(told))
+        assert entered.wait(60)
+        loop.submit(requests[2:], lambda *told: heard.put(told))
+        loop.abort([aborted])
+        queued.set()
+        told = dict(heard.get(timeout=5) for _ in waiting)
+    assert {request: type(told[request]) for request in told} == dict.fromkeys(
+        waiting, EngineDeadError
+    )
+
+
+def test_a_truth_value_is_no_token_id(tiny_llm):
+    intake = tiny_llm._engine.intake
+    for prompt, given in [
+        ([5, True], {}),
+        ([5], {"stop_token_ids": [True]}),
+        ([5], {"logit_bias": {True: 1.0}}),
+    ]:
+        with pytest.raises(RequestError, match="True"):
+            intake.request(prompt, SamplingParams(**given))

@@ -141,7 +141,8 @@ class Intake:
     def _check_ids(self, where: str, token_ids: Iterable[object]) -> None:
         for token_id in token_ids:
             if (
-                not isinstance(token_id, int | Integral)
+                isinstance(token_id, bool)
+                or not isinstance(token_id, int | Integral)
                 or not 0 <= int(token_id) < self._vocab_size
             ):
                 raise RequestError(

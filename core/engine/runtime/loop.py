@@ -70,18 +70,22 @@ class StepLoop:
             self._thread.join(_IDLE_SECONDS * 10)
 
     def _run(self) -> None:
+        failed = False
         try:
             while self.death is None:
                 self._turn()
         except BaseException as error:
-            if self.death is None:
+            if failed := self.death is None:
                 logger.error("%s", error, exc_info=not isinstance(error, EngineError))
             self._die(EngineDeadError(f"The engine has failed: {error}"))
         assert self.death is not None
+        # From here on the scheduler is left alone, since it may be what has failed.
         self._run_commands()
         for entry in {entry.request: entry for entry in self._open.values()}.values():
             self._undelivered.append((entry, self.death))
         self._deliver()
+        if failed:
+            self._executor.end_ranks()  # Survivors would hold their devices until `close`.
 
     def _turn(self) -> None:
         self._run_commands()
@@ -156,10 +160,16 @@ class StepLoop:
             self._commands.get()()
 
     def _add(self, requests: list[Request], listener: Listener) -> None:
-        for request in requests:
-            for choice in request.choices:
-                self._open[choice.sequence] = _Open(request, choice, listener)
-                self.scheduler.add(choice.sequence)
+        # All are opened first, so that each is told if the scheduler fails on one.
+        added = {
+            choice.sequence: _Open(request, choice, listener)
+            for request in requests
+            for choice in request.choices
+        }
+        self._open.update(added)
+        if self.death is None:
+            for sequence in added:
+                self.scheduler.add(sequence)
 
     def _drop(self, requests: list[Request]) -> None:
         for request in requests:
@@ -167,8 +177,9 @@ class StepLoop:
                 self._end(choice.sequence)
 
     def _end(self, sequence: Sequence) -> None:
-        if self._open.pop(sequence, None):
+        if sequence in self._open and self.death is None:
             self.scheduler.finish(sequence)
+        self._open.pop(sequence, None)
 
     def _die(self, cause: EngineDeadError) -> None:
         with self._accepting:

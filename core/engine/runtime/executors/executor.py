@@ -1,5 +1,6 @@
 """Drives all ranks as one worker."""
 
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, as_completed, wait
 from contextlib import ExitStack
@@ -60,6 +61,8 @@ class Executor:
         """`cleanup` holds what the ranks share, and is closed after them."""
         self._ranks = ranks
         self._cleanup = cleanup or ExitStack()
+        self._ending = threading.RLock()
+        self._ended = False
 
     def load(self, jobs: Sequence["Job"]) -> list[CacheBudget]:
         pairs = zip(self._ranks, jobs, strict=True)
@@ -75,7 +78,14 @@ class Executor:
         for rank in self._ranks:
             rank.check_alive()
 
+    def end_ranks(self) -> None:
+        """From any thread. A second caller waits for the first."""
+        with self._ending:
+            if not self._ended:
+                self._ended = True
+                for rank in self._ranks:
+                    rank.close()
+
     def close(self) -> None:
         with self._cleanup:
-            for rank in self._ranks:
-                rank.close()
+            self.end_ranks()
