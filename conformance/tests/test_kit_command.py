@@ -13,9 +13,9 @@ import pytest
 from engine_conformance import conformance_test
 from engine_conformance._cli import main
 from engine_conformance._environment import requirements
-from engine_conformance._results import TierUnavailable
+from engine_conformance._results import Finding, Outcome, TierUnavailable
+from engine_conformance._static._tier import CHECKS
 from engine_conformance._targets import open_target
-from engine_conformance.static.tier import CHECKS
 
 HATCH = """
 [build-system]
@@ -43,7 +43,7 @@ def no_device(monkeypatch):
     def refuse(installed, tier, options):
         raise TierUnavailable("no /dev/acme0")
 
-    monkeypatch.setattr("engine_conformance.running.run_tier", refuse)
+    monkeypatch.setattr("engine_conformance._running.run_tier", refuse)
 
 
 def test_a_tier_that_cannot_run_fails_only_if_it_was_asked_for(run, acme_wheel, no_device):
@@ -149,7 +149,7 @@ def test_the_sources_of_an_editable_install_are_out_of_sight():
         code = (
             "import sys; print([p for p in sys.path if __import__('os').path.isdir(p + '/engine')])"
         )
-        seen = subprocess.check_output([*child.python, "-c", code], env=child.env, cwd=child.cwd)
+        seen = subprocess.check_output([sys.executable, "-c", code], env=child.env, cwd=child.cwd)
         assert seen.decode().strip() == str([str(child.site)])
 
 
@@ -189,3 +189,49 @@ def test_the_module_runs_as_the_command_and_loads_no_torch():
     )
     assert output.returncode == 2
     assert "required: target" in output.stderr and "torch" not in output.stderr
+
+
+def test_no_waiver_excuses_a_finding_that_keeps_other_checks_from_running(run, acme_wheel):
+    for id, edit in [
+        ("static.entry-point", ("__init__.py", "# top", "1 / 0")),
+        ("static.version-skew", ("METADATA", "core>=1.0,<2", "core>=0.3,<0.4")),
+        ("device.platform.capabilities", ("__init__.py", "# top", "1 / 0")),
+    ]:
+        waiver = "conformance.toml", None, f"[[waiver]]\nid = '{id}'\nreason = 'Later.'"
+        status, text = run("check", acme_wheel(edit, waiver), "--tier", id.partition(".")[0])
+        assert status == 1 and f"FAILED {id}" in text and "no waiver excuses" in text
+
+
+def test_what_did_not_run_after_a_refusal_has_not_passed(run, acme_wheel):
+    wheel = acme_wheel(("METADATA", None, "Requires-Python: three"))
+    report = json.loads(run("check", wheel, "--tier=static", "--isolated", "--json")[1])
+    statuses = {each["id"]: each["status"] for each in report["tiers"][0]["checks"]}
+    assert statuses["static.version-skew"] == "failed"
+    assert {statuses[f"static.{id}"] for id in ("resolve", "import", "dependency")} == {"skipped"}
+
+
+def test_a_platform_that_cannot_run_hides_no_finding_of_another(run, acme_wheel, monkeypatch):
+    def run_tier(installed, tier, options):
+        if installed.platform == "other":
+            raise TierUnavailable("no /dev/other0")
+        finding = Finding(check="device.ops.rope", expected="1", found="2", fix="Mend it.")
+        return [Outcome(check=finding.check, findings=(finding,))]
+
+    monkeypatch.setattr("engine_conformance._running.run_tier", run_tier)
+    _, text = run("check", acme_wheel(("entry_points.txt", None, "other = acme")), "--tier=device")
+    assert "FAILED device.ops.rope" in text and "no /dev/other0" in text
+
+
+@pytest.mark.parametrize(
+    "edit", [("METADATA", "Name: engine-acme\n", ""), ("entry_points.txt", "acme =", "acme")]
+)
+def test_a_wheel_with_broken_metadata_is_a_wrong_call(run, acme_wheel, edit):
+    status, text = run("wheel", acme_wheel(edit))
+    assert status == 2 and "metadata" in text.lower()
+
+
+def test_a_kit_for_another_core_blames_no_plugin(run, acme_wheel, monkeypatch):
+    versions = {"core": "1.0.1", "engine-conformance": "1.0.0"}
+    monkeypatch.setattr("engine_conformance._check.version", versions.get)
+    status, text = run("check", acme_wheel())
+    assert status == 2 and "for core 1.0.0, and core 1.0.1 is installed" in text

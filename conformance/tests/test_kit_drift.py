@@ -1,13 +1,19 @@
-"""Core's side of the boundary: a change that would break a plugin fails here, by name."""
+"""A change that would break a plugin or a user of this major version fails here, by name."""
 
-import runpy
+import importlib
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+from pydantic import BaseModel
 
-drift = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "snapshot/drift.py")))
+import engine
+import engine_conformance
+from engine import contract, sdk
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(Path(__file__).parents[1] / "snapshot")
+    drift, interfaces = map(importlib.import_module, ["drift", "interfaces"])
 
 
 @pytest.fixture(scope="module")
@@ -15,106 +21,152 @@ def today():
     return drift.describe()
 
 
-def test_core_breaks_no_plugin_of_this_major_version(today):
-    changes = drift.breaking_changes(drift.recorded(), today)
-    assert not changes, "\n".join(["These changes would break a plugin:", *changes])
+def test_nothing_of_this_major_version_is_broken(today):
+    if changes := drift.breaking_changes(drift.recorded(), today):
+        pytest.fail(drift.refusal(changes), pytrace=False)
 
 
 def test_additions_are_recorded(today):
     assert today == drift.recorded(), "Run: python conformance/snapshot/drift.py"
 
 
-def test_the_snapshot_has_every_exported_name(today):
-    from engine import contract, sdk
-
-    exported = {f"contract.{name}" for name in contract.__all__} | {f"sdk.{n}" for n in sdk.__all__}
-    assert {path for path in today if path.count(".") == 1} == exported
-
-
-def changed(tmp_path, file, old, new):
-    for package in "contract", "sdk":
-        shutil.copytree(drift.CORE / "engine" / package, tmp_path / "engine" / package)
-    (tmp_path / "engine/__init__.py").touch()
-    path = tmp_path / "engine" / file
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new, 1))
-    return drift.describe(tmp_path)
+@pytest.mark.parametrize("module", [engine, contract, sdk, engine_conformance])
+def test_the_snapshot_has_just_the_exported_names(module, today):
+    names = {
+        path.rpartition(".")[2] for path in today if path.rpartition(".")[0] == module.__name__
+    }
+    assert names == set(module.__all__)
 
 
-CLOSE = "    @abstractmethod\n    def close("
-BREAKING = {
-    "F2: a new abstract method": (
-        ("contract/_worker.py", CLOSE, f"    @abstractmethod\n    def sleep(self): ...\n{CLOSE}"),
-        "contract.Worker.sleep is a new member that plugins must implement",
-    ),
-    "F4: a new keyword that core passes": (
-        ("contract/_worker.py", "batch: Batch) -> None", "batch: Batch, lora: int = 0) -> None"),
-        "contract.Worker.forward has a new parameter, which plugins do not take: lora: int = 0",
-    ),
-    "a new op": (
-        ("contract/_ops.py", "    def scale(", "    def conv(self, x): ...\n    def scale("),
-        "contract.Ops.conv is a new member that plugins must implement",
-    ),
-    "a new required field": (
-        ("contract/_worker.py", "    free_bytes: int\n", "    free_bytes: int\n    spare: int\n"),
-        "contract.CacheBudget.spare is a new field with no default",
-    ),
-    "a removed field": (
-        ("contract/_step.py", "    past_lens: NDArray[np.int32]\n", ""),
-        "contract.Batch.past_lens was removed",
-    ),
-    "a changed default": (
-        ("contract/_capabilities.py", "mixed_batches: bool = True", "mixed_batches: bool = False"),
-        "contract.Capabilities.mixed_batches changed its default from True to False",
-    ),
-    "a changed constant": (
-        ("contract/_step.py", "SCRATCH_BLOCK = 0", "SCRATCH_BLOCK = 1"),
-        "contract.SCRATCH_BLOCK changed its value from 0 to 1",
-    ),
-    "a changed result": (
-        ("contract/_worker.py", "fingerprint(self) -> str", "fingerprint(self) -> bytes"),
-        "contract.Compiler.fingerprint changed its returns from str to bytes",
-    ),
-    "a removed sdk name": (
-        ("sdk/__init__.py", "    from engine.sdk._batches import padded as padded\n", ""),
-        "sdk.padded was removed",
-    ),
-    "a renamed sdk method": (
-        ("sdk/_device.py", "def synchronize(", "def wait("),
-        "sdk.TorchDevice.synchronize was removed",
-    ),
-    "a new required sdk argument": (
-        (
-            "sdk/_device.py",
-            "config: WorkerConfig) -> None",
-            "config: WorkerConfig, n: int) -> None",
-        ),
-        "sdk.TorchDevice.__init__ has a new parameter, which plugins do not pass: n: int",
-    ),
-}
-HARMLESS = {
-    "an optional field": (
-        "contract/_worker.py",
-        "    free_bytes: int\n",
-        "    free_bytes: int\n    spare: int = 0\n",
-    ),
-    "a method with a default": ("contract/_worker.py", CLOSE, f"    def sleep(self): ...\n{CLOSE}"),
-    "an optional sdk argument": (
-        "sdk/_device.py",
-        "config: WorkerConfig) -> None",
-        "config: WorkerConfig, n: int = 0) -> None",
-    ),
-}
+def test_the_script_refuses_to_record_a_break(today, tmp_path, monkeypatch):
+    snapshot = tmp_path / "v1.json"
+    snapshot.write_text(before := '{"engine serve --gone": {}}')
+    monkeypatch.setattr(drift, "SNAPSHOT", snapshot)
+    monkeypatch.setattr(drift, "describe", lambda: today)
+    monkeypatch.setattr("sys.argv", ["drift.py"])
+    with pytest.raises(SystemExit, match="engine serve --gone was removed"):
+        drift.main()
+    assert snapshot.read_text() == before
+    monkeypatch.setattr("sys.argv", ["drift.py", "--accept-breaking"])
+    drift.main()
+    assert drift.recorded() == today
 
 
-@pytest.mark.parametrize("name", BREAKING)
-def test_a_breaking_change_is_named(name, today, tmp_path):
-    edit, message = BREAKING[name]
-    assert drift.breaking_changes(today, changed(tmp_path, *edit)) == [message]
+CLOSE, BYTES = "    @abstractmethod\n    def close(", "    free_bytes: int\n"
+DEVICE = "sdk/_device.py", "config: WorkerConfig) -> None"
+# Planted in one copy of core: what each change is reported as, then the file, old and new text.
+# fmt: off
+BREAKING = [
+    ("engine.contract.Worker.sleep is new and required",
+     "contract/_worker.py", CLOSE, f"    @abstractmethod\n    def sleep(self): ...\n{CLOSE}"),
+    ("engine.contract.Worker.forward has a new parameter, which plugins do not take: n: int = 0",
+     "contract/_worker.py", "batch: Batch) -> None", "batch: Batch, n: int = 0) -> None"),
+    ("engine.contract.Ops.conv is new and required",
+     "contract/_ops.py", "    def scale(", "    def conv(self, x): ...\n    def scale("),
+    ("engine.contract.CacheBudget.spare is new and required",
+     "contract/_worker.py", BYTES, f"{BYTES}    spare: int\n"),
+    ("engine.contract.Batch.past_lens was removed",
+     "contract/_step.py", "    past_lens: NDArray[np.int32]\n", ""),
+    ("engine.contract.Capabilities.mixed_batches changed its default from True to False",
+     "contract/_capabilities.py", "mixed_batches: bool = True", "mixed_batches: bool = False"),
+    ("engine.contract.SCRATCH_BLOCK changed its value from 0 to 1",
+     "contract/_step.py", "SCRATCH_BLOCK = 0", "SCRATCH_BLOCK = 1"),
+    ("engine.contract.Compiler.fingerprint changed its returns from str to bytes",
+     "contract/_worker.py", "fingerprint(self) -> str", "fingerprint(self) -> bytes"),
+    ("engine.sdk.token_slots was removed",
+     "sdk/__init__.py", "import token_slots as token_slots", "import token_slots as _slots"),
+    ("engine.sdk.TorchDevice.synchronize was removed",
+     "sdk/_device.py", "def synchronize(", "def wait("),
+    ("engine.sdk.TorchDevice.__init__ has a new parameter, which callers do not pass: n: int",
+     *DEVICE, "config: WorkerConfig, *, n: int) -> None"),
+    ("engine.LLM.__exit__ was removed", "_llm.py", "def __exit__(", "def _exit("),
+    ("engine.SamplingParams.max_tokens changed its default from 16 to 32",
+     "_params.py", "max_tokens: int | None = 16", "max_tokens: int | None = 32"),
+    ("engine.Logprob.rank changed its position from 1 to 2",
+     "_outputs.py", "    rank: int\n", "    decoded_token: str | None\n    rank: int\n"),
+    ("engine.Logprob.decoded_token changed its position from 2 to 1", "_outputs.py", "", ""),
+    ("engine.CompletionOutput.finish_reason changed its field from Literal['stop', 'length'] | None"
+     " to Literal['end', 'length'] | None", "_outputs.py", 'Literal["stop"', 'Literal["end"'),
+    ("engine.ConfigError changed its bases from ['EngineError', 'ValueError'] to ['EngineError']",
+     "_errors.py", "ConfigError(EngineError, ValueError)", "ConfigError(EngineError)"),
+    ("variable ENGINE_PLATFORM was removed",
+     "platforms/selection.py", '"ENGINE_PLATFORM"', '"ENGINE_DEVICE"'),
+]
+HARMLESS = [
+    ("contract/_worker.py", BYTES, f"{BYTES}    spare: int = 0\n"),
+    ("contract/_worker.py", CLOSE, f"    def sleep(self): ...\n{CLOSE}"),
+    ("contract/_capabilities.py", "    block_size: int\n", "    block_size: int = 16\n"),
+    (*DEVICE, "config: WorkerConfig, n: int = 0) -> None"),
+    ("_llm.py", "use_tqdm: bool = True", "priority: int = 0, use_tqdm: bool = True"),
+    ("_outputs.py", "FinishReason", "_Why"),
+]
+# fmt: on
 
 
-@pytest.mark.parametrize("name", HARMLESS)
-def test_a_compatible_change_passes(name, today, tmp_path):
-    api = changed(tmp_path, *HARMLESS[name])
+def edited(folder, edits):
+    shutil.copytree(drift.CORE / "engine", folder / "engine", ignore=lambda *_: ["__pycache__"])
+    for file, old, new in edits:
+        path = folder / "engine" / file
+        assert old in path.read_text(), (file, old)
+        path.write_text(path.read_text().replace(old, new))
+    return drift.describe(folder)
+
+
+def test_each_breaking_edit_of_the_source_is_named(today, tmp_path):
+    changes = drift.breaking_changes(today, edited(tmp_path, [edit for _, *edit in BREAKING]))
+    assert sorted(changes) == sorted(message for message, *_ in BREAKING)
+
+
+def test_compatible_edits_only_need_recording(today, tmp_path):
+    api = edited(tmp_path, HARMLESS)
     assert api != today
     assert drift.breaking_changes(today, api) == []
+
+
+def test_each_breaking_change_of_an_interface_is_named(today, monkeypatch):
+    parser, kit_parser = interfaces.cli._parser(), interfaces.kit_cli._parser()
+    serve = parser._actions[-1].choices["serve"]
+    flags = serve._option_string_actions
+    serve._actions.remove(flags["--host"])
+    flags["--dtype"].choices = [*(set(flags["--dtype"].choices) - {"half"}), "float8"]
+    serve.add_argument("--licence", required=True)
+    serve.add_argument("--harmless")
+    kit_parser._actions[-1].choices["check"]._option_string_actions["--timeout"].default = 5
+    monkeypatch.setattr(interfaces.cli, "_parser", lambda: parser)
+    monkeypatch.setattr(interfaces.kit_cli, "_parser", lambda: kit_parser)
+    monkeypatch.setattr(interfaces.Settings.__dataclass_fields__["max_logprobs"], "default", 5)
+    monkeypatch.setattr(interfaces.ServerSettings.__dataclass_fields__["port"], "default", 80)
+    monkeypatch.delitem(interfaces.RUNNING_CHECKS, "ops.rope")
+    monkeypatch.setattr(interfaces, "as_json", lambda report: '{"target": "", "passed": true}')
+    monkeypatch.setattr("engine.server.metrics._SchedulerState.collect", lambda self: [])
+
+    class Body(BaseModel):
+        tokens: list[str]
+        style: str
+        harmless: int = 0
+
+    app = interfaces.create_app(interfaces.ServerSettings(), interfaces.ServerState())
+    app.router.routes[:] = [r for r in app.routes if r.path not in ("/detokenize", "/tokenize")]
+
+    @app.post("/detokenize")
+    def detokenize(body: Body): ...
+
+    monkeypatch.setattr(interfaces, "create_app", lambda *_: app)
+    assert drift.breaking_changes(today, drift.describe()) == [
+        "LLM keyword max_logprobs changed its default from 20 to 5",
+        "POST /detokenize model was removed",
+        "POST /detokenize style is new and required",
+        "POST /detokenize tokens no longer accepts integer[]",
+        "POST /tokenize was removed",
+        "check ops.rope was removed",
+        "engine serve --dtype no longer accepts half",
+        "engine serve --host was removed",
+        "engine serve --licence is new and required",
+        "engine serve --port changed its default from 8000 to 80",
+        "engine-conformance check --timeout changed its default from 120.0 to 5",
+        "kit report tiers was removed",
+        "metric vllm:kv_cache_usage_perc was removed",
+        "metric vllm:num_preemptions was removed",
+        "metric vllm:num_requests_running was removed",
+        "metric vllm:num_requests_waiting was removed",
+    ]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from engine_conformance._results import Installed, TierUnavailable, WrongCall
-from engine_conformance.running import run_tier
+from engine_conformance._running import run_tier
 
 from support.plugins import cpu_variant, install_plugin
 
@@ -15,7 +15,7 @@ from support.plugins import cpu_variant, install_plugin
 def installed(folder, body="pass"):
     install_plugin(folder, "acme", cpu_variant(body))
     env = os.environ | {"PYTHONPATH": str(folder)}
-    return Installed(platform="acme", python=[sys.executable], env=env, cwd=folder, site=folder)
+    return Installed(platform="acme", env=env, cwd=folder, site=folder)
 
 
 def with_softcap(statement):
@@ -38,7 +38,7 @@ def source_line(folder, finding):
 
 
 def test_importing_the_tiers_and_the_template_loads_no_torch():
-    code = "import sys, engine_conformance.running, engine_conformance.template\n"
+    code = "import sys, engine_conformance._running, engine_conformance._template\n"
     subprocess.run([sys.executable, "-c", code + "assert 'torch' not in sys.modules"], check=True)
 
 

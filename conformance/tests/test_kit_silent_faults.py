@@ -12,11 +12,11 @@ import pytest
 
 from engine import sdk
 from engine.contract import Feature, Host
-from engine_conformance.running import CHECKS
-from engine_conformance.running._bench import Bench
-from engine_conformance.running._runner import run_check
-from engine_conformance.running._subject import Subject
-from engine_conformance.template import write_plugin
+from engine_conformance._running import CHECKS
+from engine_conformance._running._bench import Bench
+from engine_conformance._running._runner import run_check
+from engine_conformance._running._subject import Subject
+from engine_conformance._template import write_plugin
 
 IMPORTS = """
 from dataclasses import replace
@@ -337,6 +337,13 @@ def test_a_faulty_op_is_not_blamed_on_its_neighbours(planted, edits):
 def test_a_refusal_in_the_middle_of_a_step_is_no_skip(planted):
     bench = planted(worker("def forward(self, batch):\n    raise Unsupported('too late')"))
     assert run_check(bench, CHECKS["attention.chunked"]).findings
+
+
+def test_what_every_platform_must_do_cannot_be_refused(planted):
+    bench = planted(worker("def load(self, model):\n    raise Unsupported('no')"))
+    for id in "worker.runs", "sampling.greedy", "attention.chunked":
+        assert run_check(bench, CHECKS[id]).findings
+    assert run_check(bench, CHECKS["attention.window"]).skipped
 
 
 @pytest.mark.parametrize("feature", Feature)

@@ -8,7 +8,7 @@ import tomllib
 import pytest
 import yaml
 
-from engine_conformance.template import write_plugin
+from engine_conformance._template import write_plugin
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_the_files_are_well_formed_and_name_the_platform(tmp_path, name, package
 
 
 @pytest.mark.parametrize(
-    "name", ["", "Acme", "3d", "a b", "a/b", "a--b", "é", "a\n", "a" * 21, "cpu"]
+    "name", ["", "Acme", "3d", "a b", "a/b", "a--b", "é", "a\n", "a" * 21, "cpu", "conformance"]
 )
 def test_a_bad_name_is_refused_and_nothing_is_written(tmp_path, name):
     with pytest.raises(ValueError, match="platform"):

@@ -1,18 +1,19 @@
-"""Runs the tiers on a target, and applies its waivers."""
+"""Runs the tiers on a target."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
+from packaging.version import Version
+
 from engine_conformance._building import BuildFailed
-from engine_conformance._declarations import TIERS as TIERS
-from engine_conformance._declarations import Waiver, read_declarations
+from engine_conformance._declarations import TIERS, read_declarations
 from engine_conformance._report import Check, Report, Tier
-from engine_conformance._results import Finding, Outcome, TierUnavailable, WrongCall
+from engine_conformance._results import Outcome, TierUnavailable, WrongCall
+from engine_conformance._static._tier import check_any_wheel, check_plugin
 from engine_conformance._targets import Target, open_target
-from engine_conformance.static.tier import check_any_wheel, check_plugin
+from engine_conformance._waivers import judged
 
 DEFAULT_TIMEOUT = 120.0
 
@@ -31,6 +32,7 @@ def check(
     wanted = [name for name in TIERS if name in (tiers or TIERS)]
     if isolated and "static" not in wanted:
         raise WrongCall("--isolated belongs to the static tier. Add --tier static.")
+    _require_matching_core()
     results = []
     try:
         with open_target(text) as target:
@@ -49,7 +51,7 @@ def check(
                     results.append(Tier(name=name, unavailable=str(reason), required=bool(tiers)))
                 else:
                     waivers = [w for w in declarations.waivers if w.id.startswith(f"{name}.")]
-                    results.append(Tier(name=name, checks=_judged(name, outcomes, waivers)))
+                    results.append(Tier(name=name, checks=judged(name, outcomes, waivers)))
             return _report(target, results)
     except BuildFailed as error:
         return _unbuilt(text, error)
@@ -61,7 +63,7 @@ def check_wheel(text: str) -> Report:
         raise WrongCall(f"{text} does not exist. Name a .whl file, or a folder to build one from.")
     try:
         with open_target(text) as target:
-            checks = _judged("static", check_any_wheel(target), [])
+            checks = judged("static", check_any_wheel(target), [])
             return _report(target, [Tier(name="static", checks=checks)])
     except BuildFailed as error:
         return _unbuilt(text, error)
@@ -70,15 +72,28 @@ def check_wheel(text: str) -> Report:
 def _run(
     target: Target, tier: Literal["simulated", "device"], options: Mapping[str, str]
 ) -> list[Outcome]:
-    from engine_conformance.running import run_tier
+    from engine_conformance._running import run_tier
 
-    if not target.platforms:
-        raise TierUnavailable("the wheel registers no platform")
-    return [
-        outcome
-        for platform in target.platforms
-        for outcome in run_tier(target.installed(platform), tier, options)
-    ]
+    outcomes, reasons = [], []
+    for platform in target.platforms:
+        try:
+            outcomes += run_tier(target.installed(platform), tier, options)
+        except TierUnavailable as reason:
+            reasons.append(str(reason))
+    if not outcomes:
+        raise TierUnavailable("\n".join(reasons) or "the wheel registers no platform")
+    # A platform that cannot run here must not hide the findings of another in the same wheel.
+    return outcomes + [Outcome(check=f"{tier}.platform.capabilities", skipped=r) for r in reasons]
+
+
+def _require_matching_core() -> None:
+    """pip only warns when core moves on alone, and the kit's errors would pass for the plugin's."""
+    kit, core = version("engine-conformance"), version("core")
+    if Version(kit).public != Version(core).public:
+        raise WrongCall(
+            f"This kit is for core {kit}, and core {core} is installed. "
+            "Install both from the same release of engine."
+        )
 
 
 def _report(target: Target, tiers: Iterable[Tier]) -> Report:
@@ -89,36 +104,3 @@ def _report(target: Target, tiers: Iterable[Tier]) -> Report:
 def _unbuilt(text: str, error: BuildFailed) -> Report:
     failed = Check(id=error.finding.check, findings=(error.finding,))
     return Report(target=text, tiers=(Tier(name="static", checks=(failed,)),))
-
-
-def _judged(tier: str, outcomes: Iterable[Outcome], waivers: Iterable[Waiver]) -> tuple[Check, ...]:
-    """One result for each id. A waiver with nothing to excuse is itself a finding."""
-    grouped = defaultdict(list)
-    for outcome in outcomes:
-        grouped[outcome.check].append(outcome)
-    checks = {
-        id: Check(
-            id=id,
-            findings=tuple(dict.fromkeys(finding for o in group for finding in o.findings)),
-            skipped="; ".join(dict.fromkeys(o.skipped for o in group if o.skipped)) or None,
-        )
-        for id, group in grouped.items()
-    }
-    stale = []
-    for waiver in waivers:
-        waived = checks.get(waiver.id)
-        if waived and waived.findings:
-            checks[waiver.id] = replace(waived, waiver=waiver.reason)
-        elif not (waived and waived.skipped):
-            stale.append(
-                Finding(
-                    check=f"{tier}.waiver",
-                    expected="each waiver excuses a finding",
-                    found=f"{waiver.id} {'passes' if waived else 'is not a check of this plugin'}",
-                    fix="Delete the waiver.",
-                    file=waiver.file,
-                    line=waiver.line,
-                )
-            )
-    unneeded = [Check(id=f"{tier}.waiver", findings=tuple(stale))] if stale else []
-    return (*checks.values(), *unneeded)

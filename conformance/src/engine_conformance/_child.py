@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from typing import Any
 
 from engine_conformance._results import Finding, Installed
 
-CHANNEL = "ENGINE_CONFORMANCE_CHANNEL"
+CHANNEL = "_ENGINE_CONFORMANCE_CHANNEL"
 _TAIL_LINES = 15
 
 
@@ -44,7 +45,7 @@ def run_child(
         channel.touch()
         with log.open("wb") as output:
             child = subprocess.Popen(
-                [*installed.python, "-m", __name__, module, *args],
+                [sys.executable, "-m", __name__, module, *args],
                 env={**installed.env, CHANNEL: str(channel)},
                 cwd=installed.cwd,
                 stdin=subprocess.DEVNULL,
@@ -88,7 +89,6 @@ def _wait(child: subprocess.Popen[bytes], timeout: float) -> str:
 
 if __name__ == "__main__":
     import runpy
-    import sys
 
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)

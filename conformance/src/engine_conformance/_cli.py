@@ -2,11 +2,14 @@
 
 import argparse
 import io
+import shlex
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from engine_conformance._check import DEFAULT_TIMEOUT, TIERS, check, check_wheel
+from engine_conformance._check import DEFAULT_TIMEOUT, check, check_wheel
+from engine_conformance._declarations import TIERS
 from engine_conformance._report import Report, as_json, as_junit, as_text
 from engine_conformance._results import WrongCall
 
@@ -46,13 +49,13 @@ def _report(args: argparse.Namespace) -> Report:
 
 
 def _new(name: str, folder: Path) -> None:
-    from engine_conformance.template import write_plugin
+    from engine_conformance._template import write_plugin
 
     try:
         write_plugin(name, folder)
     except (ValueError, OSError) as error:
         raise WrongCall(str(error)) from error
-    print(f"Wrote {folder}. Check it with: engine-conformance check {folder}")
+    print(f"Wrote {folder}. Check it with: engine-conformance check {shlex.quote(str(folder))}")
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -83,8 +86,10 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 passed, 1 findings or a named tier cannot run, 2 wrong call.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
+    # An abbreviation that works today would break with the next new flag.
+    add_command = partial(commands.add_parser, allow_abbrev=False)
 
-    plugin = commands.add_parser("check", help="check a plugin")
+    plugin = add_command("check", help="check a plugin")
     plugin.add_argument("target", help="a source folder, a wheel, or an installed platform's name")
     plugin.add_argument(
         "--tier",
@@ -114,14 +119,14 @@ def _parser() -> argparse.ArgumentParser:
         help="when the static tier calls a plugin hung (default: %(default)g)",
     )
 
-    wheel = commands.add_parser("wheel", help="find what any wheel names and does not hold")
+    wheel = add_command("wheel", help="find what any wheel names and does not hold")
     wheel.add_argument("file", help="a wheel, or a source folder to build one from")
 
     for command in plugin, wheel:
         command.add_argument("--json", action="store_true", help="print the report as JSON")
         command.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
 
-    new = commands.add_parser("new", help="write a working plugin for a simulated device")
+    new = add_command("new", help="write a working plugin for a simulated device")
     new.add_argument("name", help="the platform's name, as in --platform NAME")
     new.add_argument("--folder", type=Path, help="where to write it (default: engine-NAME)")
     return parser

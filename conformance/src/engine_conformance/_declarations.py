@@ -70,7 +70,10 @@ def _read(wheel: Wheel, file: str, into: Declarations) -> None:
         if not _is_waiver(waiver):
             expected = "[[waiver]] tables, each with an id and a reason and nothing else"
             refuse(expected, repr(waiver or waivers), "waiver")
-        elif waiver["id"].partition(".")[0] not in TIERS or waiver["id"] == CHECK:
+        elif (
+            not waiver["id"].startswith(tuple(f"{tier}." for tier in TIERS))
+            or waiver["id"] == CHECK
+        ):
             refuse("a waivable check's id, like static.import", waiver["id"], waiver["id"])
         else:
             into.waivers.append(Waiver(**waiver, file=file, line=wheel.line_of(file, waiver["id"])))

@@ -18,7 +18,8 @@ def conformance_test(
     # Imported here: every child process of the kit imports this module.
     import pytest
 
-    from engine_conformance._check import TIERS, check
+    from engine_conformance._check import check
+    from engine_conformance._declarations import TIERS
     from engine_conformance._report import as_text
 
     @pytest.mark.parametrize("tier", list(tiers or TIERS))

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from engine_conformance._results import Finding
@@ -63,23 +63,33 @@ def as_text(report: Report) -> str:
         counts = Counter(check.status for check in tier.checks)
         detail = tier.unavailable or ", ".join(f"{n} {status}" for status, n in counts.items())
         lines.append(f"{tier.name}: {tier.status} ({detail})")
-        lines += [f"  skipped {c.id}: {c.skipped}" for c in tier.checks if c.skipped]
+        lines += [f"  skipped {c.id}: {c.skipped}" for c in tier.checks if c.status == "skipped"]
     ran = ", ".join(tier.name for tier in report.tiers if tier.status == "passed")
     lines.append(f"{report.target}: {f'PASSED ({ran})' if report.passed else 'FAILED'}")
     return _printable("\n".join(lines))
 
 
 def as_json(report: Report) -> str:
+    """Its keys are public, so they are written out and do not follow the fields above."""
     tiers = [
         {
             "name": tier.name,
             "status": tier.status,
             "reason": tier.unavailable,
-            "checks": [{**asdict(check), "status": check.status} for check in tier.checks],
+            "checks": list(map(_check_as_json, tier.checks)),
         }
         for tier in report.tiers
     ]
     return json.dumps({"target": report.target, "passed": report.passed, "tiers": tiers}, indent=2)
+
+
+def _check_as_json(check: Check) -> dict[str, object]:
+    findings = [
+        {"expected": f.expected, "found": f.found, "fix": f.fix, "file": f.file, "line": f.line}
+        for f in check.findings
+    ]
+    reason = check.waiver or check.skipped
+    return {"id": check.id, "status": check.status, "reason": reason, "findings": findings}
 
 
 def as_junit(report: Report) -> bytes:

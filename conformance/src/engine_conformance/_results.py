@@ -1,6 +1,6 @@
 """What checks are given, and what they return."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,14 +24,15 @@ class Outcome:
     check: str
     findings: tuple[Finding, ...] = ()
     skipped: str | None = None
+    blocking: bool = False
+    """Its findings kept other checks from running, so no waiver excuses them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Installed:
-    """How to start a Python that sees the built wheel, and not its sources."""
+    """Where to start a Python so that it sees the built wheel, and not its sources."""
 
     platform: str
-    python: Sequence[str]
     env: Mapping[str, str]
     """The child's whole environment."""
     cwd: Path

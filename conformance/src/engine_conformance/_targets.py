@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -40,10 +39,11 @@ class Target:
         if site:
             paths = [self._hiding_folder(), site, *paths]
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
-        env.pop("ENGINE_PLATFORM", None)
+        for setting in "ENGINE_PLATFORM", "VLLM_API_KEY":
+            env.pop(setting, None)
         cwd = self.scratch / "empty"
         cwd.mkdir(exist_ok=True)
-        return Installed(platform=platform, python=[sys.executable], env=env, cwd=cwd, site=site)
+        return Installed(platform=platform, env=env, cwd=cwd, site=site)
 
     def _hiding_folder(self) -> Path:
         folder = self.scratch / "hiding"

@@ -96,4 +96,12 @@ def unpack(path: Path, site: Path) -> Wheel:
     if len(infos) != 1:
         raise WrongCall(f"{path} is not a wheel: it must have one .dist-info/METADATA.")
     files = sorted(file.relative_to(site).as_posix() for file in site.rglob("*") if file.is_file())
-    return Wheel(site, tuple(f for f in files if not f.startswith(f"{infos[0]}/")), infos[0])
+    wheel = Wheel(site, tuple(f for f in files if not f.startswith(f"{infos[0]}/")), infos[0])
+    try:
+        list(wheel.distribution.entry_points)
+        named = all(key in wheel.distribution.metadata for key in ("Name", "Version"))
+    except (TypeError, ValueError) as error:
+        raise WrongCall(f"{path} has metadata that cannot be read: {error}") from error
+    if not named:
+        raise WrongCall(f"{path} is not a wheel: its METADATA must have a Name and a Version.")
+    return wheel

@@ -1,0 +1,113 @@
+"""Hand-made steps that obey a platform's capabilities, as the scheduler's do."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engine.contract import SCRATCH_BLOCK, Batch, Sampling, WorkerConfig
+from engine_conformance._running._reference import Array
+from engine_conformance._running._verdicts import require
+
+
+@dataclass(eq=False)
+class Text:
+    """A sequence, its place in the cache, and what the worker has made of it."""
+
+    tokens: list[int]
+    blocks: list[int]
+    done: int = 0
+    logits: dict[int, Array] = field(default_factory=dict)
+    """By position."""
+
+
+class Chunk(NamedTuple):
+    """The next `length` tokens of a text. The last `rows` of them give logits."""
+
+    text: Text
+    length: int
+    rows: int = 1
+
+
+def steps(
+    config: WorkerConfig, ends: dict[Text, int], every_row: bool = False
+) -> Iterator[list[Chunk]]:
+    """Takes each text to its end in few steps, with as many rows of logits as these can carry."""
+    while pending := [text for text, end in ends.items() if text.done < end]:
+        chunks: list[Chunk] = []
+        for text in pending:
+            lengths = range(ends[text] - text.done, 0, -1)
+            grown = ([*chunks, Chunk(text, n, n if every_row else 1)] for n in lengths)
+            chunks = next((step for step in grown if fits(config, step)), chunks)
+        require(chunks, "a bucket for each length up to max_model_len", config.capabilities.buckets)
+        for i, chunk in enumerate(chunks):
+            counts = range(chunk.length, 0, -1)
+            grown = ([*chunks[:i], chunk._replace(rows=n), *chunks[i + 1 :]] for n in counts)
+            chunks = next(step for step in grown if fits(config, step))
+        yield chunks
+
+
+def fits(config: WorkerConfig, chunks: Sequence[Chunk]) -> bool:
+    capabilities, lengths = config.capabilities, [chunk.length for chunk in chunks]
+    rows = sum(chunk.rows for chunk in chunks)
+    context = max(chunk.text.done + chunk.length for chunk in chunks)
+    in_a_bucket = any(
+        len(chunks) <= bucket.sequences
+        and max(lengths) <= bucket.query_len
+        and context <= bucket.context_len
+        and rows <= bucket.logit_rows
+        for bucket in capabilities.buckets
+    )
+    return (
+        len(chunks) <= config.max_num_seqs
+        and sum(lengths) <= config.max_num_batched_tokens
+        and rows <= config.max_logit_rows
+        and (capabilities.mixed_batches or min(lengths) > 1 or max(lengths) == 1)
+        and (in_a_bucket or not capabilities.static_shapes)
+    )
+
+
+def batch_of(chunks: Sequence[Chunk], block_size: int) -> Batch:
+    spans = [range(text.done, text.done + length) for text, length, _ in chunks]
+    starts = np.cumsum([0, *map(len, spans)], dtype=np.int32)
+    tables = [
+        c.text.blocks[: span[-1] // block_size + 1] for c, span in zip(chunks, spans, strict=True)
+    ]
+    width = max(map(len, tables))
+    return Batch(
+        token_ids=_ints(
+            [c.text.tokens[p] for c, span in zip(chunks, spans, strict=True) for p in span]
+        ),
+        positions=_ints([position for span in spans for position in span]),
+        query_start=starts,
+        past_lens=_ints([span.start for span in spans]),
+        block_tables=_ints([table + [SCRATCH_BLOCK] * (width - len(table)) for table in tables]),
+        logit_rows=_ints(
+            [i for c, end in zip(chunks, starts[1:], strict=True) for i in range(end - c.rows, end)]
+        ),
+    )
+
+
+def sampling_of(rows: Sequence[dict[str, Any]], top_logprobs: int | None = None) -> Sampling:
+    """Each row names the fields of `Sampling` in which it is not greedy, or has an `adjustment`."""
+
+    def column(name: str, default: float, dtype: Any) -> Array:
+        return np.array([row.get(name, default) for row in rows], dtype)
+
+    return Sampling(
+        temperature=column("temperature", 0, np.float32),
+        min_p=column("min_p", 0, np.float32),
+        top_k=column("top_k", 0, np.int32),
+        top_p=column("top_p", 1, np.float32),
+        seeds=column("seed", 0, np.uint64),
+        forced_ids=column("forced_id", -1, np.int32),
+        adjustments=tuple(
+            row["adjustment"](row=i) for i, row in enumerate(rows) if "adjustment" in row
+        ),
+        top_logprobs=top_logprobs,
+    )
+
+
+def _ints(values: Sequence[Any]) -> Array:
+    return np.array(values, np.int32)

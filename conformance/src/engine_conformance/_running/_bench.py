@@ -1,0 +1,87 @@
+"""What the checks of one process share: the platform, and the loaded worker."""
+
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from engine.contract import Feature, Unsupported
+from engine_conformance._running._batches import Text
+from engine_conformance._running._patches import Snapshot
+from engine_conformance._running._rig import Rig
+from engine_conformance._running._subject import Subject, place_of
+from engine_conformance._running._synthetic import Part, Synthetic
+from engine_conformance._running._verdicts import Place, Skipped
+
+
+class Bench:
+    def __init__(self, subject: Subject, folder: Path, careful: bool = False) -> None:
+        self.subject, self.folder = subject, folder
+        self.careful = careful
+        """Set once a model of many parts has failed as a whole, so that each is loaded alone."""
+        self.snapshot = Snapshot()
+        self.survey: tuple[Rig, list[Text]] | None = None
+        self._made: dict[str, Any] = {}
+        self._loaded: tuple[object, Rig] | None = None
+
+    def unstarted(self, model: Synthetic, cache_dir: Path | None = None, **settings: Any) -> Rig:
+        """A worker that is the only one alive, as it would be under core."""
+        self.close()
+        cache_dir = cache_dir or Path(tempfile.mkdtemp(dir=self.folder), "cache")
+        config = self.subject.worker_config(model.spec, cache_dir, **settings)
+        return Rig(self.subject, model, config, self._made)
+
+    def rig(self, model: Synthetic, num_blocks: int | None = None, **settings: Any) -> Rig:
+        """A started worker with all blocks free. The last one is kept if it is the same."""
+        key = model, num_blocks, settings
+        if self._loaded is None or self._loaded[0] != key:
+            rig = self.unstarted(model, **settings)
+            rig.num_blocks = num_blocks or rig.num_blocks
+            self._loaded = None, rig
+            rig.start()
+            self._loaded = key, rig
+        self._loaded[1].free_blocks()
+        return self._loaded[1]
+
+    @property
+    def stepping(self) -> bool:
+        """Whether a step was cut short. By then it is too late to refuse anything."""
+        return self._loaded is not None and self._loaded[1].stepping
+
+    def close(self) -> None:
+        loaded, self._loaded = self._loaded, None
+        if loaded:
+            loaded[1].worker.close()
+        # Its limit on recompiles is meant for one model in a process.
+        if dynamo := sys.modules.get("torch._dynamo"):
+            dynamo.reset()
+
+    def need(self, feature: Feature) -> None:
+        if feature not in self.subject.capabilities().features:
+            raise Skipped(f"the platform does not declare Feature.{feature.name}")
+
+    def models(self, parts: Iterable[Part], **settings: Any) -> list[Synthetic]:
+        """The parts that the platform takes, in as few models as it lets them share."""
+        groups: list[tuple[Part, ...]] = []
+        for part in parts:
+            for index, group in enumerate([*groups, ()]):
+                spec = Synthetic((*group, part)).spec
+                with suppress(Unsupported):
+                    if spec.requires <= self.subject.capabilities(spec, **settings).features:
+                        groups[index : index + 1] = [(*group, part)]
+                        break
+        return list(map(Synthetic, groups))
+
+    def place(self, blamed: str) -> Place:
+        """The plugin's code for a role and a method, as in `attention.attend`."""
+        role, method = blamed.split(".")
+        made = {**self._made, "platform": self.subject.platform}
+        if role == "sampler":
+            held = vars(made["worker"]).values() if "worker" in made else ()
+            sampler = sys.modules["engine.sdk"].Sampler
+            made[role] = next((x for x in held if isinstance(x, sampler)), made.get("worker"))
+        factory = f"create_{role if role in ('attention', 'compiler') else 'worker'}"
+        found = place_of(made[role], method) if made.get(role) else None
+        return found or place_of(self.subject.platform, factory) or Place()

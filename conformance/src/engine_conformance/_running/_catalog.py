@@ -1,0 +1,244 @@
+"""Every check of the running tiers, in the order in which they run."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from engine_conformance._running import _check_generation as generation
+from engine_conformance._running import _check_paging as paging
+from engine_conformance._running import _check_sampling as sampling
+from engine_conformance._running import _check_settings as settings
+from engine_conformance._running import _check_worker as worker
+from engine_conformance._running._bench import Bench
+from engine_conformance._running._parts import PARTS
+
+
+class Check(NamedTuple):
+    id: str
+    description: str
+    run: Callable[[Bench], None]
+    blamed: str
+    """The role and method that a finding points at, unless it knows better."""
+    fix: str
+    gate: bool = False
+    """No later check can run if this one fails."""
+    whole_engine: bool = False
+    """It starts the engine, so its process must not hold the device or a rank's environment."""
+
+    @property
+    def refusable(self) -> bool:
+        """Whether `Unsupported` makes it a skip. What every platform must do, none may refuse."""
+        return self.id in PARTS or self.id.startswith(("feature.", "setting."))
+
+
+def _op(name: str, description: str) -> Check:
+    id, method = f"ops.{name}", name.replace("-", "_")
+    fix = f"Compute what `Ops.{method}` describes, and leave its arguments unchanged."
+    return _parts(id, description, f"ops.{method}", fix)
+
+
+def _shape(name: str, description: str, fix: str) -> Check:
+    fix = f"{fix} If the device cannot, raise Unsupported in `capabilities`."
+    return _parts(f"attention.{name}", description, _ATTEND, fix)
+
+
+def _parts(id: str, description: str, blamed: str, fix: str) -> Check:
+    return Check(id, description, partial(worker.parts_are_right, parts=PARTS[id]), blamed, fix)
+
+
+def _field(name: str, description: str, run: Callable[[Bench], None]) -> Check:
+    fix = "Honour this field of `Sampling` for each row, or use `engine.sdk.Sampler`."
+    return Check(f"sampling.{name}", description, run, "sampler.sample", fix)
+
+
+_ATTEND, _WHOLE = "attention.attend", "platform.create_worker"
+_ALL = (
+    Check(
+        "platform.capabilities",
+        "the platform loads, and its probe and capabilities hold valid values",
+        worker.capabilities,
+        "platform.capabilities",
+        "Return what the docstrings of `Probe`, `Capabilities` and `Bucket` describe.",
+        gate=True,
+    ),
+    Check(
+        "worker.runs",
+        "a worker loads, allocates and steps, and returns the contract's types",
+        worker.runs,
+        "worker.load",
+        "Make each method of `Worker` return what its docstring describes.",
+        gate=True,
+    ),
+    Check(
+        "worker.close",
+        "`close` may be called twice, before `load`, and after a failed one",
+        worker.closes,
+        "worker.close",
+        "Release only what is held, and forget it afterwards.",
+    ),
+    _shape("causal", "a token sees itself and all before it", "Mask just the later positions."),
+    _shape("grouped-heads", "6 heads on 2 KV heads", "Read KV head `h // (heads // kv_heads)`."),
+    *(
+        _shape(f"head-size-{size}", f"heads of {size} channels", "Handle this head size.")
+        for size in (32, 64, 80, 128)
+    ),
+    _shape("scale", "a scale that is not the usual one", "Use `LayerSpec.scale`."),
+    _shape("window", "a sliding window", "See `window` tokens, the query's own among them."),
+    _shape("softcap", "capped scores", "Cap the scores after scaling and before masking."),
+    _op("embedding", "`embedding`"),
+    _op("linear", "`linear`, with a bias"),
+    _op("rms-norm", "`rms_norm`, of rows and of heads"),
+    _op("add-rms-norm", "`add_rms_norm`, `add` and `scale`"),
+    _op("layer-norm", "`layer_norm`"),
+    _op("rope", "`rope`, on all of a head and on half"),
+    _op("activation", "`activation`, of each kind"),
+    _op("gated-activation", "`gated_activation`, of each kind"),
+    _op("softcap", "`softcap`"),
+    _parts(
+        "feature.experts",
+        "`experts`, renormalized and not",
+        "ops.experts",
+        "Compute what `ExpertOps.experts` describes, or drop Feature.EXPERTS.",
+    ),
+    _parts(
+        "feature.torch-modules",
+        "a model runs torch code of its own between ops",
+        _WHOLE,
+        "Give models torch tensors, or drop Feature.TORCH_MODULES.",
+    ),
+    Check(
+        "attention.batched",
+        "sequences in one batch, prompts among decodes, each get the result they would alone",
+        paging.batched,
+        _ATTEND,
+        "Take each sequence's tokens, length and blocks from its own row of the batch.",
+    ),
+    Check(
+        "attention.chunked",
+        "a prompt of full length, in uneven chunks and scattered blocks, equals the whole",
+        paging.chunked,
+        _ATTEND,
+        "Attend to `past_lens` cached tokens as well, finding each through `block_tables`.",
+    ),
+    Check(
+        "attention.shared-prefix",
+        "sequences that share cached blocks run beside one that has none",
+        paging.shared_prefix,
+        _ATTEND,
+        "Keep no state between steps but the cache: a batch is complete in itself.",
+    ),
+    Check(
+        "compiler.buckets",
+        "each declared bucket is right when it is full",
+        paging.buckets,
+        "compiler.compile",
+        "Make all that varies between batches an input of the compiled function.",
+    ),
+    Check(
+        "feature.overlap",
+        "a step takes its tokens from the one before, whose result stays valid",
+        paging.overlap,
+        "worker.forward",
+        "Fill in `Batch.carried_rows` from the last `sample`, or drop Feature.OVERLAP.",
+    ),
+    Check(
+        "compiler.warm-up",
+        "neither `Compiler.compile` nor `torch.compile` runs after `allocate`",
+        paging.stays_warm,
+        "compiler.compile",
+        "Declare a bucket for each shape, and compile them all in `allocate`.",
+    ),
+    Check(
+        "attention.isolation",
+        "a sequence and its padding write to no other sequence's block",
+        paging.isolation,
+        _ATTEND,
+        "Write only the slots of `engine.sdk.token_slots`; padding goes to SCRATCH_BLOCK.",
+    ),
+    Check(
+        "attention.stale",
+        "NaN in free blocks, the scratch block and a block's tail reaches no result",
+        paging.stale,
+        _ATTEND,
+        "Do not read past a sequence's end, or replace what is read: 0 times NaN is NaN.",
+    ),
+    _field("greedy", "temperature 0 takes the largest logit", sampling.greedy),
+    _field("temperature", "draws follow each row's temperature", sampling.temperature),
+    _field("top-k", "just the k likeliest tokens are drawn", sampling.top_k),
+    _field("top-p", "just the nucleus is drawn, after top-k", sampling.top_p),
+    _field("min-p", "just the tokens above min-p are drawn, after temperature", sampling.min_p),
+    _field("seeds", "a draw depends on its seed, and not on its row or step", sampling.seeds),
+    _field("forced-ids", "a forced token is chosen", sampling.forced),
+    _field("logprobs", "logprobs and ranks are those of the raw logits", sampling.logprobs),
+    _field("repetition-penalty", "on both signs, before bias", sampling.repetition_penalty),
+    _field("bias", "a bias is added, also minus infinity", sampling.bias),
+    _field("masks", "only allowed tokens are chosen", sampling.masks),
+    _field("boundaries", "the least and the largest value of each field", sampling.boundaries),
+    Check(
+        "setting.dtypes",
+        "every op and shape of attention, in each dtype but the default",
+        worker.other_dtypes,
+        _WHOLE,
+        "Mend the named part in this dtype, or drop the dtype from `Capabilities.dtypes`.",
+    ),
+    Check(
+        "setting.enforce-eager",
+        "`enforce_eager` gives the right result, unless it is refused",
+        worker.eager,
+        "platform.create_compiler",
+        "Run without graphs, or raise Unsupported in `capabilities`.",
+    ),
+    Check(
+        "setting.quantization",
+        "each declared quantization is near the reference, and does round",
+        settings.quantizations,
+        "ops.matrix",
+        "Apply `Config.quantization` in `Ops.matrix`, or do not declare it.",
+    ),
+    Check(
+        "setting.kv-cache-dtype",
+        "each declared KV cache dtype is near the reference, and does round",
+        settings.kv_cache_dtypes,
+        "attention.allocate",
+        "Store the cache as `Config.kv_cache_dtype` says, or do not declare it.",
+    ),
+    Check(
+        "compiler.cache",
+        "results stay right when weights, dtype, layers, limits or options change between starts",
+        settings.compile_cache,
+        "compiler.compile",
+        "Keep artifacts only in the `cache_dir` that `engine.sdk.compile_cache_dir` gives.",
+    ),
+    Check(
+        "worker.patches",
+        "core's modules and classes are unchanged after a run",
+        worker.unpatched,
+        _WHOLE,
+        "Subclass the sdk's class and pass your own object, in place of changing core's.",
+    ),
+    Check(
+        "generation.offline",
+        "`LLM` gives the reference's tokens and logprobs, and takes boundary values",
+        generation.offline,
+        _WHOLE,
+        "Mend the other findings first; then run `LLM` on this platform beside `cpu`.",
+        whole_engine=True,
+    ),
+    Check(
+        "generation.http",
+        "so does `engine serve`, with the worker in its own process",
+        generation.http,
+        _WHOLE,
+        "Make the worker start in a new process, from its `WorkerConfig` alone.",
+        whole_engine=True,
+    ),
+    Check(
+        "feature.tensor-parallel",
+        "two ranks give the reference's tokens and logprobs, as one does",
+        generation.tensor_parallel,
+        _WHOLE,
+        "Join the ranks and implement `ParallelOps`, or drop Feature.TENSOR_PARALLEL.",
+        whole_engine=True,
+    ),
+)
+CHECKS = {check.id: check for check in _ALL}

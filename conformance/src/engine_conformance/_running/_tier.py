@@ -1,0 +1,113 @@
+"""Runs the checks in child processes, and goes on in a new one when a plugin takes one down."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal
+
+from engine_conformance._child import run_child
+from engine_conformance._results import Finding, Installed, Outcome, TierUnavailable, WrongCall
+from engine_conformance._running._catalog import CHECKS
+from engine_conformance._running._parts import PARTS
+
+# Seconds for one check. A real device may compile for minutes.
+_TIME_LIMITS = {"simulated": 600.0, "device": 1800.0}
+
+
+def run_tier(
+    installed: Installed,
+    tier: Literal["simulated", "device"],
+    options: Mapping[str, str],
+    *,
+    only: Collection[str] = CHECKS.keys(),
+    time_limit: float | None = None,
+) -> list[Outcome]:
+    """An outcome for each check. Raises `TierUnavailable` if the platform cannot run this tier."""
+    left = [check for check in CHECKS.values() if check.id in only]
+    outcomes: list[Outcome] = []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        own = {"ENGINE_CACHE_DIR": str(Path(folder, "cache")), "HF_HUB_OFFLINE": "1"}
+        installed = replace(installed, env={**installed.env, **own})
+        job: dict[str, Any] = {
+            "platform": installed.platform,
+            "simulate": tier == "simulated",
+            "options": dict(options),
+            "folder": folder,
+            "start_limit": _TIME_LIMITS[tier],
+            "time_limit": time_limit or _TIME_LIMITS[tier],
+            "careful": False,
+        }
+        while left:
+            _, alike = next(groupby(left, key=lambda check: check.whole_engine))
+            ran, died, loaded = _run(installed, job | {"checks": [check.id for check in alike]})
+            if died and ran[-1].check in PARTS and not job["careful"]:
+                # Any part of the model that these checks share may be at fault. Try each alone.
+                job["careful"] = True
+                ran.pop()
+            outcomes += ran
+            left = left[len(ran) :]
+            if ran and ran[-1].findings and (CHECKS[ran[-1].check].gate or not loaded):
+                outcomes[-1] = replace(outcomes[-1], blocking=True)
+                reason = f"it cannot run until {tier}.{ran[-1].check} passes"
+                outcomes += [Outcome(check=check.id, skipped=reason) for check in left]
+                break
+    return [_reported(outcome, tier, installed.site) for outcome in outcomes]
+
+
+def _run(installed: Installed, job: dict[str, Any]) -> tuple[list[Outcome], bool, bool]:
+    """The outcomes of one process, whether it died, and whether it had loaded the platform."""
+    ids, limit = job["checks"], job["start_limit"] + job["time_limit"] * len(job["checks"])
+    module = f"{__package__}._runner"
+    child = run_child(installed, module, [json.dumps(job)], check=ids[0], timeout=limit)
+    outcomes, started = [], None
+    for message in child.messages:
+        for error in (TierUnavailable, WrongCall):
+            if error.__name__ in message:
+                raise error(message[error.__name__])
+        if "started" in message:
+            started = message
+        else:
+            fields = message["outcome"]
+            findings = tuple(Finding(**finding) for finding in fields["findings"])
+            outcomes.append(Outcome(**fields | {"findings": findings}))
+    if child.failure:
+        finding = _explained(child.failure, started, job)
+        as_it_closed = outcomes and outcomes[-1].check == finding.check
+        earlier = outcomes.pop().findings if as_it_closed else ()
+        outcomes.append(Outcome(check=finding.check, findings=(*earlier, finding)))
+    return outcomes, child.failure is not None, started is not None
+
+
+def _explained(failure: Finding, started: dict[str, Any] | None, job: dict[str, Any]) -> Finding:
+    """The end of a process, as a finding of the check that ran and at the line that it was on."""
+    if started is None:
+        return failure
+    stacks = Path(job["folder"], "stacks").read_text("utf-8", "replace")
+    own = (
+        (file, int(line))
+        for file, line in re.findall(r'File "(.+)", line (\d+)', stacks)
+        if any(Path(file).is_relative_to(root) for root in started["roots"])
+    )
+    file, line = next(own, started["place"])
+    found = failure.found
+    if stacks.startswith("Timeout"):
+        found = f"the check was still running after {job['time_limit']:g} s"
+    found = "\n".join([found, *stacks.splitlines()[1:12]])
+    return replace(failure, check=started["started"], found=found, file=file, line=line)
+
+
+def _reported(outcome: Outcome, tier: str, site: Path | None) -> Outcome:
+    """With the tier in its id, and files as the wheel names them."""
+
+    def named(file: str | None) -> str | None:
+        inside = site and file and Path(file).is_relative_to(site)
+        return os.path.relpath(str(file), site) if inside else file
+
+    id = f"{tier}.{outcome.check}"
+    findings = tuple(replace(f, check=id, file=named(f.file)) for f in outcome.findings)
+    return replace(outcome, check=id, findings=findings)

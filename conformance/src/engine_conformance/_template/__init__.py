@@ -1,0 +1,47 @@
+"""Writes a working plugin for a pretend device, for an author to turn into a real one."""
+
+import re
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+_NAME = re.compile(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*")
+_LONGEST_NAME = 20
+_TAKEN = {"cpu": "it is the built-in one", "conformance": "its package would replace this kit"}
+# By their templates in `files`, which end in `.in` so that no tool takes them for the kit's own.
+_PATHS = {
+    "pyproject.toml": "pyproject.toml",
+    "README.md": "README.md",
+    "gitignore": ".gitignore",
+    "ci.yml": ".github/workflows/ci.yml",
+    "platform.py": "src/$package/__init__.py",
+    "attention.py": "src/$package/_attention.py",
+    "conformance.toml": "src/$package/conformance.toml",
+    "tests.py": "tests/test_$package.py",
+}
+
+
+def write_plugin(name: str, folder: Path) -> None:
+    """Write the plugin for the platform `name`, with `folder` as its root."""
+    if not _NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
+        raise ValueError(
+            f"{name!r} cannot name a platform. Use up to {_LONGEST_NAME} lowercase letters, digits "
+            "and single dashes or underscores, starting with a letter, as in acme."
+        )
+    if name in _TAKEN:
+        raise ValueError(f"{name} cannot name a platform: {_TAKEN[name]}. Choose another name.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} is in use. Choose another folder, or empty this one.")
+    words = re.split("[-_]", name)
+    names = {
+        "name": name,
+        "package": "_".join(["engine", *words]),
+        "distribution": "-".join(["engine", *words]),
+        "Name": "".join(map(str.capitalize, words)),
+        "NAME": "_".join(words).upper(),
+    }
+    for source, target in _PATHS.items():
+        text = (files(__name__) / "files" / f"{source}.in").read_text(encoding="utf-8")
+        path = folder / Template(target).substitute(names)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(Template(text).substitute(names), encoding="utf-8")
