@@ -28,7 +28,7 @@ def test_guessing_saves_steps_and_changes_no_output(tiny_model, tiny_llm, platfo
 
 def test_it_guesses_what_followed_before():
     drafter = Drafter(Speculation())
-    assert drafter.propose([1, 2, 3, 4, 5, 6, 9, 2, 3], most=8) == [4, 5, 6]
+    assert drafter.propose([1, 2, 3, 4, 5, 6, 9, 2, 3], most=3) == [4, 5, 6]
     assert Drafter(Speculation()).propose([1, 2, 3, 4], most=8) == []
 
 
@@ -39,7 +39,7 @@ def test_it_backs_off_while_it_is_wrong_and_grows_while_right():
             drafter.record(len(drafts), accepted=0)
             guessed += len(drafts)
         tokens.append(7)
-    assert guessed < 16
+    assert guessed < 25
     tokens += [7] * 32
     for _ in range(4):
         drafts = drafter.propose(tokens, most=99)
@@ -59,3 +59,10 @@ def test_it_backs_off_while_it_is_wrong_and_grows_while_right():
 def test_a_bad_config_is_refused(config, message):
     with pytest.raises(ConfigError, match=message):
         LLM("any", speculative_config=config)
+
+
+def test_one_miss_only_halves_the_next_guess():
+    drafter = Drafter(Speculation())
+    assert len(drafter.propose([7] * 3, most=99)) == 8
+    drafter.record(8, accepted=1)
+    assert len(drafter.propose([7] * 5, most=99)) == 4

@@ -6,7 +6,6 @@ only if it is that sample. So guessing changes how many steps an output takes, a
 
 from engine._speculation import Speculation
 
-_FIRST_LENGTH = 3
 _LONGEST_PAUSE = 32
 
 
@@ -17,7 +16,7 @@ class Drafter:
         self._speculation = speculation
         # A character for each token, so that the search is `str.rfind`.
         self._text = ""
-        self._length = min(_FIRST_LENGTH, speculation.num_speculative_tokens)
+        self._length = speculation.num_speculative_tokens
         self._misses = self._resume_at = 0
 
     def propose(self, tokens: list[int], most: int) -> list[int]:
@@ -33,7 +32,9 @@ class Drafter:
         return []
 
     def record(self, proposed: int, accepted: int) -> None:
-        wanted = 2 * self._length if accepted == proposed else accepted + 1
+        # One miss, as at an edit, says little about the text after it.
+        fewer = max(accepted + 1, self._length // 2)
+        wanted = 2 * self._length if accepted == proposed else fewer
         self._length = min(wanted, self._speculation.num_speculative_tokens)
         self._misses = 0 if accepted else self._misses + 1
         self._resume_at = len(self._text) + min(1 << self._misses >> 1, _LONGEST_PAUSE)

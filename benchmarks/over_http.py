@@ -1,0 +1,60 @@
+"""The "batch" workload as 16 streams over HTTP, beside the same offline, in alternating turns."""
+
+import json
+import random
+import socket
+import subprocess
+import sys
+import time
+from contextlib import closing
+from statistics import median
+
+from sides import Side
+from workloads import WORKLOADS
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENGINE = [sys.executable, "-m", "engine"]
+WORKLOAD = WORKLOADS["batch"]
+
+
+def streamed(url: str) -> float:
+    sizes = [f"--num-prompts={WORKLOAD.requests}", f"--input-len={WORKLOAD.own_tokens}"]
+    sizes.append(f"--output-len={WORKLOAD.output_tokens}")
+    report = subprocess.check_output([*ENGINE, "bench", "--base-url", url, *sizes, "--json"])
+    return json.loads(report)["output_tokens_per_second"]
+
+
+def offline(side: Side) -> float:
+    tokens = range(1000, 40000)
+    prompts = [random.choices(tokens, k=WORKLOAD.own_tokens) for _ in range(WORKLOAD.requests)]
+    return side.generate(prompts, WORKLOAD.output_tokens)[0]
+
+
+def wait_until_ready(server: subprocess.Popen, url: str) -> None:
+    ask = [*ENGINE, "bench", "--base-url", url, "--num-prompts=1", "--output-len=1"]
+    while subprocess.run(ask, capture_output=True).returncode:
+        if server.poll() is not None:
+            sys.exit("The server has stopped.")
+        time.sleep(1)
+
+
+def main() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    flags = ["--platform=openvino", "--kv-cache-memory-bytes=1G", f"--port={port}"]
+    with subprocess.Popen([*ENGINE, "serve", MODEL, *flags], stdout=sys.stderr) as server:
+        try:
+            with closing(Side("openvino", MODEL, 16, lookup=False)) as side:
+                wait_until_ready(server, url)
+                rounds = [(streamed(url), offline(side)) for _ in range(5)]
+        finally:
+            server.terminate()
+    over_http, alone = map(median, zip(*rounds, strict=True))
+    ratios = [first / second for first, second in rounds]
+    print(f"Output tokens a second: {over_http:.1f} over HTTP, {alone:.1f} offline")
+    print(f"Ratio: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    main()
