@@ -1,7 +1,6 @@
 """A rank inside a Ray actor. Importing this loads no torch, so its variables can be set first."""
 
 import os
-import pickle
 import socket
 import tempfile
 from collections.abc import Mapping
@@ -11,8 +10,9 @@ from dataclasses import replace
 from engine.contract import CacheBudget
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform
+from engine.runtime.executors.messages import pack_answer, start_call
 from engine.runtime.executors.network import LOOPBACK, interface_variables
-from engine.runtime.executors.rank import Job, Rank, portable
+from engine.runtime.executors.rank import Job, Rank
 from engine.runtime.executors.thread import RankThread
 from engine.runtime.logs import log_to_stderr
 
@@ -47,11 +47,7 @@ class RankActor:
 
     def call(self, message: bytes) -> bytes:
         """Pickled by hand: Ray's own arrays are read-only, and its errors wrap ours."""
-        try:
-            method, arguments = pickle.loads(message)
-            return pickle.dumps((self._rank.call(method, *arguments).result(), None))
-        except Exception as error:
-            return pickle.dumps((None, portable(error)))
+        return pack_answer(start_call(message, self._rank.call))
 
     def close(self) -> None:
         self._cleanup.close()

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from engine.runtime.executors.rank import portable
+from engine.runtime.executors.messages import pack_answer, start_call
 from engine.runtime.executors.thread import RankThread
 from engine.runtime.logs import log_to_stderr
 
@@ -26,20 +26,15 @@ def main(connection: Connection) -> None:
     unanswered: SimpleQueue[Future[Any]] = SimpleQueue()
     threading.Thread(target=_answer, args=(connection, unanswered), daemon=True).start()
     with suppress(EOFError, ConnectionError):
-        while (call := connection.recv()) is not None:
-            method, arguments = call
-            unanswered.put(rank.call(method, *arguments))
+        while message := connection.recv_bytes():
+            unanswered.put(start_call(message, rank.call))
         rank.close()
 
 
 def _answer(connection: Connection, unanswered: SimpleQueue[Future[Any]]) -> None:
     with suppress(ConnectionError):
         while True:
-            future = unanswered.get()
-            if (error := future.exception()) is None:
-                connection.send((future.result(), None))
-            else:
-                connection.send((None, portable(error)))
+            connection.send_bytes(pack_answer(unanswered.get()))
 
 
 if __name__ == "__main__":

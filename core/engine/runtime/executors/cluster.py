@@ -2,7 +2,6 @@
 
 import logging
 import os
-import pickle
 import signal
 import threading
 from concurrent.futures import Future
@@ -12,6 +11,7 @@ from typing import Any
 
 from engine._errors import ConfigError, EngineDeadError
 from engine.runtime.executors.actor import RankActor
+from engine.runtime.executors.messages import pack_call, settle
 from engine.runtime.executors.rank import Job
 
 try:
@@ -78,11 +78,12 @@ class RayRank:
         self._watcher.start()
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
+        message = pack_call(method, arguments)
         future: Future[Any] = Future()
         with self._lock:
             self.check_alive()
             self._unanswered.add(future)
-            answer = self._actor.call.remote(pickle.dumps((method, arguments))).future()
+            answer = self._actor.call.remote(message).future()
         answer.add_done_callback(lambda done: self._settle(future, done))
         return future
 
@@ -104,11 +105,10 @@ class RayRank:
         if (lost := answer.exception()) is not None:
             self._lose(lost)
             return
-        result, error = pickle.loads(answer.result())
         with self._lock:
             if future in self._unanswered:
                 self._unanswered.remove(future)
-                future.set_exception(error) if error else future.set_result(result)
+                settle(future, answer.result())
 
     def _watch(self) -> None:
         """Ray tells of a death only to a caller, so an idle rank is called now and then."""

@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from engine._errors import EngineDeadError
+from engine.runtime.executors.messages import pack_call, settle
 
 _EXIT_SECONDS = 5
 _BUSY_SECONDS = 0.5
@@ -35,7 +36,7 @@ class RankProcess:
                 start_new_session=True,  # Ctrl-C is for the parent, which may drain first.
             )
         self._connection = Connection(ours.detach())
-        self._outbox: SimpleQueue[tuple[str, tuple[Any, ...]] | None] = SimpleQueue()
+        self._outbox: SimpleQueue[bytes] = SimpleQueue()
         self._unanswered: deque[Future[Any]] = deque()
         self._answered = False
         self._lock = threading.Lock()
@@ -48,11 +49,12 @@ class RankProcess:
             thread.start()
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
+        message = pack_call(method, arguments)
         future: Future[Any] = Future()
         with self._lock:
             self.check_alive()
             self._unanswered.append(future)
-        self._outbox.put((method, arguments))
+        self._outbox.put(message)
         return future
 
     def check_alive(self) -> None:
@@ -60,7 +62,7 @@ class RankProcess:
             raise self._death
 
     def close(self) -> None:
-        self._outbox.put(None)
+        self._outbox.put(b"")  # The child ends on an empty message.
         with suppress(subprocess.TimeoutExpired):
             # One that is still at work may be hung, or waiting for a rank that has died.
             idle = self._answered and not self._unanswered
@@ -74,17 +76,16 @@ class RankProcess:
     def _send(self) -> None:
         # On its own thread, so that a child that has stopped reading blocks nobody.
         with suppress(OSError):
-            while (call := self._outbox.get()) is not None:
-                self._connection.send(call)
-            self._connection.send(None)
+            while message := self._outbox.get():
+                self._connection.send_bytes(message)
+            self._connection.send_bytes(b"")
 
     def _receive(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                result, error = self._connection.recv()
+                answer = self._connection.recv_bytes()
                 self._answered = True
-                future = self._unanswered.popleft()
-                future.set_exception(error) if error else future.set_result(result)
+                settle(self._unanswered.popleft(), answer)
         status = self._process.wait()
         cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         with self._lock:

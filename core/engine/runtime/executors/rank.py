@@ -1,6 +1,5 @@
 """One worker and its model, in the process that runs them."""
 
-import traceback
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,7 +8,6 @@ from engine.contract import (
     Batch,
     CacheBudget,
     CachePlan,
-    EngineError,
     Sampling,
     StepResult,
     Worker,
@@ -65,10 +63,3 @@ class Rank:
 
             if distributed.is_initialized():
                 distributed.destroy_process_group()
-
-
-def portable(error: BaseException) -> BaseException:
-    """An error that the parent can unpickle without importing a vendor's SDK."""
-    if isinstance(error, EngineError):
-        return error if type(error).__module__.startswith("engine.") else EngineError(str(error))
-    return RuntimeError("In the worker process:\n" + "".join(traceback.format_exception(error)))

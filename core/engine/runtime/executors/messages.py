@@ -1,0 +1,78 @@
+"""Calls and answers between processes. One that cannot travel becomes the error of its call."""
+
+import io
+import pickle
+import traceback
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from engine.contract import EngineError
+
+
+def pack_call(method: str, arguments: tuple[Any, ...]) -> bytes:
+    return _pack((method, arguments))
+
+
+def start_call(message: bytes, call: Callable[..., Future[Any]]) -> Future[Any]:
+    try:
+        method, arguments = _unpack(message)
+    except EngineError as error:
+        failed: Future[Any] = Future()
+        failed.set_exception(error)
+        return failed
+    return call(method, *arguments)
+
+
+def pack_answer(future: Future[Any]) -> bytes:
+    """Waits for the future."""
+    error = future.exception()
+    try:
+        return _pack((future.result(), None) if error is None else (None, _portable(error)))
+    except EngineError as failure:
+        return _pack((None, failure))
+
+
+def settle(future: Future[Any], answer: bytes) -> None:
+    try:
+        result, error = _unpack(answer)
+    except EngineError as failure:
+        result, error = None, failure
+    future.set_result(result) if error is None else future.set_exception(error)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # The contract allows any mapping, and pickle refuses some, such as a MappingProxyType.
+        if isinstance(value, Mapping):
+            return dict, (), None, None, iter(value.items())
+        return NotImplemented
+
+
+def _pack(content: object) -> bytes:
+    try:
+        _Pickler(buffer := io.BytesIO()).dump(content)
+    except Exception as error:  # An object's own __reduce__ may raise anything.
+        raise _cannot_travel(error) from error
+    return buffer.getvalue()
+
+
+def _unpack(message: bytes) -> Any:
+    try:
+        return pickle.loads(message)
+    except Exception as error:
+        raise _cannot_travel(error) from error
+
+
+def _cannot_travel(error: Exception) -> EngineError:
+    return EngineError(
+        f"A value cannot pass between the engine and a worker's process ({type(error).__name__}: "
+        f"{error}). A plugin must put plain data in its records, and be the same on every host."
+    )
+
+
+def _portable(error: BaseException) -> BaseException:
+    """An error that the parent can unpickle without importing a vendor's SDK."""
+    if isinstance(error, EngineError):
+        return error if type(error).__module__.startswith("engine.") else EngineError(str(error))
+    return RuntimeError("In the worker process:\n" + "".join(traceback.format_exception(error)))
