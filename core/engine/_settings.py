@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from argparse import ArgumentTypeError
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -10,6 +11,7 @@ from engine._errors import ConfigError
 from engine._speculation import Speculation
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_PATHS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
 # Common in programs written for vLLM, and they change no result.
 _WITHOUT_EFFECT = {"swap_space", "disable_log_stats", "disable_log_requests"}
 
@@ -24,11 +26,14 @@ def flag_name(name: str) -> str:
 
 
 def size_in_units(text: str) -> int:
-    """An integer, or a number with a suffix: k, m, g for powers of 1000, and K, M, G of 1024."""
-    for power, suffix in enumerate("kmg", start=1):
-        if text[-1:].lower() == suffix:
-            return int(float(text[:-1]) * (1000 if text[-1] == suffix else 1024) ** power)
-    return int(text)
+    """An integer, or a number with a suffix: k, m, g, t for powers of 1000, capitals of 1024."""
+    try:
+        for power, suffix in enumerate("kmgt", start=1):
+            if text[-1:].lower() == suffix:
+                return int(float(text[:-1]) * (1000 if text[-1] == suffix else 1024) ** power)
+        return int(text)
+    except (ValueError, OverflowError) as error:
+        raise ArgumentTypeError(f"{text!r} is not a size such as 4096, 4k or 2G") from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +134,9 @@ class Settings:
         if not isinstance(self.platform_option, Mapping | None):
             self._refuse("platform_option", "a dict of keys and values")
         object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(self.dtype, self.dtype))
+        for name in _PATHS:  # No shell has seen one that comes from a file or a keyword.
+            if isinstance(path := getattr(self, name), str):
+                object.__setattr__(self, name, os.path.expanduser(path))
         self.speculation()
 
     def speculation(self) -> Speculation | None:

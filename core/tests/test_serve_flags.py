@@ -94,3 +94,33 @@ def test_a_wrong_flag_is_one_line_that_names_it(serve, capsys, words, config, me
     assert serve(f"m {words}", config) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and "secret" not in line
+
+
+def test_logging_requests_can_be_switched_off_and_not_on(serve, capsys):
+    assert (
+        serve("m --no-enable-log-requests") == serve("m", "enable-log-requests: no") == serve("m")
+    )
+    assert serve("m --enable-log-requests") == 1
+    assert "--enable-log-requests is not implemented" in capsys.readouterr().err
+
+
+def test_the_short_flag_of_speculation(serve):
+    assert serve('m -sc {"method":"ngram"}')[0].speculation() is not None
+
+
+@pytest.mark.parametrize(("size", "value"), [("1.5t", 15 * 10**11), ("2T", 2**41), ("7", 7)])
+def test_a_size_takes_a_suffix(serve, size, value):
+    assert serve(f"m --kv-cache-memory-bytes {size}")[0].kv_cache_memory_bytes == value
+
+
+@pytest.mark.parametrize("size", ["1e999k", "nanM", "2GB", "k"])
+def test_what_is_no_size_is_refused(serve, capsys, size):
+    assert serve("m", f"max-model-len: {size}") == 1
+    assert f"{size!r} is not a size" in capsys.readouterr().err
+
+
+def test_a_path_in_a_config_file_may_begin_with_a_tilde(serve, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/u")
+    names = ["model", "chat_template", "tokenizer", "download_dir", "generation_config"]
+    engine, _ = serve("", "".join(f"{name}: ~/x\n" for name in names))
+    assert [getattr(engine, name) for name in names] == ["/home/u/x"] * 5

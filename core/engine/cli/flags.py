@@ -8,7 +8,11 @@ from typing import Any
 from engine._errors import ConfigError
 from engine._settings import Settings, flag_name
 
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "quantization": ["-q"],
+    "speculative_config": ["-sc"],
+}
 _SAMPLING_FLAGS = {
     "max_tokens": (int, "the most tokens to generate"),
     "temperature": (float, "0 is greedy"),

@@ -4,8 +4,9 @@ import argparse
 import os
 import sys
 
+from engine._errors import ConfigError
 from engine.cli.config_file import fill_from_file
-from engine.cli.flags import add_engine_flags, add_flags, engine_settings, stated
+from engine.cli.flags import add_engine_flags, add_flags, engine_settings, not_implemented, stated
 from engine.server.settings import ServerSettings
 
 # Old manifests carry these, and neither changes a result.
@@ -20,15 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
     add_flags(group, ServerSettings)
     group.add_argument("--swap-space", help=argparse.SUPPRESS)
-    group.add_argument(
-        "--disable-log-requests", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS
-    )
+    for flag in ("--disable-log-requests", "--enable-log-requests"):
+        group.add_argument(flag, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.config is not None:
         fill_from_file(arguments, add_arguments)
+    if arguments.enable_log_requests:
+        raise ConfigError(not_implemented("--enable-log-requests", "serve"))
     for name, warning in _NEEDLESS.items():
         if getattr(arguments, name):
             print(f"engine: warning: {warning}", file=sys.stderr)
