@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tqdm.auto import tqdm
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+UseTqdm = bool | Callable[..., Any]
+"""Whether to show a progress bar, or what makes it, such as `partial(tqdm, leave=False)`."""
 
 
 class LLM:
@@ -41,7 +44,7 @@ class LLM:
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
     ) -> list[RequestOutput]:
         """Complete each prompt, given as text or as `{"prompt_token_ids": [...]}`.
 
@@ -55,8 +58,8 @@ class LLM:
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
+        use_tqdm: UseTqdm = True,
         *,
-        use_tqdm: bool = True,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -114,16 +117,18 @@ class LLM:
             case {"prompt_token_ids": Iterable() as content} | {"prompt": str(content)} if (
                 prompt.keys() <= _KEYS
             ):
-                salt = prompt.get("cache_salt")
+                if not isinstance(salt := prompt.get("cache_salt"), str | None):
+                    raise RequestError(f"cache_salt must be a string, not {type(salt).__name__}.")
                 return self._engine.intake.request(content, params, cache_salt=salt)
         raise RequestError('A prompt must be text, or {"prompt_token_ids": [...]}.')
 
-    def _run(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+    def _run(self, requests: list[Request], use_tqdm: UseTqdm) -> list[RequestOutput]:
         total = sum(len(request.choices) for request in requests)
-        with tqdm(total=total, desc="Generating", unit="output", disable=not use_tqdm) as bar:
+        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
+        with closing(make_bar(total=total, desc="Generating", unit="output")) as bar:
             for _, update in updates(self._engine.loop, requests):
                 if update.finish_reason:
-                    bar.update()
+                    bar.update(1)
         return [request.output for request in requests]
 
 

@@ -32,6 +32,10 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     """The user's stop token or stop string that ended it, if one did."""
 
+    def finished(self) -> bool:
+        """A method here and a property of `RequestOutput`, as in vLLM."""
+        return self.finish_reason is not None
+
 
 @dataclass(kw_only=True)
 class RequestOutput:
@@ -46,4 +50,4 @@ class RequestOutput:
 
     @property
     def finished(self) -> bool:
-        return all(output.finish_reason for output in self.outputs)
+        return all(output.finished() for output in self.outputs)

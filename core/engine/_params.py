@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from engine._errors import RequestError
-from engine._structured import StructuredOutputsParams
+from engine._structured import StructuredOutputsParams, structure_from
 
 _MAX_CHOICES = 128
 _MAX_STOP_LENGTH = 1024
@@ -53,7 +53,7 @@ class SamplingParams:
         self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
         self.stop_token_ids = _listed("stop_token_ids", self.stop_token_ids)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
-            self.structured_outputs = StructuredOutputsParams.from_fields(self.structured_outputs)
+            self.structured_outputs = structure_from(self.structured_outputs)
         if not isinstance(self.logit_bias, Mapping | None):
             raise RequestError("logit_bias must map token ids to numbers.")
         for name, most in _MAX_ENTRIES.items():

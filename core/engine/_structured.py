@@ -3,7 +3,7 @@
 import json as jsonlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any
 
 from engine._errors import RequestError
 
@@ -22,18 +22,6 @@ class StructuredOutputsParams:
     choice: Sequence[str] | None = None
     grammar: str | None = None
     """In llguidance's Lark syntax, or in GBNF."""
-
-    @classmethod
-    def from_fields(cls, given: object) -> Self:
-        if not isinstance(given, Mapping):
-            raise RequestError(f"structured_outputs must have one of: {', '.join(_KINDS)}.")
-        stated = {name: value for name, value in given.items() if value not in (None, False)}
-        if unknown := stated.keys() - _KINDS.keys():
-            raise RequestError(
-                f"structured_outputs.{min(unknown)} is not implemented. "
-                f"Use one of: {', '.join(_KINDS)}."
-            )
-        return cls(**stated)
 
     def __post_init__(self) -> None:
         given = [
@@ -57,6 +45,19 @@ class StructuredOutputsParams:
                 f"The schema or grammar has {len(text):,} characters, more than the limit of "
                 f"{_MAX_CHARACTERS:,}. Make it smaller."
             )
+
+
+def structure_from(given: object) -> StructuredOutputsParams:
+    """From the object that JSON has for it."""
+    if not isinstance(given, Mapping):
+        raise RequestError(f"structured_outputs must have one of: {', '.join(_KINDS)}.")
+    stated = {name: value for name, value in given.items() if value not in (None, False)}
+    if unknown := stated.keys() - _KINDS.keys():
+        raise RequestError(
+            f"structured_outputs.{min(unknown)} is not implemented. "
+            f"Use one of: {', '.join(_KINDS)}."
+        )
+    return StructuredOutputsParams(**stated)
 
 
 _KINDS: dict[str, tuple[Any, str]] = {

@@ -66,3 +66,17 @@ def test_past_tool_calls_reach_the_template_as_objects(tokenizer):
 def test_a_mistyped_role_is_refused(tokenizer, role):
     with pytest.raises(RequestError, match="one word in lower case"):
         render_chat(tokenizer, [{"role": role, "content": "Hi"}])
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_past_reasoning_reaches_the_template_under_both_names(tokenizer, name):
+    use_chat_template(tokenizer, "{{ messages[0].reasoning }} {{ messages[0].reasoning_content }}")
+    message = {"role": "assistant", "reasoning": None, "reasoning_content": None, name: "hm"}
+    assert render_chat(tokenizer, [message]) == "hm hm"
+
+
+def test_each_kind_of_text_part_is_read(tokenizer):
+    parts = [{"type": kind, "text": kind} for kind in ("text", "input_text", "output_text")]
+    content = ["plain", *parts, {"type": "refusal", "refusal": "no"}]
+    text = render_chat(tokenizer, [{"role": "user", "content": content}])
+    assert text == "<s>[user]plain\ntext\ninput_text\noutput_text\nno[assistant]"

@@ -1,12 +1,16 @@
 """The Python interface, on a tiny model."""
 
+import io
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
 
 import psutil
 import pytest
+from tqdm import tqdm
 
+import engine
 from engine import LLM, ConfigError, EngineDeadError, RequestError, SamplingParams
 
 from support.models import BOS, EOS, VOCAB_SIZE
@@ -177,3 +181,31 @@ def test_choices_share_one_scoring_of_the_prompt(tiny_llm):
     assert [entry and [*entry] for entry in three.prompt_logprobs] == [
         entry and [*entry] for entry in one.prompt_logprobs
     ]
+
+
+def test_the_public_classes_have_only_the_methods_that_are_promised():
+    methods = {"LLM": {"chat", "close", "generate", "get_tokenizer"}}
+    methods |= {"CompletionOutput": {"finished"}, "RequestOutput": {"finished"}}
+    for name in engine.__all__:
+        kind = getattr(engine, name)
+        data = {item.name for item in fields(kind)} if is_dataclass(kind) else set()
+        public = {key for key in vars(kind) if not key.startswith("_")}
+        assert public - data == methods.get(name, set()), name
+
+
+def test_a_choice_says_whether_it_has_finished(tiny_llm):
+    assert complete(tiny_llm).finished() is True
+    assert engine.CompletionOutput(index=0).finished() is False
+
+
+def test_use_tqdm_may_be_positional_and_may_make_the_bar(tiny_llm, capsys):
+    hi, shown = [{"role": "user", "content": "Hi"}], io.StringIO()
+    tiny_llm.chat(hi, GREEDY, False)
+    tiny_llm.chat([hi, hi], GREEDY, partial(tqdm, file=shown))
+    assert "2/2" in shown.getvalue() and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("salt", [0, b"x", ["x"]])
+def test_a_cache_salt_must_be_text(tiny_llm, salt):
+    with pytest.raises(RequestError, match="cache_salt must be a string"):
+        tiny_llm.generate({"prompt": "Once", "cache_salt": salt}, GREEDY)

@@ -6,6 +6,7 @@ import os
 import httpx
 import pytest
 
+from support.models import CHAT_TEMPLATE
 from support.plugins import cpu_variant, install_plugin
 from support.servers import running_server
 
@@ -33,6 +34,10 @@ def create_worker(self, config):
     worker.forward, worker.sample = noting, reciting
     return worker
 """
+TEMPLATE = CHAT_TEMPLATE + (
+    "{% if reasoning_effort %}{{ reasoning_effort }} {{ enable_thinking }} "
+    "{{ tools | tojson }}{% endif %}"
+)
 UNIT = {"properties": {"unit": {"$ref": "#/$defs/unit"}}, "required": ["unit"]}
 UNIT |= {"additionalProperties": False, "$defs": {"unit": {"enum": ["C", "F"]}}}
 TOOLS = [
@@ -48,6 +53,8 @@ def server(tiny_model, tmp_path_factory):
     install_plugin(folder, "parrot", cpu_variant(PARROT))
     flags = "--platform parrot --served-model-name tiny --no-enable-prefix-caching "
     flags += "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
+    (folder / "t.jinja").write_text(TEMPLATE)
+    flags += f" --chat-template {folder / 't.jinja'}"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         with running_server(tiny_model, *flags.split()) as server:
@@ -140,8 +147,37 @@ def test_offsets_point_into_the_echoed_text(server):
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("Hé!", [0, 0, 1, 2, 2])
 
 
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({"reasoning_effort": "low"}, "low True"),
+        ({"reasoning_effort": "none"}, "none False"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": 0}}, "low 0"),
+    ],
+)
+def test_chat_and_tokenize_give_the_template_the_same(server, fields, shown):
+    tools = [{"function": {"name": "time", "description": None}}]
+    body = {"messages": [{"role": "user", "content": "~a~"}], "tools": tools, **fields}
+    with server.http() as http:
+        chat = http.post("/v1/chat/completions", json={**body, "return_token_ids": True}).json()
+        tokens = http.post("/tokenize", json=body).json()["tokens"]
+        prompt = http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert tokens == chat["prompt_token_ids"]
+    assert prompt.endswith(shown + ' [{"type": "function", "function": {"name": "time"}}]')
+
+
+def test_the_first_chunk_has_the_prompts_token_ids(server):
+    request = {"model": "tiny", "messages": [{"role": "user", "content": "~ab~"}]}
+    request["extra_body"] = {"return_token_ids": True}
+    create = server.client().chat.completions.create
+    first, *rest = create(**request, stream=True)
+    assert first.prompt_token_ids == create(**request).prompt_token_ids
+    assert rest and not any(hasattr(chunk, "prompt_token_ids") for chunk in rest)
+
+
 def test_nulls_and_unknown_fields_are_tolerated(server):
     fields = {"stop": None, "tools": None, "best_of": 1, "user": "me", "fancy": 1, "max_tokens": 1}
+    fields["spaces_between_special_tokens"] = False  # No special token is shown.
     body = {"messages": [{"role": "user", "content": "~a~"}], **fields}
     response = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=60)
     assert response.json()["choices"][0]["message"]["content"] == "a"
@@ -154,6 +190,11 @@ def test_nulls_and_unknown_fields_are_tolerated(server):
         ({"best_of": 3}, "best_of"),
         ({"echo": True}, "echo is not implemented"),
         ({"chat_template": "{{ 1 }}"}, "cannot bring a chat_template"),
+        ({"documents": [{"text": "x"}]}, "documents is not implemented"),
+        (
+            {"skip_special_tokens": False, "spaces_between_special_tokens": False},
+            "spaces_between_special_tokens",
+        ),
         ({"n": 10**6}, "limit of 128"),
         ({"stop": ["x"] * 200}, "limit of 128"),
         ({"logprobs": True, "top_logprobs": 21}, "--max-logprobs"),

@@ -184,6 +184,7 @@ def test_tokenize_gives_the_ids_that_generation_uses(http, tiny_llm):
         ("/tokenize", {}),
         ("/tokenize", {"prompt": "x", "messages": HI}),
         ("/tokenize", {"messages": HI, "chat_template": "{{ 1 }}"}),
+        ("/tokenize", {"messages": HI, "documents": [{"text": "x"}]}),
         ("/detokenize", {"tokens": [-1]}),
         ("/detokenize", {"tokens": [2**40]}),
     ],

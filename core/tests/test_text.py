@@ -49,6 +49,17 @@ def test_the_pieces_join_to_the_text_wherever_the_prompt_ends(tokenizer):
             assert prompt + "".join(map(detokenizer.push, ids[cut:])) == TEXT
 
 
+@pytest.mark.parametrize("prompt", ["a", "a\ufffd"])
+@pytest.mark.parametrize("output", ["b", "b\ufffd", "\ufffd\ufffd", "日\ufffd本\ufffd"])
+def test_a_real_replacement_character_is_text_like_any_other(tokenizer, prompt, output):
+    # Behind a line break, since SentencePiece would begin with a space.
+    lead = len(tokenizer.encode("\n", add_special_tokens=False))
+    ids, cut_short = (tokenizer.encode(f"\n{text}", False)[lead:] for text in (output, "🧿"))
+    detokenizer = Detokenizer(tokenizer, tokenizer.encode(prompt, False), skip_special_tokens=True)
+    assert "".join(map(detokenizer.push, ids)) == output
+    assert "".join(map(detokenizer.push, cut_short[:-1])) == ""
+
+
 def test_half_a_character_is_never_shown(tokenizer):
     ids = tokenizer.encode("a 🧿", add_special_tokens=False)
     detokenizer = Detokenizer(tokenizer, ids[:1], skip_special_tokens=True)

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from engine.server import tokens
-from engine.server.bodies import Body, ChatBody, CompletionBody
+from engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from engine.server.chat import ChatCompletion
 from engine.server.completions import Completion
 from engine.server.errors import handle_errors
@@ -102,9 +102,9 @@ def _add_model_routes(app: FastAPI, state: ServerState) -> None:
         return await generate(ChatCompletion, body)
 
     @app.post("/tokenize")
-    def tokenize(body: tokens.TokenizeBody) -> Response:
+    def tokenize(body: TokenizeBody) -> Response:
         return JSONResponse(tokens.tokenize(state.service, body))
 
     @app.post("/detokenize")
-    def detokenize(body: tokens.DetokenizeBody) -> Response:
+    def detokenize(body: DetokenizeBody) -> Response:
         return JSONResponse(tokens.detokenize(state.service, body))

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
 from engine._errors import RequestError
-from engine._structured import StructuredOutputsParams
+from engine._structured import StructuredOutputsParams, structure_from
+from engine.text.chat import render_chat
+from engine.text.tokenizer import Tokenizer
 
 _Item = TypeVar("_Item")
 # Else a long list of wrong items would make an error for each.
@@ -17,7 +19,6 @@ _NOT_IMPLEMENTED = (
     "allowed_token_ids",
     "audio",
     "bad_words",
-    "documents",
     "ec_transfer_params",
     "function_call",
     "functions",
@@ -106,13 +107,17 @@ class Body(_Sampled):
 
     @classmethod
     def _refuse_unimplemented(cls, fields: dict[str, Any]) -> None:
+        super()._refuse_unimplemented(fields)
         for name in (*_NOT_IMPLEMENTED, "echo", "tools"):
             if name not in cls.model_fields and (fields.get(name) or type(fields.get(name)) is int):
                 raise RequestError(f"{name} is not implemented on this route. Leave it out.")
         if fields.get("best_of") not in (None, fields.get("n") or 1):
             raise RequestError("best_of is not implemented. Use n, and choose by logprobs.")
-        if fields.get("chat_template"):
-            raise RequestError("A request cannot bring a chat_template. Use --chat-template.")
+        shows_special_tokens = fields.get("skip_special_tokens") is False
+        if shows_special_tokens and fields.get("spaces_between_special_tokens") is False:
+            raise RequestError(
+                "spaces_between_special_tokens set to false is not implemented. Leave it out."
+            )
 
     def sampling_keywords(self) -> dict[str, Any]:
         if self.stream and self.prompt_logprobs is not None:
@@ -136,7 +141,7 @@ class Body(_Sampled):
                 raise RequestError("response_format of type json_schema needs json_schema.schema.")
         if len(asked) > 1:
             raise RequestError("Give only one of response_format, structured_outputs and guided_*.")
-        return StructuredOutputsParams.from_fields(asked[0]) if asked else None
+        return structure_from(asked[0]) if asked else None
 
 
 class CompletionBody(Body):
@@ -159,17 +164,56 @@ class Tool(_Fields):
     function: Function
 
 
-class ChatBody(Body):
-    messages: _List[dict[str, Any]]
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
+class _Templated(_Fields):
+    """What a chat template is given beside the messages."""
+
     tools: _List[Tool] = Field([], max_length=_MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    include_reasoning: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    @classmethod
+    def _refuse_unimplemented(cls, fields: dict[str, Any]) -> None:
+        super()._refuse_unimplemented(fields)
+        if fields.get("documents"):
+            raise RequestError("documents is not implemented. Put their text in a message.")
+        if fields.get("chat_template"):
+            raise RequestError("A request cannot bring a chat_template. Use --chat-template.")
+
+    def render(self, tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> str:
+        implied: dict[str, Any] = {}
+        if effort := self.reasoning_effort:
+            implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return render_chat(
+            tokenizer,
+            messages,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            tools=[tool.model_dump(exclude_none=True) for tool in self.tools],
+            chat_template_kwargs=implied | self.chat_template_kwargs,
+        )
+
+
+class ChatBody(Body, _Templated):
+    messages: _List[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
     add_special_tokens: bool = False
+
+
+class TokenizeBody(_Templated):
+    model: str | None = None
+    prompt: str | None = None
+    messages: _List[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(_Fields):
+    model: str | None = None
+    tokens: _List[StrictInt]

@@ -11,7 +11,6 @@ from engine.server.bodies import ChatBody
 from engine.server.responding import Json
 from engine.server.service import Service
 from engine.server.tools import ToolUse
-from engine.text.chat import render_chat
 from engine.text.reasoning import ReasoningSplitter, Thinking
 from engine.text.tool_calls import CallPiece
 
@@ -33,15 +32,7 @@ class ChatCompletion:
         params = intake.params(
             **keywords, usual_max_tokens=None, logprobs=body.top_logprobs if body.logprobs else None
         )
-        effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-        text = render_chat(
-            intake.tokenizer,
-            body.messages,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-            tools=[tool.model_dump(exclude_none=True) for tool in body.tools],
-            chat_template_kwargs=effort | body.chat_template_kwargs,
-        )
+        text = body.render(intake.tokenizer, body.messages)
         thinking = Thinking.after(text, service.reasoning_parser)
         request = intake.request(
             text,

@@ -7,8 +7,8 @@ from engine._outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from engine.text.tokenizer import Tokenizer
 
 
-def label(token_id: int, logprob: Logprob) -> str:
-    return f"token_id:{token_id}" if logprob.decoded_token is None else logprob.decoded_token
+def _label(token_id: int, text: str | None) -> str:
+    return f"token_id:{token_id}" if text is None else text
 
 
 def of_prompt(result: RequestOutput) -> list[dict[int, Any] | None] | None:
@@ -23,7 +23,8 @@ def of_chat(tokenizer: Tokenizer, output: CompletionOutput, top: int) -> dict[st
 
     def token(token_id: int, logprob: Logprob) -> dict[str, Any]:
         raw = list(tokenizer.token_bytes(token_id))
-        return {"token": label(token_id, logprob), "logprob": logprob.logprob, "bytes": raw}
+        name = _label(token_id, logprob.decoded_token)
+        return {"token": name, "logprob": logprob.logprob, "bytes": raw}
 
     content = []
     for token_id, entry in zip(output.token_ids, output.logprobs, strict=True):
@@ -56,11 +57,10 @@ class CompletionTable:
             # Offsets count characters, and so the bytes that begin one.
             self._offset += sum(b & 0xC0 != 0x80 for b in self._tokenizer.token_bytes(token_id))
         if entry is None:
-            text = (
-                self._tokenizer.token_text(token_id) if self._tokenizer else f"token_id:{token_id}"
-            )
-            return text, None, None, offset
+            text = self._tokenizer.token_text(token_id) if self._tokenizer else None
+            return _label(token_id, text), None, None, offset
         # Of two tokens that read the same, the likelier is written last and stays.
         ordered = sorted(entry.items(), key=lambda item: item[1].logprob)
-        top = {label(*item): item[1].logprob for item in ordered}
-        return label(token_id, entry[token_id]), entry[token_id].logprob, top, offset
+        top = {_label(i, other.decoded_token): other.logprob for i, other in ordered}
+        chosen = entry[token_id]
+        return _label(token_id, chosen.decoded_token), chosen.logprob, top, offset

@@ -40,7 +40,7 @@ class Answer(Protocol):
         """Entries of `choices`, each for an event of its own."""
 
     def extras(self) -> Json:
-        """More fields for the whole response."""
+        """More fields for the whole response, or for a stream's first chunk."""
 
 
 class Generation(Response):
@@ -84,6 +84,7 @@ class Generation(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         options, generated, last = self._body.stream_options, 0, ""
+        extras = self._answer.extras()
         updates = self._service.updates(self._answer.requests, self._arrival)
         try:
             async with aclosing(updates):
@@ -92,7 +93,7 @@ class Generation(Response):
                     for request, update in burst:
                         generated += len(update.token_ids)
                         for choice in self._answer.chunks(request, update):
-                            chunk = {**self._head, "choices": [choice]}
+                            chunk, extras = {**self._head, "choices": [choice], **extras}, {}
                             if options.continuous_usage_stats:
                                 chunk["usage"] = self._usage(generated)
                             events.append(_event(chunk))

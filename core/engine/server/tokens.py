@@ -1,34 +1,12 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
-from typing import Annotated, Any
-
-from pydantic import BaseModel, Field, StrictInt
-
 from engine._errors import RequestError
+from engine.server.bodies import DetokenizeBody, TokenizeBody
 from engine.server.responding import Json
 from engine.server.service import Service
-from engine.text.chat import render_chat
 
 # Clients count texts that do not fit the context, so the limit is well above it.
 _CHARACTERS_A_TOKEN, _LEAST_LIMIT = 16, 1_000_000
-
-
-class TokenizeBody(BaseModel):
-    model: str | None = None
-    prompt: str | None = None
-    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
-    add_special_tokens: bool | None = None
-    return_token_strs: bool | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    chat_template: str | None = None
-
-
-class DetokenizeBody(BaseModel):
-    model: str | None = None
-    tokens: Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Json:
@@ -59,20 +37,11 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
 
 
 def _text(service: Service, body: TokenizeBody) -> str:
-    if body.chat_template:
-        raise RequestError("A request cannot bring a chat_template. Start with --chat-template.")
     if body.prompt is not None and body.messages is None:
         return body.prompt
     if body.prompt is not None or body.messages is None:
         raise RequestError("Send either prompt or messages.")
-    return render_chat(
-        service.intake.tokenizer,
-        body.messages,
-        add_generation_prompt=body.add_generation_prompt is not False,
-        continue_final_message=bool(body.continue_final_message),
-        tools=body.tools,
-        chat_template_kwargs=body.chat_template_kwargs,
-    )
+    return body.render(service.intake.tokenizer, body.messages)
 
 
 def _check_length(service: Service, length: int, unit: str) -> None:

@@ -96,12 +96,16 @@ def _for_template(tokenizer: Tokenizer, message: Message) -> dict[str, Any]:
     plain = {key: value for key, value in message.items() if value not in (None, [])}
     if isinstance(calls := plain.get("tool_calls"), list):
         plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
+    if role == "assistant" and (thought := plain.get("reasoning", plain.get("reasoning_content"))):
+        plain["reasoning"] = plain["reasoning_content"] = thought  # Templates read either.
     return {**plain, "role": role, "content": content or ""}
 
 
 def _text_of(part: object) -> str:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
             return text
     raise RequestError('Content parts must be text, as in {"type": "text", "text": "Hi"}.')
 

@@ -15,7 +15,7 @@ class Detokenizer:
         while self._decode(self._window).startswith(INCOMPLETE):
             self._window = self._window[1:]
         self._settled = len(self._window)
-        self._released = len(self._decode(self._window).rstrip(INCOMPLETE))
+        self._released = len(self._complete(self._decode(self._window)))
 
     def push(self, token_id: int) -> str:
         """The new text. A character whose bytes are still coming is held back."""
@@ -23,7 +23,7 @@ class Detokenizer:
             return ""
         self._window.append(token_id)
         text = self._decode(self._window)
-        complete = text.rstrip(INCOMPLETE)
+        complete = self._complete(text)
         new = complete[self._released :]
         self._released += len(new)
         if new and complete == text:
@@ -33,6 +33,16 @@ class Detokenizer:
                 self._window, self._released = recent, len(shown)
             self._settled = len(self._window)
         return new
+
+    def _complete(self, text: str) -> str:
+        """The window's text without a last part of a character, which reads like a real U+FFFD."""
+        sure = text.rstrip(INCOMPLETE)
+        if sure == text:
+            return text
+        hidden = self._tokenizer.special_ids if self._skip_special_tokens else ()
+        raw = b"".join(self._tokenizer.token_bytes(i) for i in self._window if i not in hidden)
+        valid = raw.decode(errors="ignore")
+        return text[: len(sure) + len(valid) - len(valid.rstrip(INCOMPLETE))]
 
     def _decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode(token_ids, self._skip_special_tokens)
