@@ -1,36 +1,123 @@
 """The product as a user installs it: outside the checkout, from wheels and from a git URL."""
 
+import json
 import subprocess
 import sys
+import tarfile
+import tomllib
 import venv
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from packaging.metadata import Metadata
 
 from support.models import SMOL
 from support.servers import running_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 ROOT = Path(__file__).parents[2]
+PLUGINS = {path.parent.name: path.parent for path in sorted(ROOT.glob("plugins/*/pyproject.toml"))}
+PROJECTS = {"core": ROOT, "engine-conformance": ROOT / "conformance", **PLUGINS}
+
+
+def declared(name):
+    return tomllib.loads((PROJECTS[name] / "pyproject.toml").read_text())
+
+
+def platforms_of(*names):
+    groups = [declared(name)["project"].get("entry-points", {}) for name in names]
+    return {platform for group in groups for platform in group.get("engine.plugins.v1", ())}
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("user")
-    venv.create(folder, with_pip=True)
+def dist(tmp_path_factory):
+    """With neither --sdist nor --wheel, `build` makes the wheel from the sdist."""
+    folder = tmp_path_factory.mktemp("dist")
+    for project in PROJECTS.values():
+        build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, project]
+        subprocess.run(build, check=True)
     return folder
 
 
-def pip(environment, *arguments):
-    subprocess.run([environment / "bin" / "pip", *arguments], check=True, cwd=environment)
+@pytest.fixture(scope="module")
+def _shared_environment(tmp_path_factory, dist):
+    folder = tmp_path_factory.mktemp("user")
+    venv.create(folder, with_pip=True)
+    install(folder, "--find-links", dist, "core")
+    return folder, installed(folder)
 
 
-def from_wheels(folder):
-    for project in (ROOT, ROOT / "plugins" / "engine-openvino"):
-        build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, project]
-        subprocess.run(build, check=True)
-    return ["--find-links", folder, "core", "engine-openvino"]
+@pytest.fixture
+def environment(_shared_environment):
+    """What core requires, which is installed once because it is large, and nothing else."""
+    folder, with_core = _shared_environment
+    run(folder, "pip", "uninstall", "--yes", "core", *(installed(folder) - with_core))
+    return folder
+
+
+def run(environment, program, *arguments):
+    command = [environment / "bin" / program, *arguments]
+    return subprocess.check_output(command, cwd=environment, text=True)
+
+
+def install(environment, *arguments):
+    pins = ROOT / "requirements-dev.txt"
+    run(environment, "pip", "install", "--no-compile", "--constraint", pins, *arguments)
+
+
+def installed(environment):
+    rows = json.loads(run(environment, "pip", "list", "--format=json"))
+    return {row["name"].replace("_", "-") for row in rows}
+
+
+def assert_doctor_shows(environment, platforms):
+    rows = json.loads(run(environment, "engine", "doctor", "--json"))["platforms"]
+    assert {row["name"] for row in rows if row["status"] != "not-installed"} == platforms
+    assert not [row for row in rows if row["status"] == "broken"]
+
+
+@pytest.mark.parametrize("name", PROJECTS)
+def test_a_distribution_is_complete(dist, name):
+    stem = f"{name.replace('-', '_')}-{declared(name)['project']['version']}"
+    (source,) = declared(name)["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    package, licence = Path(source).name, (ROOT / "LICENSE").read_bytes()
+    with tarfile.open(dist / f"{stem}.tar.gz") as sdist:
+        assert sdist.extractfile(f"{stem}/LICENSE").read() == licence
+    with zipfile.ZipFile(dist / f"{stem}-py3-none-any.whl") as wheel:
+        assert {file.split("/")[0] for file in wheel.namelist()} == {package, f"{stem}.dist-info"}
+        assert f"{package}/py.typed" in wheel.namelist()
+        assert wheel.read(f"{stem}.dist-info/licenses/LICENSE") == licence
+        metadata = Metadata.from_email(wheel.read(f"{stem}.dist-info/METADATA"), validate=True)
+    assert metadata.summary and metadata.description
+    assert metadata.description_content_type == "text/markdown"
+    assert metadata.license_expression == "MIT"
+    assert metadata.requires_python == ">=3.11"
+    assert not [requirement for requirement in metadata.requires_dist if requirement.url]
+    assert set(metadata.classifiers or ()) >= {
+        "Operating System :: POSIX :: Linux",
+        "Programming Language :: Python :: 3.11",
+        "Programming Language :: Python :: 3.13",
+        "Typing :: Typed",
+    }
+
+
+@pytest.mark.parametrize("name", PLUGINS)
+def test_a_plugin_installs_beside_core_alone(environment, dist, name):
+    install(environment, "--find-links", dist, "core", name)
+    assert_doctor_shows(environment, platforms_of("core", name))
+
+
+def test_all_install_together(environment, dist):
+    install(environment, "--find-links", dist, *PROJECTS)
+    run(environment, "pip", "check")
+    assert_doctor_shows(environment, platforms_of(*PROJECTS))
+    assert "usage: engine-conformance" in run(environment, "engine-conformance", "--help")
+
+
+def from_wheels(dist):
+    return ["--find-links", dist, "core", "engine-openvino"]
 
 
 def from_git(_):
@@ -39,9 +126,8 @@ def from_git(_):
 
 
 @pytest.mark.parametrize("source", [from_wheels, from_git])
-def test_openvino_streams_to_16_chats(environment, tmp_path, source):
-    pip(environment, "uninstall", "--yes", "core", "engine-openvino")
-    pip(environment, "install", "--constraint", ROOT / "requirements-dev.txt", *source(tmp_path))
+def test_openvino_streams_to_16_chats(environment, dist, source):
+    install(environment, *source(dist))
     command = [environment / "bin" / "engine"]
     with running_server(SMOL, "--platform", "openvino", command=command) as server:
         client = server.client()
