@@ -51,6 +51,18 @@ def test_what_paged_attention_cannot_do_is_refused(tmp_path, family, changes, re
         LLM(tmp_path, platform="cpu")
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("granite", {}), ("gpt_neox", {}), ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2})],
+)
+def test_a_stored_head_wins_over_a_config_that_ties_it(tmp_path, family, changes):
+    reference = load_reference(save_tiny_model(tmp_path, family, **changes))
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": True}))
+    with LLM(tmp_path, **CHUNKED) as llm:
+        assert_matches(reference, llm.generate(PROMPT, SCORED)[0])
+
+
 def test_several_ranks_are_refused(tmp_path):
     AutoConfig.for_model("granite", num_hidden_layers=1).save_pretrained(tmp_path)
     with pytest.raises(EngineError, match="transformers' code, where --tensor-parallel-size"):
@@ -90,12 +102,21 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert (tmp_path / "ran").exists()
 
 
-def test_a_model_that_would_mix_requests_is_refused(tmp_path, monkeypatch):
-    body = """
+@pytest.mark.parametrize(
+    ("part", "change", "reason"),
+    [
+        ("model.embed_tokens", "x.cumsum(1)", "tokens meet outside attention"),
+        ("lm_head", "x.cumsum(1).masked_fill(x < -1, -1e999)", "tokens meet outside attention"),
+        ("lm_head", "x * float('nan')", "not numbers.*--dtype"),
+        ("lm_head", "x + 1e999", "not numbers.*--dtype"),
+    ],
+)
+def test_a_model_that_may_mix_requests_is_refused(tmp_path, monkeypatch, part, change, reason):
+    body = f"""
     def __init__(self, config):
         super().__init__(config)
-        self.model.embed_tokens.register_forward_hook(lambda _, __, x: x.cumsum(1))
+        self.{part}.register_forward_hook(lambda _, __, x: {change})
     """
     with_own_code(tmp_path, monkeypatch, body)
-    with pytest.raises(ModelError, match="tokens meet outside attention"):
+    with pytest.raises(ModelError, match=reason):
         LLM(tmp_path, trust_remote_code=True, **CHUNKED)

@@ -70,6 +70,17 @@ def test_a_stored_head_wins_over_a_config_that_ties_it(folder):
     assert_runs_like_transformers(folder)
 
 
+def test_a_head_that_differs_only_in_its_last_row_wins_too(folder, monkeypatch):
+    monkeypatch.setattr("engine.models.checkpoint._COMPARED_VALUES", 1000, raising=False)
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors["lm_head.weight"][:-1] = tensors["model.embed_tokens.weight"][:-1]
+    tensors["lm_head.weight"][-1] *= 10
+    save_file(tensors, path)
+    edit_config(folder, tie_word_embeddings=True)
+    assert_runs_like_transformers(folder)
+
+
 def test_a_config_saved_with_a_byte_order_mark(folder):
     path = folder / "config.json"
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
@@ -126,6 +137,14 @@ def test_a_missing_shard_is_named(tmp_path):
     shard.unlink()
     with pytest.raises(ModelError, match=f"lacks {shard.name}"):
         LLM(tmp_path, platform="cpu")
+
+
+@pytest.mark.parametrize("shards", [{"a": 1}, {"a": None, "b": "x"}, {"a": ["x"]}, {}, ["x"], None])
+def test_an_index_without_file_names_is_named(folder, shards):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    with pytest.raises(ModelError, match=r"index\.json of .* needs a weight_map"):
+        LLM(folder, platform="cpu")
 
 
 def test_a_saved_rope_buffer_is_no_stray_weight(folder):

@@ -1,7 +1,8 @@
 """Weights by name, checked against the model's shapes and read only when asked for."""
 
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Protocol
@@ -18,6 +19,7 @@ from engine.models.weight_files import weight_files, weights_in
 _COMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".version")
 # Gemma 3 keeps its text model beside these.
 _VISION = ("vision_tower.", "multi_modal_projector.")
+_COMPARED_VALUES = 1 << 22
 
 
 class Checkpoint(Protocol):
@@ -31,7 +33,7 @@ class Checkpoint(Protocol):
     def take(self, name: str, *shape: int) -> Weight: ...
 
     def differ(self, name: str, other: str) -> bool:
-        """Whether both are there, and begin with different rows."""
+        """Whether both are there, and are not equal."""
 
     def discard(self, name: str) -> None:
         """Note that the model has no use for this tensor, if it is there."""
@@ -85,7 +87,19 @@ class StoredCheckpoint:
 
     def differ(self, name: str, other: str) -> bool:
         a, b = (self._weights.get(self._stored_name(item)) for item in (name, other))
-        return bool(a and b and not torch.equal(a.read()[:64].float(), b.read()[:64].float()))
+        if a is None or b is None or a is b:
+            return False
+        if a.shape != b.shape:
+            return True
+        # Read afresh for each slice, so that neither tensor is ever resident whole.
+        size = _COMPARED_VALUES
+        return any(
+            not torch.equal(*(w.read().reshape(-1)[start : start + size].float() for w in (a, b)))
+            for start in range(0, math.prod(a.shape), size)
+        )
+
+    def has_other_than(self, names: Iterable[str]) -> bool:
+        return bool(self._untaken - {self._stored_name(name) for name in names})
 
     def discard_rest(self) -> None:
         self._untaken.clear()

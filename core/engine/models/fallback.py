@@ -128,13 +128,20 @@ def _is_tokenwise(forward: Forward[Tensor], device: torch.device) -> bool:
 
     def alone(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        return (v * (q * k).float().mean(-1, keepdim=True).sigmoid().to(v.dtype)).flatten(1)
+        return (v * (q.float() * k.float()).mean(-1, keepdim=True).sigmoid().to(v.dtype)).flatten(1)
 
     order = torch.arange(4, dtype=torch.int32, device=device)
     ahead = forward(order + 3, order, order, alone)
-    back = forward(order.flip(0) + 3, order.flip(0), order.flip(0), alone)
+    back = forward(order.flip(0) + 3, order.flip(0), order, alone).flip(0)
+    if not all((logits < torch.inf).all() for logits in (ahead, back)):
+        raise ModelError(
+            "The model gives logits that are not numbers, or are infinite. "
+            "Try --dtype float32, and check that its weights are whole."
+        )
+    # A model may rule tokens out with minus infinity.
+    ahead, back = (logits.nan_to_num(neginf=0) for logits in (ahead, back))
     tolerance = 1e-3 if ahead.dtype == torch.float32 else 0.1
-    return not (ahead - back).abs().max() > tolerance * ahead.abs().max()
+    return bool((ahead - back).abs().max() <= tolerance * ahead.abs().max())
 
 
 AttentionInterface.register(_PAGED, _paged_attention)

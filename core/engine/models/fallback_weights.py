@@ -1,6 +1,6 @@
 """Fills a transformers module with its weights, through the worker's ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,16 +15,18 @@ from engine.models.weights import filled
 def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
     """Returns the device that the worker put them on."""
     checkpoint, saved = parts.checkpoint, module.state_dict(keep_vars=True)
-    names: dict[int, list[str]] = {}  # Tied parameters have several.
-    for name, tensor in saved.items():
-        names.setdefault(id(tensor), []).append(name)
     take: Callable[..., Weight] = checkpoint.take
-    if not all(any(name in checkpoint for name in aliases) for aliases in names.values()):
-        take = _converted(module, checkpoint)
+    groups = _aliases(saved)
+    # A tensor with no place may be a tied one under an older name, as GPT-NeoX's head is.
+    renamed = isinstance(checkpoint, StoredCheckpoint) and checkpoint.has_other_than(saved)
+    if not renamed and all(any(name in checkpoint for name in aliases) for aliases in groups):
+        groups = [group for aliases in groups for group in _as_stored(aliases, checkpoint)]
+    else:
+        groups, take = _converted(module, checkpoint)
 
     device = parts.ops.constant(filled("origin", 0, 1)).device
     # The largest first, while memory is still free for its copy.
-    for aliases in sorted(names.values(), key=lambda aliases: -saved[aliases[0]].numel()):
+    for aliases in sorted(groups, key=lambda aliases: -saved[aliases[0]].numel()):
         empty = saved[aliases[0]]
         weight = take(
             next((name for name in aliases if name in checkpoint), aliases[0]), *empty.shape
@@ -41,7 +43,24 @@ def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
     return device
 
 
-def _converted(module: Any, checkpoint: Checkpoint) -> Callable[..., Weight]:
+def _aliases(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
+    """The names of each tensor. Tied parameters have several."""
+    names: dict[int, list[str]] = {}
+    for name, tensor in tensors.items():
+        names.setdefault(id(tensor), []).append(name)
+    return list(names.values())
+
+
+def _as_stored(aliases: list[str], checkpoint: Checkpoint) -> list[list[str]]:
+    """As in transformers, a head that was trained apart wins over the configuration."""
+    first = next(name for name in aliases if name in checkpoint)
+    apart = [name for name in aliases if checkpoint.differ(first, name)]
+    return [[name for name in aliases if name not in apart], *([name] for name in apart)]
+
+
+def _converted(
+    module: Any, checkpoint: Checkpoint
+) -> tuple[list[list[str]], Callable[..., Weight]]:
     """For a checkpoint that transformers renames or merges as it loads. This does not stream."""
     assert isinstance(checkpoint, StoredCheckpoint), "random weights have every name"
     repository = checkpoint.repository
@@ -61,5 +80,9 @@ def _converted(module: Any, checkpoint: Checkpoint) -> Callable[..., Weight]:
     if report["unexpected_keys"]:
         raise checkpoint.mismatch(f"have {min(report['unexpected_keys'])}, which has no place")
     checkpoint.discard_rest()
-    tensors = loaded.state_dict()
-    return lambda name, *shape: Weight(name=name, shape=shape, read=lambda: tensors.pop(name))
+    tensors = loaded.state_dict(keep_vars=True)
+
+    def take(name: str, *shape: int) -> Weight:
+        return Weight(name=name, shape=shape, read=lambda: tensors.pop(name).detach())
+
+    return _aliases(tensors), take
