@@ -62,6 +62,20 @@ def test_what_an_interrupted_pip_leaves_behind_is_passed_over(doctor, plugin_fol
     assert doctor()[0] == 0
 
 
+def test_facts_that_are_not_text_are_shown(doctor, plugin_folder):
+    body = """
+    def probe(self, host):
+        import pathlib
+        versions = {"driver": 7, "sdk": None, "home": pathlib.Path("/opt")}
+        devices = (Device(name="Toy", architecture=90),)
+        return Probe(status=Status.READY, devices=devices, versions=versions)
+    """
+    install_plugin(plugin_folder, "toy", cpu_variant(body))
+    status, text = doctor("--platform", "toy")
+    assert status == 0 and "driver 7, sdk None, home /opt" in text and "Toy (90)" in text
+    assert doctor("--json", "--platform", "toy")[1]["platforms"][0]["versions"]["driver"] == "7"
+
+
 def test_a_container_on_a_login_node(doctor, machine):
     machine.write("/.singularity.d/runscript")
     status, text = doctor()

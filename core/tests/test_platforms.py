@@ -54,6 +54,11 @@ def test_the_flag_beats_the_variable():
         (cpu_variant("def probe(self, host): raise SystemExit"), "core", "probe: SystemExit"),
         (cpu_variant("def probe(self, host): pass"), "core", "None, not a Probe"),
         (cpu_variant("def probe(*_): return Probe(status=Status.READY)"), "core", "no device"),
+        (
+            cpu_variant("def probe(*_): return Probe(status=Status.ABSENT, priority='1')"),
+            "core",
+            "not an integer",
+        ),
     ],
 )
 def test_a_broken_plugin_is_reported_and_hides_no_other(plugin_folder, source, requires, message):
@@ -94,6 +99,24 @@ def test_of_several_candidates_both_are_named(plugin_folder, caplog):
     with caplog.at_level(logging.INFO, "engine"):
         assert select_platform(HOST).name == "bbb"
     assert re.search(r"Platform: bbb, .*aaa, bbb.*--platform", caplog.text)
+
+
+def test_a_negative_priority_runs_only_if_named(plugin_folder):
+    shy = "def probe(self, host): return replace(super().probe(host), priority=-1{})"
+    install_plugin(plugin_folder, "aaa", accelerator(shy.format("")))
+    install_plugin(plugin_folder, "bbb", accelerator(shy.format(", status=Status.UNUSABLE")))
+    assert select_platform(HOST).name == "cpu"
+    assert select_platform(HOST, "aaa").name == "aaa"
+    with pytest.raises(PlatformError, match="granted no device"):
+        select_platform(replace(HOST, environ={"SLURM_JOB_ID": "7"}))
+
+
+@pytest.mark.parametrize("text", [b"[scripts]\nno equals sign", b"\xff"])
+def test_malformed_entry_points_hide_no_platform(plugin_folder, caplog, text):
+    install_plugin(plugin_folder, "aaa", "")
+    (plugin_folder / "engine_aaa-0.3.dist-info/entry_points.txt").write_bytes(text)
+    assert select_platform(HOST).name == "cpu"
+    assert "entry_points.txt of engine-aaa" in caplog.text
 
 
 def test_a_named_platform_loads_no_other(plugin_folder):

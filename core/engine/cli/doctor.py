@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"--sysroot must be a folder, and {root} is not one.")
     with redirect_stdout(sys.stderr):  # What a plugin prints must not spoil the report.
         found = report(this_host(root), arguments.platform)
-    print(json.dumps(found, indent=2) if arguments.json else "\n".join(_lines(found)))
+    print(json.dumps(found, indent=2, default=str) if arguments.json else "\n".join(_lines(found)))
     return 0 if found["selected"] else 1
 
 
@@ -67,5 +67,5 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
 
 def _device(device: Mapping[str, Any]) -> str:
     memory = f"{device['memory_bytes'] / 2**30:.0f} GiB" if device["memory_bytes"] else ""
-    details = ", ".join(filter(None, [device["architecture"], memory]))
+    details = ", ".join(str(detail) for detail in (device["architecture"], memory) if detail)
     return f"{device['name']} ({details})" if details else str(device["name"])

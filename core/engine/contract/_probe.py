@@ -44,7 +44,8 @@ class Probe:
     versions: Mapping[str, str] = field(default_factory=dict)
     """Driver and SDK versions, for bug reports."""
     priority: int = 0
-    """Automatic selection takes the highest. `cpu` has 0, and accelerators 100."""
+    """Automatic selection takes the ready accelerator with the highest, or else the highest of the
+    other platforms. `cpu` has 0, and accelerators 100. Below 0, a platform runs only if named."""
     reachable: bool = False
     """When unusable: the devices can be opened, so the fault is not in a cluster's allocation."""
     scheduler_resource: str = "gpu"

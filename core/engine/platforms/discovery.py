@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from engine._errors import PlatformError
 from engine.contract import PlatformInterface
 from engine.platforms.hardware import install_line
+from engine.platforms.installed import entry_points
 
 ENTRY_POINT_GROUP = "engine.plugins.v1"
 _hookspec = pluggy.HookspecMarker("engine")
@@ -80,7 +81,7 @@ class Plugin:
 
 def installed_plugins() -> dict[str, Plugin]:
     claims = defaultdict(list)
-    for entry_point in importlib_metadata.entry_points(group=ENTRY_POINT_GROUP):
+    for entry_point in entry_points(ENTRY_POINT_GROUP):
         claims[entry_point.name].append(entry_point)
     return {name: Plugin(name, tuple(claims[name])) for name in sorted(claims)}
 

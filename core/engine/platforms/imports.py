@@ -6,9 +6,8 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-import importlib_metadata
-
 from engine.contract import Host
+from engine.platforms.installed import entry_points
 
 _SECONDS = 120
 _MOST_CHARACTERS = 600
@@ -59,7 +58,7 @@ def described_import_error(module: str, error: BaseException) -> str:
 
 def torch_remedy(host: Host, error: str) -> str:
     """torch imports vendors' extensions by itself, and fails if one of them does."""
-    extensions = importlib_metadata.entry_points(group="torch.backends")
+    extensions = entry_points("torch.backends")
     if names := [e.dist.name for e in extensions if e.dist and e.name in error]:
         return (
             f"set up the SDK of {' and '.join(names)}; or, to run without its device: "

@@ -73,5 +73,5 @@ def _row(finding: Finding, plugin: Plugin) -> dict[str, Any]:
         "devices": [asdict(device) for device in probe.devices],
         "reason": probe.reason,
         "remedy": probe.remedy,
-        "versions": distributions | dict(probe.versions),
+        "versions": distributions | {str(key): str(value) for key, value in probe.versions.items()},
     }

@@ -61,10 +61,11 @@ def asked_for(host: Host, name: str | None) -> str:
 
 
 def best_of(findings: Sequence[Finding]) -> Verdict:
+    findings = [finding for finding in findings if finding.automatic]
     ready = [finding for finding in findings if finding.ready]
     stuck = [f.name for f in findings if f.accelerator and _in_trouble(f)]
     if not ready:
-        return Verdict(None, "no platform is ready")
+        return Verdict(None, "no platform that runs without being named is ready")
     accelerators = [finding for finding in ready if finding.accelerator]
     if stuck and not accelerators:
         return Verdict(

@@ -32,6 +32,11 @@ class Finding:
         """A plugin that did not load cannot say, so it counts as one."""
         return self.platform is None or self.platform.accelerator
 
+    @property
+    def automatic(self) -> bool:
+        """Whether it has a say when no platform is named."""
+        return self.probe.priority >= 0
+
     def unusable(self, reason: str, remedy: str) -> "Finding":
         """For a platform that was ready but for its software."""
         changed = replace(self.probe, status=Status.UNUSABLE, reason=reason, remedy=remedy)
@@ -46,7 +51,7 @@ def survey(host: Host, plugins: Iterable[Plugin]) -> list[Finding]:
     findings = [examine(host, plugin) for plugin in plugins]
     # Where one vendor's hardware shows, the allocation is not why another's is absent.
     present = (Status.READY, Status.UNUSABLE)
-    hardware = any(f.accelerator and f.probe.status in present for f in findings)
+    hardware = any(f.automatic and f.accelerator and f.probe.status in present for f in findings)
     return [
         replace(finding, probe=with_allocation_first(host, finding.probe))
         if finding.accelerator and not (hardware and finding.probe.status is Status.ABSENT)
@@ -69,6 +74,8 @@ def examine(host: Host, plugin: Plugin, simulate: bool = False) -> Finding:
         probe = _bounded(plugin, "probe", lambda: method(host))
         if not isinstance(probe, Probe) or not isinstance(probe.status, Status):
             raise plugin.broken(f"answered its probe with {probe!r}, not a Probe with a Status")
+        if not isinstance(probe.priority, int):
+            raise plugin.broken(f"has the priority {probe.priority!r}, not an integer")
         if probe.status is Status.READY and not probe.devices:
             raise plugin.broken("says that it is ready, but names no device")
     except BrokenPlugin as error:

@@ -45,7 +45,8 @@ class Accelerator:
         if in_container := self._container_remedy(host):
             remedy = f"on the host: {remedy}; then {in_container}"
         return self.unreachable(
-            f"{device} is an {self.name}, but its driver is not loaded: there is no {missing}",
+            f"the {self.name} at {device} was found, but its driver is not loaded: "
+            f"there is no {missing}",
             remedy,
         )
 
