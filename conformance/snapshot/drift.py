@@ -58,6 +58,8 @@ def _changes(path: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[st
         elif key == "accepts" and before:
             lost = [value for value in before if after and value not in after]
             yield from (f"{path} no longer accepts {value}" for value in lost)
+        elif key == "keywords" and (lost := sorted(set(before or ()) - set(after or ()))):
+            yield from (f"{path} no longer takes {text}" for text in lost)
         elif (added := _added_parameters(key, before or [], after or [])) is None:
             yield f"{path} changed its {key} from {before} to {after}"
         elif _OVERRIDDEN.fullmatch(path):
@@ -75,7 +77,7 @@ def _added_parameters(key: str, before: Any, after: Any) -> list[str] | None:
     """None unless the change only adds parameters, and moves none."""
     if key == "parameters" and after[: len(before)] == before:
         return list(after[len(before) :])
-    if key == "keywords" and set(before) <= set(after):
+    if key == "keywords":
         return [text for text in after if text not in before]
     return None
 

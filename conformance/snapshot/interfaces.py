@@ -78,7 +78,7 @@ def _values(action: argparse.Action) -> object:
 
 
 def _variables(core: Path) -> Entries:
-    for file in core.rglob("*.py"):
+    for file in core.glob("engine/**/*.py"):
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Constant) and re.fullmatch(_VARIABLE, str(node.value)):
                 yield f"variable {node.value!s}", {}

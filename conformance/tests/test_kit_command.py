@@ -191,6 +191,7 @@ def test_the_module_runs_as_the_command_and_loads_no_torch():
     assert "required: target" in output.stderr and "torch" not in output.stderr
 
 
+@pytest.mark.slow
 def test_no_waiver_excuses_a_finding_that_keeps_other_checks_from_running(run, acme_wheel):
     for id, edit in [
         ("static.entry-point", ("__init__.py", "# top", "1 / 0")),
@@ -235,3 +236,12 @@ def test_a_kit_for_another_core_blames_no_plugin(run, acme_wheel, monkeypatch):
     monkeypatch.setattr("engine_conformance._check.version", versions.get)
     status, text = run("check", acme_wheel())
     assert status == 2 and "for core 1.0.0, and core 1.0.1 is installed" in text
+
+
+def test_another_packages_broken_metadata_stops_nothing(run, tmp_path, monkeypatch):
+    (info := tmp_path / "other-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: other\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[console_scripts]\nbroken\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    status, text = run("check", "no-such")
+    assert status == 2 and "Those installed are:" in text

@@ -80,6 +80,8 @@ BREAKING = [
     ("engine.sdk.TorchDevice.__init__ has a new parameter, which callers do not pass: n: int",
      *DEVICE, "config: WorkerConfig, *, n: int) -> None"),
     ("engine.LLM.__exit__ was removed", "_llm.py", "def __exit__(", "def _exit("),
+    ("engine.LLM.chat no longer takes add_generation_prompt: bool = True",
+     "_llm.py", "add_generation_prompt: bool = True", "add_generation_prompt: bool = False"),
     ("engine.SamplingParams.max_tokens changed its default from 16 to 32",
      "_params.py", "max_tokens: int | None = 16", "max_tokens: int | None = 32"),
     ("engine.Logprob.rank changed its position from 1 to 2",
@@ -97,7 +99,7 @@ HARMLESS = [
     ("contract/_worker.py", CLOSE, f"    def sleep(self): ...\n{CLOSE}"),
     ("contract/_capabilities.py", "    block_size: int\n", "    block_size: int = 16\n"),
     (*DEVICE, "config: WorkerConfig, n: int = 0) -> None"),
-    ("_llm.py", "use_tqdm: bool = True", "priority: int = 0, use_tqdm: bool = True"),
+    ("_llm.py", "add_generation_prompt: bool", "priority: int = 0, add_generation_prompt: bool"),
     ("_outputs.py", "FinishReason", "_Why"),
 ]
 # fmt: on

@@ -1,4 +1,4 @@
-"""In the child: all that the kit takes from core's private code.
+"""All that the kit takes from core's private code.
 
 A plugin must be loaded and selected just as core does it. That is why a release of the kit goes
 with one release of core.
@@ -13,9 +13,14 @@ from engine import ConfigError, PlatformError
 from engine.contract import PlatformInterface, Probe
 from engine.platforms.discovery import Plugin, plugin_named
 from engine.platforms.host import this_host as this_host
+from engine.platforms.installed import entry_points
 from engine.platforms.selection import select_platform
 from engine_conformance._results import TierUnavailable, WrongCall
 from engine_conformance._wheel import ENTRY_POINT_GROUP
+
+
+def installed_platforms() -> importlib_metadata.EntryPoints:
+    return importlib_metadata.EntryPoints(entry_points(ENTRY_POINT_GROUP))
 
 
 def load_installed(name: str) -> PlatformInterface:

@@ -1,6 +1,5 @@
 """From what the user names to a built wheel, installed away from its sources."""
 
-import importlib.metadata
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from engine_conformance._building import build_wheel
+from engine_conformance._core import installed_platforms
 from engine_conformance._environment import added_paths, editable_source, installed
 from engine_conformance._results import Installed, WrongCall
 from engine_conformance._wheel import ENTRY_POINT_GROUP, Wheel, unpack
@@ -81,8 +81,9 @@ def _from_path(path: Path, scratch: Path) -> Target:
 
 
 def _from_name(name: str, scratch: Path) -> Target:
-    every = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
-    distribution = next((entry.dist for entry in every.select(name=name)), None)
+    every = installed_platforms()
+    owners = [entry.dist.name for entry in every.select(name=name) if entry.dist]
+    distribution = installed(owners[0]) if owners else None
     if distribution is None:
         raise WrongCall(
             f"{name!r} is not a folder with a pyproject.toml, a .whl file, or an installed "

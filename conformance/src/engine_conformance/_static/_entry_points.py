@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from packaging.utils import canonicalize_name
 
+from engine_conformance._core import installed_platforms
 from engine_conformance._results import Finding
 from engine_conformance._targets import Target
 from engine_conformance._wheel import ENTRY_POINT_GROUP
@@ -29,7 +30,7 @@ def unsound_entry_points(target: Target) -> Iterator[Finding]:
             f'Add NAME = "your_package" under [project.entry-points."{ENTRY_POINT_GROUP}"]. '
             "For a library that is no platform, use `engine-conformance wheel`.",
         )
-    installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    installed = installed_platforms()
     for entry in entries:
         if entry.value.partition(":")[0].strip() not in wheel.modules:
             yield finding(
