@@ -116,6 +116,7 @@ class TorchOps:
         return total
 
     def embedding_shard(self, ids: Tensor, matrix: Any, first_id: int) -> Tensor:
+        """It takes `len(matrix)`, so a subclass's packed matrix needs a length."""
         local = ids - first_id
         nearest = local.clamp(0, len(matrix) - 1)
         return self.embedding(nearest, matrix) * (local == nearest).unsqueeze(1)
