@@ -1,6 +1,8 @@
 """Compiles the kernels for a GPU that is not there, and prints a line of JSON for each.
 
-Usage: compile_kernels.py ARCHITECTURE [DTYPE:HEAD_SIZE:GROUP[:capped]]...
+Usage: compile_kernels.py ARCHITECTURE [DTYPE:HEAD_SIZE:GROUP[:capped][:large]]...
+
+`large` puts the keys and the values past 2 GiB each, which on AMD rules out 32-bit offsets.
 
 The backend and the ops launch the kernels as they do in a step, so Triton specialises them as it
 would on the device. Only the launch itself is left out.
@@ -58,18 +60,21 @@ def describe(kernel):
             command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
             usage = subprocess.check_output(command, text=True)
         spills, registers = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("STACK", "REG"))
+    signature = re.search(r"tt\.func public .*", kernel.asm["ttir"])[0]
+    pointers = [each for each in signature.split("%") if "!tt.ptr" in each]
     return {
         "kernel": kernel.name,
         "matrix": bool(re.search(r"v_mfma|v_wmma|mma\.sync|wgmma\.|tcgen05\.mma", code)),
         "tf32": bool(re.search(r"\.tf32|_xf32", code)),
+        "wide_pointers": any("tt.pointer_range" not in each for each in pointers),
         "spills": spills,
         "registers": registers,
         "shared": kernel.metadata.shared,
     }
 
 
-def launch_attention(architecture, dtype, head_size, group, capped=None):
-    limits = {"window": 4096, "softcap": 50.0} if capped else {}
+def launch_attention(architecture, dtype, head_size, group, *flags):
+    limits = {"window": 4096, "softcap": 50.0} if "capped" in flags else {}
     layer = LayerSpec(
         heads=2 * int(group), kv_heads=2, head_size=int(head_size), scale=0.1, **limits
     )
@@ -81,8 +86,9 @@ def launch_attention(architecture, dtype, head_size, group, capped=None):
     device = sdk.TorchDevice(config)
     device.architecture, device.programs = architecture, 2048
     attention = PagedAttention(device)
-    # A real cache is past 2 GiB, which on AMD rules out 32-bit offsets. Its pages stay untouched.
-    cache = attention.allocate(layer, (4 << 30) // attention.block_bytes(layer) + 1)
+    # The pages of a large cache stay untouched.
+    blocks = (4 << 30) // attention.block_bytes(layer) + 1 if "large" in flags else 2
+    cache = attention.allocate(layer, blocks)
     batch = sdk.scratch_batch([2, 1], 16)
     meta = attention.plan(batch, None)._replace(longest=4096)
     qkv = torch.empty(3, layer.heads + 4, layer.head_size, dtype=device.dtype)

@@ -58,12 +58,12 @@ def batch_of(lengths):
     return Batch(**vars(new) | changes)
 
 
-def main():
-    compiled = compile_only("gfx942")
+def count_kernels(compiled, enforce_eager):
+    # From here on a kernel counts when it is first used, also if another worker has compiled it.
+    compiled.clear()
     probe = Probe(status=Status.READY, devices=(Device(name="", architecture="gfx942"),))
-    # With no graphs, all that is warm is the worker's doing.
     limits = {"max_model_len": 4096, "max_num_seqs": 32, "max_num_batched_tokens": 256}
-    asked = Config(dtype="float16", enforce_eager=True, **limits)
+    asked = Config(dtype="float16", enforce_eager=enforce_eager, **limits)
     capabilities = RocmPlatform().capabilities(probe, MODEL, asked)
     decided = {"model": MODEL, "probe": probe, "capabilities": capabilities, "cache_dir": Path()}
     device = SimulatedGpu(WorkerConfig(**vars(asked), **decided, max_logit_rows=32))
@@ -76,7 +76,13 @@ def main():
         for past, new in [(0, 1), (0, 16), (15, 1), (255, 1), (2047, 1), (100, 3)]:
             worker.forward(batch_of([(past, new)] * count))
             worker.forward(batch_of([(past, new)] * count + [(5, 1)]))
-    print(json.dumps({"warm": warm, "later": len(compiled) - warm}))
+    return {"warm": warm, "later": len(compiled) - warm}
+
+
+def main():
+    compiled = compile_only("gfx942")
+    modes = {"eager": True, "graphs": False}
+    print(json.dumps({name: count_kernels(compiled, eager) for name, eager in modes.items()}))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,9 @@ SHARED_BYTES = {
 }
 # Each tile of each family once: dtype, head size, query heads to a KV head, window and softcap.
 CASES = ["float16:64:7", "bfloat16:128:4", "float16:80:1", "bfloat16:256:2:capped", "float32:128:4"]
+# On AMD a cache tensor past 2 GiB gets other kernels. The first two GPUs have the same tiles, so
+# between them each tile is compiled both ways.
+LARGE = {"gfx90a": CASES[:1], "gfx942": CASES[1:], "gfx1100": CASES[1:2]}
 
 
 def python(*arguments, **environment):
@@ -36,12 +39,16 @@ def test_interpreted_kernels_agree_with_torch():
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 def test_every_kernel_compiles_and_fits(architecture, tmp_path):
     script = HERE / "compile_kernels.py"
-    output = python(script, architecture, *CASES, "rows", TRITON_CACHE_DIR=str(tmp_path))
+    cases = [f"{case}:large" if case in LARGE.get(architecture, ()) else case for case in CASES]
+    output = python(script, architecture, *cases, "rows", TRITON_CACHE_DIR=str(tmp_path))
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {"_attend", "_merge", "_write_kv", "_rms_norm", "_rope", "_gated_activation"}
     assert {kernel["kernel"] for kernel in kernels} == names
     attention = [kernel for kernel in kernels if kernel["kernel"] == "_attend"]
     assert len(attention) == 2 * len(CASES)  # Prefill and decode.
+    if architecture in LARGE:
+        for kernel in attention:
+            assert kernel["wide_pointers"] == kernel["case"].endswith("large"), kernel
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[architecture], kernel
         assert not kernel["tf32"], kernel
@@ -54,7 +61,9 @@ def test_every_kernel_compiles_and_fits(architecture, tmp_path):
 def test_nothing_compiles_after_the_warm_up(tmp_path):
     counts = json.loads(python(HERE / "count_compilations.py", TRITON_CACHE_DIR=str(tmp_path)))
     # Three norms, rope, the KV write, prefill, decode, its merge, and the activation.
-    assert counts == {"warm": 9, "later": 0}
+    assert counts["eager"] == {"warm": 9, "later": 0}
+    assert counts["graphs"]["warm"] >= 9
+    assert counts["graphs"]["later"] == 0
 
 
 @pytest.mark.slow
