@@ -1,7 +1,6 @@
 """The "batch" workload as 16 streams over HTTP, beside the same offline, in alternating turns."""
 
 import json
-import random
 import socket
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from contextlib import closing
 from statistics import median
 
 from sides import Side
+from transformers import AutoTokenizer
 from workloads import WORKLOADS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,12 +24,6 @@ def streamed(url: str) -> float:
     return json.loads(report)["output_tokens_per_second"]
 
 
-def offline(side: Side) -> float:
-    tokens = range(1000, 40000)
-    prompts = [random.choices(tokens, k=WORKLOAD.own_tokens) for _ in range(WORKLOAD.requests)]
-    return side.generate(prompts, WORKLOAD.output_tokens)[0]
-
-
 def wait_until_ready(server: subprocess.Popen, url: str) -> None:
     ask = [*ENGINE, "bench", "--base-url", url, "--num-prompts=1", "--output-len=1"]
     while subprocess.run(ask, capture_output=True).returncode:
@@ -39,6 +33,8 @@ def wait_until_ready(server: subprocess.Popen, url: str) -> None:
 
 
 def main() -> None:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    turns = [WORKLOAD.prompts(seed, tokenizer) for seed in range(5)]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -47,7 +43,10 @@ def main() -> None:
         try:
             with closing(Side("openvino", MODEL, 16, lookup=False)) as side:
                 wait_until_ready(server, url)
-                rounds = [(streamed(url), offline(side)) for _ in range(5)]
+                rounds = [
+                    (streamed(url), side.generate(prompts, WORKLOAD.output_tokens)[0])
+                    for prompts in turns
+                ]
         finally:
             server.terminate()
     over_http, alone = map(median, zip(*rounds, strict=True))
