@@ -28,18 +28,18 @@ def test_guessing_saves_steps_and_changes_no_output(tiny_model, tiny_llm, platfo
 
 def test_it_guesses_what_followed_before():
     drafter = Drafter(Speculation())
-    assert drafter.propose([1, 2, 3, 4, 5, 6, 9, 2, 3], most=3) == [4, 5, 6]
+    assert drafter.propose([1, 2, 3, 4, 5, 6, 9, 2, 3], most=8) == [4, 5, 6, 9, 2, 3, 4, 5]
     assert Drafter(Speculation()).propose([1, 2, 3, 4], most=8) == []
 
 
 def test_it_backs_off_while_it_is_wrong_and_grows_while_right():
-    drafter, tokens, guessed = Drafter(Speculation()), [7, 7, 7], 0
+    drafter, tokens, guessed = Drafter(Speculation()), [7, 7, 7], []
     for _ in range(200):
         if drafts := drafter.propose(tokens, most=99):
             drafter.record(len(drafts), accepted=0)
-            guessed += len(drafts)
+            guessed.append(len(drafts))
         tokens.append(7)
-    assert guessed < 25
+    assert guessed == [8, 4, 2] + [1] * 8
     tokens += [7] * 32
     for _ in range(4):
         drafts = drafter.propose(tokens, most=99)
