@@ -135,6 +135,7 @@ FAULTS = {
         "None where a result is due": ("load returns nothing", ("parts.py", "return CacheBudget", "CacheBudget")),
         "an unknown dtype": ("dtypes[0] is 'fp16'", ("__init__.py", '"float32"', '"fp16"')),
         "static shapes with no bucket": ("no buckets", ("__init__.py", "size=16", "size=16, static_shapes=True")),
+        "a record that cannot travel": ("cannot be sent", ("__init__.py", "# capabilities", "class Own(Capabilities): ...\n        return Own(dtypes=('float32',), block_size=16)")),
         "a class for an instance": ("result of create_compiler", ("__init__.py", "AcmeCompiler()", "AcmeCompiler")),
         "an edited config": ("changes its Config", ("__init__.py", "# capabilities", "config.options['mode'] = 'x'")),
     },
@@ -241,9 +242,9 @@ def shadows(sdk, contract):
     sdk.anything = contract.anything
 """
     extra = "METADATA", None, "Provides-Extra: x\nRequires-Dist: acme-extra; extra == 'x'"
-    report = check(
-        acme_wheel(in_parts(habits), on_import("import acme.kernels"), extra), tiers=["static"]
-    )
+    imports = on_import("import acme.kernels, types")
+    read_only = "__init__.py", "size=16", "size=16, environments=(types.MappingProxyType({}),)"
+    report = check(acme_wheel(in_parts(habits), imports, extra, read_only), tiers=["static"])
     assert [each for each in report.tiers[0].checks if each.status != "passed"] == []
 
 

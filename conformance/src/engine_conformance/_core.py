@@ -1,7 +1,7 @@
 """All that the kit takes from core's private code.
 
-A plugin must be loaded and selected just as core does it. That is why a release of the kit goes
-with one release of core.
+A plugin must be loaded and selected, and its records packed, just as core does it. That is why a
+release of the kit goes with one release of core.
 """
 
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from engine.platforms.discovery import Plugin, plugin_named
 from engine.platforms.host import this_host as this_host
 from engine.platforms.installed import entry_points
 from engine.platforms.selection import select_platform
+from engine.runtime.executors.messages import pack as pack
 from engine_conformance._results import TierUnavailable, WrongCall
 from engine_conformance._wheel import ENTRY_POINT_GROUP
 

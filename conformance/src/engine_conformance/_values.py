@@ -1,12 +1,12 @@
 """Whether a value that a plugin returns is what the contract says."""
 
 import dataclasses
-import pickle
 from collections.abc import Iterator, Mapping
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from engine.contract import Capabilities, Config, DType, Probe, Status
+from engine.contract import Capabilities, Config, DType, EngineError, Probe, Status
+from engine_conformance._core import pack
 
 
 def mistyped(value: Any, kind: Any, path: str) -> Iterator[str]:
@@ -35,9 +35,9 @@ def mistyped(value: Any, kind: Any, path: str) -> Iterator[str]:
 
 def unsendable(value: Any, path: str) -> Iterator[str]:
     try:
-        pickle.dumps(value)
-    except Exception as error:
-        yield f"{path} cannot be sent to a worker's process: {error}"
+        pack(value)
+    except EngineError as error:
+        yield f"{path} cannot be sent to a worker's process: {error.__cause__}"
 
 
 def probe_faults(probe: Probe) -> Iterator[str]:

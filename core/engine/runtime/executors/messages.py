@@ -11,7 +11,7 @@ from engine.contract import EngineError
 
 
 def pack_call(method: str, arguments: tuple[Any, ...]) -> bytes:
-    return _pack((method, arguments))
+    return pack((method, arguments))
 
 
 def start_call(message: bytes, call: Callable[..., Future[Any]]) -> Future[Any]:
@@ -28,9 +28,9 @@ def pack_answer(future: Future[Any]) -> bytes:
     """Waits for the future."""
     error = future.exception()
     try:
-        return _pack((future.result(), None) if error is None else (None, _portable(error)))
+        return pack((future.result(), None) if error is None else (None, _portable(error)))
     except EngineError as failure:
-        return _pack((None, failure))
+        return pack((None, failure))
 
 
 def settle(future: Future[Any], answer: bytes) -> None:
@@ -49,7 +49,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _pack(content: object) -> bytes:
+def pack(content: object) -> bytes:
     try:
         _Pickler(buffer := io.BytesIO()).dump(content)
     except Exception as error:  # An object's own __reduce__ may raise anything.
