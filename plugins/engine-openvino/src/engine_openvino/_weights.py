@@ -17,8 +17,8 @@ _TYPES = {
 }
 # Columns that share a scale at 4 bits: the first of these that divides the width.
 _GROUP_SIZES = (64, 32, 16)
-# Rounding works on float32 copies, so it takes this many rows at a time.
-_ROWS = 2048
+# Rounding works on float32 copies, so it takes few enough rows at a time to stay in the cache.
+_ROWS = 128
 
 
 def float_matrix(weight: Weight, dtype: DType) -> Node:
