@@ -1,13 +1,15 @@
 """The "batch" workload as 16 streams over HTTP, beside the same offline, in alternating turns."""
 
+import argparse
 import json
 import socket
 import subprocess
 import sys
 import time
 from contextlib import closing
-from statistics import median
+from statistics import median, quantiles
 
+import psutil
 from sides import Side
 from transformers import AutoTokenizer
 from workloads import WORKLOADS
@@ -32,9 +34,19 @@ def wait_until_ready(server: subprocess.Popen, url: str) -> None:
         time.sleep(1)
 
 
+def cpu_seconds(server: subprocess.Popen) -> float:
+    """Of HTTP and the step loop. The worker has a process of its own, which is not counted."""
+    times = psutil.Process(server.pid).cpu_times()
+    return times.user + times.system
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    # The gap is a few percent, and a single turn strays by twenty.
+    parser.add_argument("--rounds", type=int, default=40)
+    count = parser.parse_args().rounds
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    turns = [WORKLOAD.prompts(seed, tokenizer) for seed in range(5)]
+    turns = [WORKLOAD.prompts(seed, tokenizer) for seed in range(count)]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -43,16 +55,19 @@ def main() -> None:
         try:
             with closing(Side("openvino", MODEL, 16, lookup=False)) as side:
                 wait_until_ready(server, url)
+                before = cpu_seconds(server)
                 rounds = [
                     (streamed(url), side.generate(prompts, WORKLOAD.output_tokens)[0])
                     for prompts in turns
                 ]
+                spent = (cpu_seconds(server) - before) / count
         finally:
             server.terminate()
     over_http, alone = map(median, zip(*rounds, strict=True))
-    ratios = [first / second for first, second in rounds]
+    low, middle, high = quantiles(first / second for first, second in rounds)
     print(f"Output tokens a second: {over_http:.1f} over HTTP, {alone:.1f} offline")
-    print(f"Ratio: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"Ratio: {middle:.2f} (the middle half of the rounds: {low:.2f} to {high:.2f})")
+    print(f"CPU seconds a turn in the server, outside its worker: {spent:.2f}")
 
 
 if __name__ == "__main__":
