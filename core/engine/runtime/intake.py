@@ -39,7 +39,7 @@ class Intake:
         self._sampling_defaults = defaults.sampling
         self._request_ids = itertools.count()
         self._seeds = random.Random(settings.seed)
-        end_ids = {*defaults.end_ids, tokenizer and tokenizer.pretrained.eos_token_id}
+        end_ids = {*defaults.end_ids, tokenizer and tokenizer.eos_token_id}
         self._end_ids = {i for i in end_ids if isinstance(i, int) and 0 <= i < self._vocab_size}
         self._grammars = Grammars(tokenizer, self._vocab_size, self._end_ids) if tokenizer else None
         if tokenizer is not None:

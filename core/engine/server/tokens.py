@@ -16,7 +16,7 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
     # A chat template writes the special tokens itself.
     add = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     tokens = tokenizer.encode(text, add)
-    names = tokenizer.pretrained.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
     return {
         "count": len(tokens),
         "max_model_len": service.intake.max_model_len,
@@ -29,7 +29,7 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
     service.model_name(body.model)
     _check_length(service, len(body.tokens), "tokens")
     tokenizer = service.intake.tokenizer
-    known = len(tokenizer.pretrained)
+    known = tokenizer.backend.get_vocab_size()
     for token_id in body.tokens:
         if not 0 <= token_id < known:
             raise RequestError(f"tokens has {token_id}. Use integers from 0 to {known - 1}.")

@@ -96,7 +96,7 @@ class Grammars:
             return self._vocabulary
 
     def _index(self) -> LLTokenizer:
-        backend = self._tokenizer.pretrained.backend_tokenizer
+        backend = self._tokenizer.backend
         size = max(self._vocab_size, backend.get_vocab_size())
         try:
             return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self._end_ids or None)

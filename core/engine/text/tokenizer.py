@@ -44,17 +44,18 @@ class Tokenizer:
             self.pretrained: Any = AutoTokenizer.from_pretrained(
                 name, trust_remote_code=trust_remote_code, **options
             )
-            self._backend = self.pretrained.backend_tokenizer
+            self.backend = self.pretrained.backend_tokenizer
         except Exception as error:  # A damaged file surfaces as any type of error.
             detail = " ".join(str(error).split())[:200]
             raise ModelError(f"Cannot load the tokenizer of {name}: {detail} {remedy}") from error
         # Given no files, transformers makes up a tokenizer that knows only its special tokens.
-        if self._backend.get_vocab_size() <= len(self.pretrained.all_special_ids):
+        if self.backend.get_vocab_size() <= len(self.pretrained.all_special_ids):
             raise ModelError(f"{name} has no tokenizer files. {remedy}")
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.eos_token_id: int | None = self.pretrained.eos_token_id
+        self.backend.no_truncation()
+        self.backend.no_padding()
         self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
-        added = self._backend.get_added_tokens_decoder()
+        added = self.backend.get_added_tokens_decoder()
         self.special_ids = {token_id for token_id, token in added.items() if token.special}
         texts = (added[token_id].content for token_id in self.special_ids)
         special = [re.escape(text) for text in texts if len(text) > 1]
@@ -70,14 +71,12 @@ class Tokenizer:
             ) from error
         # The batch call releases the GIL, so a long prompt does not hold up the step loop.
         first, *rest = text.pieces if isinstance(text, _CutText) else [text]
-        (encoding,) = self._backend.encode_batch_fast(
-            [first], add_special_tokens=add_special_tokens
-        )
+        (encoding,) = self.backend.encode_batch_fast([first], add_special_tokens=add_special_tokens)
         token_ids: list[int] = encoding.ids
         if rest:
             # Behind a line break that is then dropped, or SentencePiece would begin with a space.
             behind = ["\n" + piece for piece in ["", *rest]]
-            lead, *others = self._backend.encode_batch_fast(behind, add_special_tokens=False)
+            lead, *others = self.backend.encode_batch_fast(behind, add_special_tokens=False)
             token_ids += [token_id for other in others for token_id in other.ids[len(lead) :]]
         return token_ids
 
@@ -99,7 +98,7 @@ class Tokenizer:
         return text
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
-        return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
+        return str(self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
     def token_text(self, token_id: int) -> str:
         """A token's text; for a part of a character, its bytes as OpenAI spells them."""
@@ -114,7 +113,7 @@ class Tokenizer:
         before = self.decode(self._anchor, skip_special_tokens=False)
         text = self.decode([*self._anchor, token_id], skip_special_tokens=False)[len(before) :]
         if INCOMPLETE in text:
-            spelling = self._backend.id_to_token(token_id)
+            spelling = self.backend.id_to_token(token_id)
             if re.fullmatch("<0x..>", spelling):
                 return bytes.fromhex(spelling[3:5])
             if _BYTE_OF.keys() >= set(spelling):
