@@ -1,3 +1,7 @@
+import subprocess
+import sys
+import tracemalloc
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -5,14 +9,13 @@ import pytest
 import torch
 
 from engine.contract import Adjustment, Sampling
-from engine.sdk import Sampler, TorchDevice
+from engine.sdk import NumpySampler, Sampler, TorchDevice
 
 PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
 LOGITS = torch.tensor(PROBABILITIES).log() + 2
 
 
-def sample(logits, **fields):
-    rows = len(logits)
+def sampling(rows, **fields):
     arrays = {
         "temperature": np.ones(rows, np.float32),
         "min_p": np.zeros(rows, np.float32),
@@ -23,8 +26,19 @@ def sample(logits, **fields):
     }
     for name in arrays.keys() & fields.keys():
         arrays[name][:] = fields.pop(name)
+    return Sampling(**arrays, **fields)
+
+
+def sample_with(library, logits, **fields):
+    if library == "numpy":
+        return NumpySampler().sample(logits.numpy(), sampling(len(logits), **fields)).result()
     sampler = Sampler(TorchDevice(SimpleNamespace(dtype="float32")))
-    return sampler.sample(logits, Sampling(**arrays, **fields)).result()
+    return sampler.sample(logits, sampling(len(logits), **fields)).result()
+
+
+@pytest.fixture(params=["torch", "numpy"])
+def sample(request):
+    return partial(sample_with, request.param)
 
 
 @pytest.mark.parametrize(
@@ -40,13 +54,13 @@ def sample(logits, **fields):
         ({"min_p": 0.2}, [0, 0.4, 0.1, 0.3, 0.15]),
     ],
 )
-def test_draws_follow_the_filtered_distribution(fields, weights):
+def test_draws_follow_the_filtered_distribution(sample, fields, weights):
     counts = np.bincount(sample(LOGITS.repeat(20000, 1), **fields).token_ids, minlength=5)
     assert list(counts > 0) == [weight > 0 for weight in weights]
     assert counts / 20000 == pytest.approx(np.array(weights) / sum(weights), abs=0.012)
 
 
-def test_a_row_is_not_affected_by_its_neighbours():
+def test_a_row_is_not_affected_by_its_neighbours(sample):
     logits = torch.randn(4, 1000, generator=torch.Generator().manual_seed(0))
     rows = {"top_k": [0, 5, 0, 0], "top_p": [1, 1, 0.5, 1], "temperature": [1, 2, 1, 0]}
     for seed in range(20):
@@ -76,13 +90,89 @@ def adjustment(repeated=(), penalty=1.0, bias=None, allowed=None):
         (adjustment(allowed=0b00101), 2),
     ],
 )
-def test_an_adjustment_moves_its_row_and_not_the_logprobs(change, token):
+def test_an_adjustment_moves_its_row_and_not_the_logprobs(sample, change, token):
     result = sample(LOGITS.repeat(2, 1), temperature=0, adjustments=(change,), top_logprobs=2)
     assert result.token_ids.tolist() == [1, token]
     assert np.exp(result.logprobs) == pytest.approx([0.4, PROBABILITIES[token]])
     assert result.top_ids.tolist() == [[1, 3], [1, 3]]
 
 
-def test_a_forced_token_is_scored_and_ranked():
+def test_a_forced_token_is_scored_and_ranked(sample):
     result = sample(LOGITS.repeat(2, 1), temperature=0, forced_ids=[2, -1], top_logprobs=0)
     assert (result.token_ids.tolist(), result.ranks.tolist()) == ([2, 1], [4, 1])
+
+
+@pytest.mark.parametrize("spread", [0.01, 1, 5])
+def test_both_samplers_draw_the_same_from_strided_logits(spread):
+    rng, rows, vocab_size = np.random.default_rng(0), 96, 5003
+    memory = (rng.standard_normal((rows, vocab_size + 13)) * spread).astype(np.float32)
+    logits, before = torch.from_numpy(memory)[:, :vocab_size], memory.copy()
+    changes = [
+        Adjustment(
+            row=row,
+            repeated_ids=rng.permutation(vocab_size)[:900].astype(np.int32),
+            repetition_penalty=1.3,
+            bias_ids=rng.permutation(vocab_size)[:3].astype(np.int32),
+            bias=np.array([2, -np.inf, -1], np.float32),
+            allowed=rng.integers(-(2**31), 2**31, 157, np.int32) if row % 2 else None,
+        )
+        for row in range(0, rows, 3)
+    ]
+    fields = {
+        "temperature": rng.choice([0, 0.6, 1, 2], rows),
+        "min_p": rng.choice([0, 0, 0.05], rows),
+        "top_k": rng.choice([0, 0, 2, 40, 3000], rows),
+        "top_p": rng.choice([1, 1e-9, 0.3, 0.9, 0.999], rows),
+        "forced_ids": rng.choice([-1, -1, -1, 7], rows),
+        "adjustments": tuple(changes),
+        "top_logprobs": 5,
+    }
+    ours, theirs = sample_with("numpy", logits, **fields), sample_with("torch", logits, **fields)
+    assert np.array_equal(memory, before)
+    memory[:] = np.nan
+    assert ours.token_ids.tolist() == theirs.token_ids.tolist()
+    assert ours.top_ids.tolist() == theirs.top_ids.tolist()
+    assert ours.ranks == pytest.approx(theirs.ranks, abs=2)
+    assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-5)
+    assert ours.top_logprobs == pytest.approx(theirs.top_logprobs, abs=1e-5)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 0},
+        {"top_p": 0.5, "top_logprobs": 2},
+        {"temperature": 0, "adjustments": (adjustment(repeated=[2], penalty=2, allowed=0b11),)},
+    ],
+)
+def test_a_row_that_is_not_finite_is_reported(sample, bad, fields):
+    logits = LOGITS.repeat(3, 1)
+    logits[1, 2], logits[2, 2] = bad, -np.inf
+    result = sample(logits, **fields)
+    assert result.finite.tolist() == [True, False, True]
+    assert set(result.token_ids) <= set(range(5))
+
+
+def test_numpy_carries_the_last_choices():
+    sampler = NumpySampler()
+    sampler.sample(np.eye(4, dtype=np.float32)[[3, 1]], sampling(2, temperature=0))
+    carried = sampler.carry(np.array([0, 9, 0], np.int32), np.array([1, -1, 0], np.int32))
+    assert (carried.tolist(), carried.dtype) == ([1, 9, 3], np.int32)
+
+
+def test_numpy_needs_memory_for_a_few_rows_and_sorts_none(monkeypatch):
+    logits = np.random.default_rng(0).random((64, 50_016), np.float32)[:, :50_000]
+    sorted_sizes, sort = [], np.sort
+    monkeypatch.setattr(np, "sort", lambda values: sorted_sizes.append(len(values)) or sort(values))
+    tracemalloc.start()
+    NumpySampler().sample(logits, sampling(64, top_p=0.9, top_logprobs=20))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < logits.nbytes / 8
+    assert max(sorted_sizes) < 1000
+
+
+def test_the_numpy_sampler_loads_no_torch():
+    code = "import sys; from engine.sdk import NumpySampler; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

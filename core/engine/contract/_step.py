@@ -101,3 +101,9 @@ class StepResult:
     """[R, K], likeliest first."""
     top_logprobs: NDArray[np.float32] | None = None
     """[R, K]"""
+    finite: NDArray[np.bool_] | None = None
+    """[R]: False where a logit is NaN or the largest is infinite. Core then fails that request.
+
+    The row's token must still be in the vocabulary, since the next step may carry it. None means
+    that the worker does not check. Since 1.1.
+    """

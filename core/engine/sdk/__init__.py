@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from engine.sdk._host_reading import PciDevice as PciDevice
     from engine.sdk._host_reading import pci_devices as pci_devices
     from engine.sdk._host_reading import torch_build as torch_build
+    from engine.sdk._numpy_sampler import NumpySampler as NumpySampler
     from engine.sdk._ops import TorchOps as TorchOps
     from engine.sdk._sampler import Sampler as Sampler
     from engine.sdk._worker import TorchWorker as TorchWorker
@@ -27,6 +28,7 @@ _MODULES = {
     "EagerCompiler": "_eager",
     "Graph": "_graphs",
     "GraphCompiler": "_graphs",
+    "NumpySampler": "_numpy_sampler",
     "PciDevice": "_host_reading",
     "ReferenceAttention": "_attention",
     "Sampler": "_sampler",

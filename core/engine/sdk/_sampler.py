@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from engine.contract import Adjustment, Sampling, StepResult
 from engine.sdk._device import TorchDevice
+from engine.sdk._noise import exponential_noise, group_size
 
 # A GPU's sort takes about ten times the memory of what it sorts.
 _ROWS_SORTED_AT_ONCE = 32
@@ -30,6 +31,10 @@ class Sampler:
         logits = logits.float()
         adjusted = self._adjust(logits, sampling.adjustments) if sampling.adjustments else logits
         chosen = _argmax(adjusted)
+        # An argmax takes NaN for the largest.
+        largest = (
+            logits.amax(-1) if sampling.adjustments else logits.gather(1, chosen[:, None])[:, 0]
+        )
         if (random_rows := np.flatnonzero(sampling.temperature)).size:
             rows = self._upload(random_rows)
             weights = self._weights(adjusted.index_select(0, rows), sampling, random_rows)
@@ -38,7 +43,7 @@ class Sampler:
             forced = self._upload(sampling.forced_ids)
             chosen = torch.where(forced >= 0, forced, chosen)
         self._chosen = chosen.int()
-        fields = {"token_ids": self._chosen}
+        fields = {"token_ids": self._chosen, "finite": largest.isfinite()}
         if sampling.top_logprobs is not None:
             fields |= _logprobs(logits, chosen, sampling.top_logprobs)
         return self._device.download(fields, StepResult)
@@ -98,28 +103,15 @@ class Sampler:
         return weights
 
     def _draw(self, weights: Tensor, seeds: NDArray[np.uint64]) -> Tensor:
-        """Draw by an exponential race, first among groups of tokens and then within the winner.
-
-        Unlike a walk along the cumulative sum, a race is not upset by the rounding that comes with
-        other batch sizes. Two rounds need noise for only twice the root of the vocabulary.
-        """
+        """The race that `_noise` describes."""
         count, vocab_size = weights.shape
-        side = math.isqrt(vocab_size - 1) + 1
+        side = group_size(vocab_size)
         groups = functional.pad(weights, (0, side * side - vocab_size)).view(count, side, side)
-        noise = self._upload(_exponential_noise(seeds, 2 * side))
+        noise = self._upload(exponential_noise(seeds, 2 * side))
         group = (groups.sum(-1) / noise[:, :side]).argmax(-1)
         members = groups.gather(1, group.view(count, 1, 1).expand(count, 1, side)).squeeze(1)
-        return group * side + (members / noise[:, side:]).argmax(-1)
-
-
-def _exponential_noise(seeds: NDArray[np.uint64], width: int) -> NDArray[np.float32]:
-    """The first outputs of SplitMix64 from each seed, as positive exponential variates."""
-    bits = seeds[:, None] + np.arange(1, width + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> np.uint64(31)
-    uniform = ((bits >> np.uint64(12)) + 0.5) / 2.0**52
-    return np.asarray(-np.log(uniform), np.float32)
+        # With NaN among the weights the padding may win, and the next step may be fed the token.
+        return (group * side + (members / noise[:, side:]).argmax(-1)).clamp_(max=vocab_size - 1)
 
 
 def _logprobs(logits: Tensor, chosen: Tensor, top: int) -> dict[str, Tensor]:

@@ -1,0 +1,140 @@
+"""Choosing tokens from logits in host memory, without torch.
+
+All but the argmax goes row by row: a row fits the CPU's cache, and a step's logits do not.
+"""
+
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.contract import Adjustment, Sampling, StepResult
+from engine.sdk._noise import exponential_noise, group_size
+
+_Floats = NDArray[np.float32]
+
+# Top-p halves its candidates until this few are left, and sorts only those.
+_MOST_SORTED = 512
+
+
+class NumpySampler:
+    """All of `engine.contract.Sampling`, with the same draws as `Sampler`."""
+
+    def __init__(self) -> None:
+        self.__chosen = np.empty(0, np.int32)
+
+    def sample(self, logits: NDArray[np.float32], sampling: Sampling) -> Future[StepResult]:
+        """What `Worker.sample` returns, given logits `[R, vocab_size]`, which stay unchanged.
+
+        The rows may be strided. The future is complete, and refers to none of the logits' memory.
+        """
+        # Over an axis, argmax would first copy strided rows.
+        likeliest = [row.argmax() for row in logits]
+        chosen = np.array(likeliest, np.int32)
+        finite = np.isfinite([row[token] for row, token in zip(logits, likeliest, strict=True)])
+        if sampling.adjustments or np.count_nonzero(sampling.temperature):
+            with np.errstate(all="ignore"):
+                _choose(logits, sampling, finite, chosen)
+        np.copyto(chosen, sampling.forced_ids, where=sampling.forced_ids >= 0)
+        self.__chosen = chosen
+        fields: dict[str, Any] = {}
+        if sampling.top_logprobs is not None:
+            with np.errstate(all="ignore"):
+                fields = _logprobs(logits, chosen, sampling.top_logprobs)
+        future: Future[StepResult] = Future()
+        future.set_result(StepResult(token_ids=chosen, finite=finite, **fields))
+        return future
+
+    def carry(
+        self, token_ids: NDArray[np.int32], carried_rows: NDArray[np.int32]
+    ) -> NDArray[np.int32]:
+        """`token_ids` with the last `sample`'s choices filled in, as `Batch.carried_rows` asks."""
+        return np.where(carried_rows >= 0, self.__chosen[carried_rows], token_ids)
+
+
+def _choose(
+    logits: _Floats, sampling: Sampling, finite: NDArray[np.bool_], chosen: NDArray[np.int32]
+) -> None:
+    """Replace the likeliest token in `chosen` wherever a row is adjusted or random."""
+    vocab_size = logits.shape[1]
+    side = group_size(vocab_size)
+    adjustments = {change.row: change for change in sampling.adjustments}
+    random_rows = np.flatnonzero(sampling.temperature)
+    noise = exponential_noise(sampling.seeds[random_rows], 2 * side)
+    noise_of = dict(zip(random_rows.tolist(), noise, strict=True))
+    groups = np.zeros((side, side), np.float32)
+    weights = groups.reshape(-1)[:vocab_size]
+    for index in adjustments.keys() | noise_of.keys():
+        if not finite[index]:
+            continue
+        row = logits[index]
+        if index in adjustments:
+            row = _adjust(row, adjustments[index], out=weights)
+            chosen[index] = row.argmax()
+        if index in noise_of and np.isfinite(largest := row[chosen[index]]):
+            np.subtract(row, largest, out=weights)
+            weights /= sampling.temperature[index]
+            np.exp(weights, out=weights)
+            _filter(weights, sampling.min_p[index], sampling.top_k[index], sampling.top_p[index])
+            group = (groups.sum(-1) / noise_of[index][:side]).argmax()
+            chosen[index] = group * side + (groups[group] / noise_of[index][side:]).argmax()
+
+
+def _adjust(row: _Floats, change: Adjustment, out: _Floats) -> _Floats:
+    out[:] = row
+    if change.repeated_ids.size:
+        before, penalty = out[change.repeated_ids], np.float32(change.repetition_penalty)
+        after = np.where(before > 0, before / penalty, before * penalty)
+        # An extreme penalty overflows, and two infinities would make NaN.
+        out[change.repeated_ids] = np.nan_to_num(after)
+    out[change.bias_ids] += change.bias
+    if change.allowed is not None:
+        mask = change.allowed.astype("<i4").view(np.uint8)
+        np.putmask(out, np.unpackbits(mask, count=len(out), bitorder="little") == 0, -np.inf)
+    return out
+
+
+def _filter(weights: _Floats, min_p: float, top_k: int, top_p: float) -> None:
+    """Zero what the filters drop. The likeliest token's weight is 1."""
+    least, kept = min_p, weights
+    if top_k:
+        kept = np.partition(weights, -top_k)[-top_k:]
+        least = max(least, kept[0])
+    if top_p < 1:
+        least = _top_p_threshold(kept[kept >= min_p] if min_p else kept, top_p)
+    if least:
+        weights *= weights >= least
+
+
+def _top_p_threshold(weights: _Floats, top_p: float) -> float:
+    """The smallest of the fewest largest weights that hold `top_p` of the total."""
+    total = float(weights.sum())
+    wanted = total * float(top_p)
+    # Smaller weights, even all together, are less than what top-p drops.
+    candidates = weights[weights >= (total - wanted) / len(weights) / 2]
+    while len(candidates) > _MOST_SORTED:
+        middle = len(candidates) // 2
+        candidates.partition(middle)
+        if (upper := float(candidates[middle:].sum())) >= wanted:
+            candidates = candidates[middle:]
+        else:
+            candidates, wanted = candidates[:middle], wanted - upper
+    descending = np.sort(candidates)[::-1]
+    return float(descending[descending[:-1].cumsum(dtype=np.float64).searchsorted(wanted)])
+
+
+def _logprobs(logits: _Floats, chosen: NDArray[np.int32], top: int) -> dict[str, Any]:
+    count = len(logits)
+    of_chosen, ranks = np.empty(count, np.float32), np.empty(count, np.int32)
+    top_ids, top_logprobs = np.empty((count, top), np.int32), np.empty((count, top), np.float32)
+    for index, row in enumerate(logits):
+        logprobs = row - row.max()
+        logprobs -= np.log(np.exp(logprobs).sum())
+        of_chosen[index] = logprobs[chosen[index]]
+        ranks[index] = np.count_nonzero(logprobs > of_chosen[index]) + 1
+        if top:
+            best = np.argpartition(logprobs, -top)[-top:]
+            top_ids[index] = best[np.lexsort((best, -logprobs[best]))]
+            top_logprobs[index] = logprobs[top_ids[index]]
+    return {"logprobs": of_chosen, "ranks": ranks, "top_ids": top_ids, "top_logprobs": top_logprobs}
