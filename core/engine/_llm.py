@@ -6,11 +6,9 @@ import copy
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, cast
-
-from tqdm.auto import tqdm
 
 from engine._errors import RequestError
 from engine._outputs import RequestOutput
@@ -124,12 +122,20 @@ class LLM:
 
     def _run(self, requests: list[Request], use_tqdm: UseTqdm) -> list[RequestOutput]:
         total = sum(len(request.choices) for request in requests)
-        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
-        with closing(make_bar(total=total, desc="Generating", unit="output")) as bar:
+        with _progress_bar(use_tqdm, total) as bar:
             for _, update in updates(self._engine.loop, requests):
-                if update.finish_reason:
+                if update.finish_reason and bar is not None:
                     bar.update(1)
         return [request.output for request in requests]
+
+
+def _progress_bar(use_tqdm: UseTqdm, total: int) -> AbstractContextManager[Any]:
+    if not use_tqdm:
+        return nullcontext()
+    from tqdm.auto import tqdm  # It is slow to import.
+
+    make_bar = use_tqdm if callable(use_tqdm) else tqdm
+    return closing(make_bar(total=total, desc="Generating", unit="output"))
 
 
 _KEYS = {"prompt", "prompt_token_ids", "cache_salt"}

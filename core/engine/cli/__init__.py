@@ -3,27 +3,27 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import importlib_metadata
 
-from engine.cli import bench, chat, doctor, generate, serve
 from engine.cli.flags import not_implemented, with_dashes
 from engine.contract import EngineError
 
-_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "doctor": doctor, "bench": bench}
+_COMMANDS = ("serve", "generate", "chat", "doctor", "bench")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    arguments, unknown = parser.parse_known_args(
-        with_dashes(sys.argv[1:] if argv is None else argv)
-    )
+    words = with_dashes(sys.argv[1:] if argv is None else argv)
+    # Only the command that runs is imported.
+    parser = _parser(words[:1] if words and words[0] in _COMMANDS else _COMMANDS)
+    arguments, unknown = parser.parse_known_args(words)
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
         parser.error(" ".join(not_implemented(flag, arguments.command) for flag in flags))
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
-        return int(_COMMANDS[arguments.command].run(arguments))
+        return int(import_module(f"{__name__}.{arguments.command}").run(arguments))
     except (EngineError, OSError) as error:
         print(f"engine: error: {error}", file=sys.stderr)
         return 1
@@ -31,11 +31,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="engine", description="Run and serve language models.")
     parser.add_argument("--version", action="version", version=importlib_metadata.version("core"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name in names:
+        module = import_module(f"{__name__}.{name}")
         # No abbreviations: a flag of vLLM's that is not implemented must not pass for another.
         module.add_arguments(
             commands.add_parser(

@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
         [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
     )
     with closing(engine.loop):
+        engine.prepare_for_chat()  # While the user types.
         params = intake.params(usual_max_tokens=None, **sampling)
         for line in _lines():
             question = {"role": "user", "content": line}

@@ -5,15 +5,15 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Protocol
-
-import torch
-from tqdm.auto import tqdm
+from typing import TYPE_CHECKING, Protocol
 
 from engine._errors import ModelError
 from engine.contract import Weight
 from engine.models.repository import Repository
 from engine.models.weight_files import weight_files, weights_in
+
+if TYPE_CHECKING:
+    import torch
 
 # Buffers that older checkpoints saved, and that are computed here.
 _COMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".version")
@@ -49,6 +49,8 @@ class StoredCheckpoint:
 
     @contextmanager
     def loading(self, quiet: bool) -> Iterator[None]:
+        from tqdm.auto import tqdm
+
         self._weights = {
             weight.name.replace("language_model.", "", 1): weight
             for path in self._files
@@ -86,6 +88,8 @@ class StoredCheckpoint:
             self._progress.update()
 
     def differ(self, name: str, other: str) -> bool:
+        import torch
+
         a, b = (self._weights.get(self._stored_name(item)) for item in (name, other))
         if a is None or b is None or a is b:
             return False
@@ -130,7 +134,9 @@ class DummyCheckpoint:
         return False
 
     def take(self, name: str, *shape: int) -> Weight:
-        def read() -> torch.Tensor:
+        def read() -> "torch.Tensor":
+            import torch
+
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             values = torch.empty(shape, dtype=torch.bfloat16)
             values.uniform_(-0.02, 0.02, generator=generator)

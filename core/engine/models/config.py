@@ -1,5 +1,6 @@
 """A model's config.json."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,8 +14,13 @@ from engine.models.repository import Repository
 
 
 def read_config(repository: Repository, trust_remote_code: bool = False) -> Any:
+    return parse_config(repository.read_json("config.json"), repository, trust_remote_code)
+
+
+def parse_config(
+    settings: dict[str, Any] | None, repository: Repository, trust_remote_code: bool
+) -> Any:
     """The model's configuration, with transformers' defaults and today's spellings."""
-    settings = repository.read_json("config.json")
     if settings is None:
         raise ModelError(
             f"{repository.name} has no config.json. Name a model in Hugging Face's format."
@@ -28,7 +34,7 @@ def read_config(repository: Repository, trust_remote_code: bool = False) -> Any:
         raise not_implemented("per_layer_config")
     with blaming_config(repository.name):
         if (kind := settings.get("model_type")) in CONFIG_MAPPING:
-            return AutoConfig.for_model(**settings)
+            return AutoConfig.for_model(**copy.deepcopy(settings))
         if "auto_map" not in settings:
             raise ModelError(
                 f"The model_type of {repository.name} is {kind!r}, which transformers does not "
@@ -57,5 +63,5 @@ def blaming_config(name: str) -> Iterator[None]:
         detail = " ".join(str(error).split())[:300]
         raise ModelError(
             f"The config.json of {name} is not valid ({type(error).__name__}: {detail}). "
-            "Mend the file."
+            "Fix the file."
         ) from error

@@ -25,11 +25,16 @@ class GenerationDefaults:
     """Keywords of `SamplingParams`, for what a request leaves unsaid."""
 
 
-def generation_defaults(repository: Repository, config: Any, source: str) -> GenerationDefaults:
-    """`source` is the value of --generation-config. End ids are always the model's own."""
+def generation_defaults(
+    repository: Repository, eos_token_id: Any, source: str
+) -> GenerationDefaults:
+    """`eos_token_id` is that of config.json, and `source` the value of --generation-config.
+
+    End ids are always the model's own.
+    """
     advice = repository.read_json(_FILE) or {}
     end_ids: set[int] = set()
-    for ids in (advice.get("eos_token_id"), getattr(config, "eos_token_id", None)):
+    for ids in (advice.get("eos_token_id"), eos_token_id):
         end_ids.update([ids] if isinstance(ids, int) else ids or ())
     if source == "vllm":
         advice = {}

@@ -1,8 +1,9 @@
 """A model's files, in a folder or on the hub."""
 
+import hashlib
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,9 @@ from engine._errors import ModelError
 _CHECK_NAME = "Check the name; for a private or gated model, set HF_TOKEN."
 _CHECK_NETWORK = "Check the network and HF_ENDPOINT, or name a folder."
 _CHECK_SPACE = "Check the network and the free space, and start again."
+_WEIGHTS = (".safetensors", ".bin", ".safetensors.index.json", ".bin.index.json")
+_TEXT = (".json", ".txt", ".jinja", ".model", ".tiktoken")
+_MOST_HASHED_BYTES = 64 << 20
 
 
 class DownloadError(ModelError):
@@ -24,12 +28,48 @@ class Repository:
     revision: str | None = None
     download_dir: str | None = None
     safetensors_only: bool = False
+    snapshot: Path | None = None
+    """Once pinned to a commit on the hub: that commit's folder among the downloads."""
+
+    def pinned(self, filename: str) -> "Repository":
+        """At the commit that this file comes from, so that a push cannot mix two models' files."""
+        if Path(self.name).is_dir() or (path := self.find(filename)) is None:
+            return self
+        return replace(self, revision=path.parent.name, snapshot=path.parent)
 
     def find(self, filename: str) -> Path | None:
         """The file on this machine, downloaded if need be, or None if the model has none."""
         if (folder := Path(self.name)).is_dir():
             return folder / filename if (folder / filename).is_file() else None
+        if self.snapshot:
+            # A commit never changes, so the hub is not asked twice, nor its client imported.
+            if (self.snapshot / filename).is_file():
+                return self.snapshot / filename
+            if (self.snapshot.parents[1] / ".no_exist" / self.snapshot.name / filename).is_file():
+                return None
+            if self._cached(filename) == "missing":
+                return None
         return self._download(filename)
+
+    def digests(self) -> dict[str, str]:
+        """Of each file that is here, but for the weights. Empty if that cannot be known."""
+        folder = self.snapshot or Path(self.name)
+        try:
+            paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
+            return {
+                str(path.relative_to(folder)): _digest(path)
+                for path in paths
+                if path.is_file() and not path.name.endswith(_WEIGHTS)
+            }
+        except OSError:
+            return {}
+
+    def is_offline(self) -> bool:
+        if self.snapshot is None:
+            return False
+        from huggingface_hub import is_offline_mode
+
+        return is_offline_mode()
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if (path := self.find(filename)) is None:
@@ -37,9 +77,9 @@ class Repository:
         try:
             content = json.loads(path.read_bytes())
         except (ValueError, OSError) as error:
-            raise ModelError(f"{path} cannot be read as JSON: {error}. Mend the file.") from error
+            raise ModelError(f"{path} cannot be read as JSON: {error}. Fix the file.") from error
         if not isinstance(content, dict):
-            raise ModelError(f"{path} must hold a JSON object. Mend the file.")
+            raise ModelError(f"{path} must hold a JSON object. Fix the file.")
         return content
 
     def _download(self, filename: str) -> Path | None:
@@ -114,3 +154,10 @@ class Repository:
         return ModelError(
             f"Cannot find the model {self.name!r}: there is no such folder, and {cause}. {remedy}"
         )
+
+
+def _digest(path: Path) -> str:
+    status = path.stat()
+    if path.suffix in _TEXT and status.st_size <= _MOST_HASHED_BYTES:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    return f"{status.st_size} bytes, changed at {status.st_ctime_ns}"

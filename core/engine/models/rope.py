@@ -1,16 +1,19 @@
 """Rotary position embeddings: their settings, and the tables made from them."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from engine._errors import ModelError
 from engine.contract import Weight
 
-Scaled = tuple[torch.Tensor, float]
+if TYPE_CHECKING:
+    import torch
+
+Scaled = tuple["torch.Tensor", float]
 """Frequencies, and the amplitude of their waves."""
 
 
@@ -51,6 +54,7 @@ class Rope:
 
     def tables(self, length: int) -> tuple[Weight, Weight]:
         """Cosines and sines for that many positions, each `[length, width]`."""
+        import torch
 
         def table(name: str, wave: Callable[[torch.Tensor], torch.Tensor]) -> Weight:
             def read() -> torch.Tensor:
@@ -63,6 +67,8 @@ class Rope:
         return table("rope.cos", torch.cos), table("rope.sin", torch.sin)
 
     def _scaled(self, length: int) -> Scaled:
+        import torch
+
         exponents = torch.arange(0, self.width, 2).float() / self.width
         return _SCALINGS[self.kind](self, 1.0 / self.parameters["rope_theta"] ** exponents, length)
 
@@ -72,11 +78,13 @@ def _llama3(rope: Rope, frequencies: torch.Tensor, length: int) -> Scaled:
     turns = rope.original_positions * frequencies / (2 * math.pi)
     low, high = rope.parameters["low_freq_factor"], rope.parameters["high_freq_factor"]
     kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return torch.lerp(frequencies / rope.factor, frequencies, kept), 1.0
+    return (frequencies / rope.factor).lerp(frequencies, kept), 1.0
 
 
 def _yarn(rope: Rope, frequencies: torch.Tensor, length: int) -> Scaled:
     """As `_llama3`, but blended by the index of a wave, and with sharper attention."""
+    import torch
+
     given = rope.parameters.get
 
     def wave_with(turns: float) -> float:
@@ -101,7 +109,7 @@ def _yarn(rope: Rope, frequencies: torch.Tensor, length: int) -> Scaled:
 def _longrope(rope: Rope, frequencies: torch.Tensor, length: int) -> Scaled:
     """One set of factors serves every request: cached keys could not follow a change."""
     short, long = (
-        frequencies / torch.tensor(rope.parameters[name])
+        frequencies / frequencies.new_tensor(rope.parameters[name])
         for name in ("short_factor", "long_factor")
     )
     amplitude = math.sqrt(1 + math.log(max(rope.factor, 1), rope.original_positions))

@@ -1,17 +1,22 @@
 """The files that hold a model's weights: safetensors, or torch's own `.bin`."""
 
+from __future__ import annotations
+
 import pickle
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 from safetensors import SafetensorError, safe_open
 
 from engine._errors import ModelError
 from engine.contract import Weight
 from engine.models.repository import DownloadError, Repository
+
+if TYPE_CHECKING:
+    import torch
 
 _SAFETENSORS, _BIN = "model.safetensors", "pytorch_model.bin"
 # Pages of a mapped file count as used until it is unmapped, so it is mapped afresh this often.
@@ -105,6 +110,8 @@ class _Pickled:
         return tensor
 
     def _open(self) -> dict[str, torch.Tensor]:
+        import torch
+
         content = torch.load(self._path, "cpu", weights_only=True, mmap=self._mappable)
         if not isinstance(content, Mapping):
             raise pickle.UnpicklingError

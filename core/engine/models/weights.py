@@ -1,11 +1,15 @@
 """Weights made of other weights. Nothing is read until a worker asks for the result."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-
-import torch
+from typing import TYPE_CHECKING
 
 from engine.contract import Weight
+
+if TYPE_CHECKING:
+    import torch
 
 
 def derived(weight: Weight, change: Callable[[torch.Tensor], torch.Tensor], *shape: int) -> Weight:
@@ -19,10 +23,12 @@ def cut(weight: Weight, span: range, axis: int = 0) -> Weight:
 
 
 def transposed(weight: Weight) -> Weight:
-    return derived(weight, torch.t, *reversed(weight.shape))
+    return derived(weight, lambda matrix: matrix.t(), *reversed(weight.shape))
 
 
 def filled(name: str, value: float, *shape: int) -> Weight:
+    import torch
+
     return Weight(name=name, shape=shape, read=lambda: torch.full(shape, float(value)))
 
 

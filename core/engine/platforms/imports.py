@@ -51,11 +51,6 @@ def import_error(host: Host, module: str, environ: Mapping[str, str]) -> str | N
     return _failure(module, [" ".join([ending, trial.stderr[-_MOST_CHARACTERS // 2 :]])])
 
 
-def described_import_error(module: str, error: BaseException) -> str:
-    """What `import_error` would say of an error that was raised in this process."""
-    return _failure(module, [f"{type(e).__name__}: {e}" for e in (error, error.__cause__) if e])
-
-
 def torch_remedy(host: Host, error: str) -> str:
     """torch imports vendors' extensions by itself, and fails if one of them does."""
     extensions = entry_points("torch.backends")

@@ -1,9 +1,7 @@
 """From the user's settings and a platform's capabilities to what the workers run with."""
 
 import logging
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from engine._errors import ConfigError
@@ -21,6 +19,7 @@ from engine.contract import (
 )
 from engine.models.sharding import one_share
 from engine.platforms.selection import Selection
+from engine.runtime.start_cache import cache_root
 
 if TYPE_CHECKING:
     from engine.models.family import Definition
@@ -67,7 +66,7 @@ def plan_worker(settings: Settings, selection: Selection, definition: "Definitio
         probe=selection.probe,
         capabilities=capabilities,
         max_logit_rows=max(settings.max_num_seqs, _SCORED_ROWS),
-        cache_dir=_cache_root() / selection.name,
+        cache_dir=cache_root() / selection.name,
     )
 
 
@@ -147,9 +146,3 @@ def _check_speculation(name: str, capabilities: Capabilities) -> None:
             f"No bucket of the platform {name} can check several tokens in one step. "
             "Drop --speculative-config."
         )
-
-
-def _cache_root() -> Path:
-    if chosen := os.environ.get("ENGINE_CACHE_DIR"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "engine"

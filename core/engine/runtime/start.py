@@ -1,12 +1,13 @@
 """The way into the runtime. Importing it does not load torch."""
 
-from importlib import import_module
+import sys
 from typing import TYPE_CHECKING
 
-from engine._errors import PlatformError
+from engine._errors import ConfigError, PlatformError
 from engine._settings import Settings
+from engine.contract import Unsupported
 from engine.platforms.host import this_host
-from engine.platforms.imports import described_import_error, torch_remedy
+from engine.platforms.imports import import_error, torch_remedy
 from engine.platforms.selection import select_platform
 from engine.runtime.logs import log_to_stderr
 
@@ -18,12 +19,14 @@ def start_engine(settings: Settings) -> "Engine":
     log_to_stderr()
     host = this_host()
     selection = select_platform(host, settings.platform, settings.simulate)
-    # Only now: a vendor's half-installed SDK can break `import torch`, and the probe says why.
-    try:
-        import_module("torch")
-    except Exception as error:
-        reason = described_import_error("torch", error)
-        raise PlatformError(f"{reason}.\n  Fix: {torch_remedy(host, reason)}") from error
     from engine.runtime.engine import Engine
 
-    return Engine(settings, selection)
+    try:
+        return Engine(settings, host, selection)
+    except (ConfigError, Unsupported):
+        raise
+    except Exception as error:
+        # torch is imported only where it is needed, which may be in a plugin or another process.
+        if "torch" not in sys.modules and (reason := import_error(host, "torch", {})):
+            raise PlatformError(f"{reason}.\n  Fix: {torch_remedy(host, reason)}") from error
+        raise

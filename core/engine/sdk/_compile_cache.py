@@ -1,7 +1,10 @@
 """The key under which a compiled artifact is kept."""
 
 import hashlib
+from functools import cache
 from pathlib import Path
+
+import importlib_metadata
 
 from engine.contract import Bucket, Compiler, ModelSource, WorkerConfig
 
@@ -19,6 +22,8 @@ def compile_cache_dir(
     Leave `num_blocks` out only if the artifact takes a cache of any size.
     """
     key = (
+        importlib_metadata.version("core"),
+        _code_digest(),
         type(compiler).__module__,
         compiler.fingerprint(),
         model.fingerprint,
@@ -33,3 +38,11 @@ def compile_cache_dir(
         num_blocks,
     )
     return config.cache_dir / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+
+
+@cache
+def _code_digest() -> str:
+    """The sdk's ops and step function are compiled too, and change between two releases."""
+    sdk = Path(__file__).parent
+    paths = sorted([*sdk.glob("*.py"), *sdk.with_name("contract").glob("*.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

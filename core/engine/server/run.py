@@ -59,6 +59,7 @@ def serve(engine_settings: Settings, settings: ServerSettings) -> None:
 def _load(engine_settings: Settings, settings: ServerSettings) -> Service:
     engine = start_engine(engine_settings)
     engine.loop.step_timeout = settings.step_timeout
+    engine.prepare_for_chat()
     names = list(settings.served_model_name or [engine_settings.model])
     gc.freeze()  # A full collection would walk all of torch, and stall every stream meanwhile.
     return Service(

@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-
 from engine._errors import ConfigError, RequestError
 from engine.text.tokenizer import Tokenizer
 
@@ -23,6 +21,8 @@ _TRUSTED_ROLES = ("system", "developer", "assistant")
 
 def use_chat_template(tokenizer: Tokenizer, given: str) -> None:
     """Replace the model's template with a file's, or with `given` itself."""
+    from jinja2 import TemplateSyntaxError
+
     try:
         if os.path.isfile(given):
             given = Path(given).read_text(encoding="utf-8-sig")
@@ -33,7 +33,7 @@ def use_chat_template(tokenizer: Tokenizer, given: str) -> None:
     except RequestError as error:
         # A sound template may well refuse that one message.
         if isinstance(fault := error.__cause__, TemplateSyntaxError):
-            raise ConfigError(f"--chat-template, line {fault.lineno}: {fault} Mend it.") from error
+            raise ConfigError(f"--chat-template, line {fault.lineno}: {fault} Fix it.") from error
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"--chat-template: {error}. Name a UTF-8 file with a template."

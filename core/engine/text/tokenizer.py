@@ -1,10 +1,16 @@
 """The model's tokenizer, safe to call from any thread."""
 
+import io
+import pickle
 import re
+import threading
 import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
+
+import tokenizers
 
 from engine._errors import ModelError, RequestError
 
@@ -32,26 +38,96 @@ class _CutText(str):
     pieces: list[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class SavedTokenizer:
+    """A tokenizer as transformers set it up. Only `pretrained` needs transformers to be read."""
+
+    backend: str
+    encode_special_tokens: bool
+    """The one setting that the backend does not serialize."""
+    eos_token_id: int | None
+    pretrained: bytes
+    """transformers' object, pickled without the backend."""
+
+
+class _Pickler(pickle.Pickler):
+    backend: object
+
+    def persistent_id(self, item: object) -> str | None:
+        return "backend" if item is self.backend else None
+
+
+class _Unpickler(pickle.Unpickler):
+    backend: object
+
+    def persistent_load(self, name: str) -> object:
+        return self.backend
+
+
 class Tokenizer:
     context_len: int | None = None
+    _pretrained: Any
+    _unpickling: threading.Lock
 
     def __init__(self, name: str, trust_remote_code: bool = False, **options: Any) -> None:
         """The options are those of `AutoTokenizer.from_pretrained`."""
-        from transformers import AutoTokenizer  # It loads torch.
+        from transformers import AutoTokenizer  # It takes seconds, and loads torch.
 
         remedy = "Name another with --tokenizer, or send token ids with --skip-tokenizer-init."
         try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(
+            pretrained = AutoTokenizer.from_pretrained(
                 name, trust_remote_code=trust_remote_code, **options
             )
-            self.backend = self.pretrained.backend_tokenizer
+            backend = pretrained.backend_tokenizer
         except Exception as error:  # A damaged file surfaces as any type of error.
             detail = " ".join(str(error).split())[:200]
             raise ModelError(f"Cannot load the tokenizer of {name}: {detail} {remedy}") from error
         # Given no files, transformers makes up a tokenizer that knows only its special tokens.
-        if self.backend.get_vocab_size() <= len(self.pretrained.all_special_ids):
+        if backend.get_vocab_size() <= len(pretrained.all_special_ids):
             raise ModelError(f"{name} has no tokenizer files. {remedy}")
-        self.eos_token_id: int | None = self.pretrained.eos_token_id
+        self._set_up(backend, pretrained.eos_token_id, pretrained)
+
+    @classmethod
+    def restored(cls, saved: SavedTokenizer) -> Self:
+        backend = tokenizers.Tokenizer.from_str(saved.backend)
+        backend.encode_special_tokens = saved.encode_special_tokens
+        tokenizer = cls.__new__(cls)
+        tokenizer._set_up(backend, saved.eos_token_id, saved.pretrained)
+        return tokenizer
+
+    def saved(self) -> SavedTokenizer | None:
+        """None if it has code that came with the model, or would not be restored as it is."""
+        if not type(self.pretrained).__module__.startswith("transformers."):
+            return None
+        pickler = _Pickler(pickled := io.BytesIO())
+        pickler.backend = self.backend
+        try:
+            pickler.dump(self.pretrained)
+            backend = self.backend.to_str()
+            if tokenizers.Tokenizer.from_str(backend).to_str() != backend:
+                return None
+        except Exception:  # tokenizers raises a bare one for a part that is written in Python.
+            return None
+        return SavedTokenizer(
+            backend=backend,
+            encode_special_tokens=self.backend.encode_special_tokens,
+            eos_token_id=self.eos_token_id,
+            pretrained=pickled.getvalue(),
+        )
+
+    @property
+    def pretrained(self) -> Any:
+        """transformers' object. For a restored tokenizer, the first use takes about a second."""
+        with self._unpickling:
+            if isinstance(self._pretrained, bytes):
+                unpickler = _Unpickler(io.BytesIO(self._pretrained))
+                unpickler.backend = self.backend
+                self._pretrained = unpickler.load()
+            return self._pretrained
+
+    def _set_up(self, backend: Any, eos_token_id: int | None, pretrained: Any) -> None:
+        self.backend, self.eos_token_id = backend, eos_token_id
+        self._pretrained, self._unpickling = pretrained, threading.Lock()
         self.backend.no_truncation()
         self.backend.no_padding()
         self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)

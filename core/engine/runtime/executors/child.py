@@ -6,7 +6,6 @@ import sys
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
-from importlib import import_module
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
@@ -21,7 +20,6 @@ def main(connection: Connection) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     log_to_stderr()
-    import_module("engine.models.source")  # Loads torch while the parent is still busy.
     rank = RankThread()
     unanswered: SimpleQueue[Future[Any]] = SimpleQueue()
     threading.Thread(target=_answer, args=(connection, unanswered), daemon=True).start()

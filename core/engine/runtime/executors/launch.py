@@ -7,8 +7,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
-
 from engine._errors import ConfigError
 from engine._settings import Settings
 from engine.contract import WorkerConfig
@@ -33,11 +31,16 @@ class Launcher:
                 "--tensor-parallel-size needs a process for each rank. "
                 "Use --distributed-executor-backend mp."
             )
-        # A worker's import of torch can overlap with ours if its variables are known by now. An
+        # A worker's imports can overlap with ours if its variables are known by now. An
         # accelerator's depend on the model.
         self._early: list[RankProcess] = []
         if self._backend == "mp" and not selection.platform.accelerator and self._ranks <= _cores():
             self._early = [self._process(self._environment("gloo")) for _ in range(self._ranks)]
+
+    def import_torch(self) -> None:
+        """Have the workers that were started early import it while this process does."""
+        for process in self._early:
+            process.call("import_torch")
 
     def launch(self, job: Job) -> tuple[Executor, list[Job]]:
         """The executor, and `job` as each of its ranks must get it."""
@@ -90,6 +93,8 @@ class Launcher:
 
 
 def _cores() -> int:
+    import psutil
+
     physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else physical
     return min(physical, allowed)

@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from importlib import import_module
 
 from engine.contract import (
     Batch,
@@ -13,12 +13,11 @@ from engine.contract import (
     Worker,
     WorkerConfig,
 )
+from engine.models.family import Definition
 from engine.models.repository import Repository
 from engine.models.sharding import Shard
+from engine.models.source import model_source
 from engine.platforms.discovery import plugin_named
-
-if TYPE_CHECKING:
-    from engine.models.family import Definition
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +26,7 @@ class Job:
 
     platform: str
     config: WorkerConfig
-    definition: "Definition"
+    definition: Definition
     weights: Repository | None
 
 
@@ -35,9 +34,10 @@ class Rank:
     _worker: Worker | None = None
     _has_peers = False
 
-    def load(self, job: Job) -> CacheBudget:
-        from engine.models.source import model_source  # It loads torch.
+    def import_torch(self) -> None:
+        import_module("torch")
 
+    def load(self, job: Job) -> CacheBudget:
         config = job.config
         self._has_peers = config.world_size > 1
         self._worker = plugin_named(job.platform).load().create_worker(config)

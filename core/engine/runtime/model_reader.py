@@ -1,0 +1,130 @@
+"""What transformers makes of a model's files: from the start cache, or else from transformers."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from engine._settings import Settings
+from engine.contract import Feature
+from engine.models.family import Definition
+from engine.models.repository import DownloadError, Repository
+from engine.runtime.start_cache import load_record, store_record
+from engine.text.tokenizer import Tokenizer
+
+# These take part in reading a configuration or in converting a tokenizer.
+_PACKAGES = (
+    "transformers",
+    "tokenizers",
+    "sentencepiece",
+    "protobuf",
+    "tiktoken",
+    "mistral-common",
+)
+_CODE = ("contract/*.py", "models/*.py", "text/tokenizer.py", "runtime/model_reader.py")
+# transformers does without one of these if it cannot download it.
+_OPTIONAL_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
+
+class ModelReader:
+    def __init__(
+        self, settings: Settings, packages: Mapping[str, str], on_miss: Callable[[], None]
+    ) -> None:
+        """`on_miss` is called before the seconds that transformers takes to import."""
+        self._settings, self._on_miss = settings, on_miss
+        self.repository = self._repository(settings.model, settings.revision).pinned("config.json")
+        package = Path(__file__).parents[1]
+        code = (path.read_bytes() for pattern in _CODE for path in sorted(package.glob(pattern)))
+        self._software = (
+            sys.version,
+            [packages.get(name) for name in _PACKAGES],
+            hashlib.sha256(b"".join(code)).hexdigest(),
+        )
+
+    def definition(self) -> tuple[Definition, Any]:
+        """With the `eos_token_id` of the configuration."""
+        key = self._key("definition", self._config_json)
+        if (record := load_record(key)) is None:
+            config = self._config
+            from engine.models.registry import define
+
+            definition = define(config, self.repository, self._settings.trust_remote_code)
+            record = definition, getattr(config, "eos_token_id", None)
+            # Any other runs on transformers' code, or on its own.
+            if Feature.TORCH_MODULES not in definition.spec.requires:
+                store_record(key, record)
+        return record[0], record[1]
+
+    def tokenizer(self) -> Tokenizer:
+        other = self._settings.tokenizer
+        source = (
+            self._repository(other).pinned("tokenizer_config.json") if other else self.repository
+        )
+        before = source.digests()
+        if before and (saved := load_record(self._tokenizer_key(source, before))):
+            return Tokenizer.restored(saved)
+        complete = bool(before) and _fetch_optional_files(source)
+        tokenizer = Tokenizer(
+            source.name,
+            self._settings.trust_remote_code,
+            revision=source.revision,
+            cache_dir=source.download_dir,
+            **({} if other else {"config": self._config}),
+        )
+        # A download adds files. Any other change came while they were being read.
+        after = source.digests()
+        unchanged = before.items() <= after.items() if source.snapshot else before == after
+        if complete and unchanged and (saved := tokenizer.saved()):
+            store_record(self._tokenizer_key(source, after), saved)
+        return tokenizer
+
+    @cached_property
+    def _config_json(self) -> dict[str, Any] | None:
+        return self.repository.read_json("config.json")
+
+    @cached_property
+    def _config(self) -> Any:
+        self._on_miss()
+        import_module("torch")  # First, since transformers would hide why it does not import.
+        from engine.models.config import parse_config
+
+        return parse_config(self._config_json, self.repository, self._settings.trust_remote_code)
+
+    def _repository(self, name: str, revision: str | None = None) -> Repository:
+        settings = self._settings
+        # Absolute, since a worker on a cluster has another working directory.
+        return Repository(
+            os.path.abspath(name) if os.path.isdir(name) else name,
+            revision,
+            settings.download_dir and os.path.abspath(settings.download_dir),
+            safetensors_only=settings.load_format == "safetensors",
+        )
+
+    def _tokenizer_key(self, source: Repository, digests: Mapping[str, str]) -> str:
+        # transformers also goes by the name. Offline, a file that is not here counts as absent.
+        config = None if self._settings.tokenizer else self._config_json
+        origin = source.name, source.revision, source.is_offline()
+        return self._key("tokenizer", origin, digests, config, self._settings.trust_remote_code)
+
+    def _key(self, *inputs: object) -> str:
+        return hashlib.sha256(repr((self._software, inputs)).encode()).hexdigest()
+
+
+def _fetch_optional_files(source: Repository) -> bool:
+    """Whether each of them is now here, or is known not to exist."""
+    try:
+        for name in _OPTIONAL_FILES:
+            source.find(name)
+    except DownloadError:
+        return False
+    return True
