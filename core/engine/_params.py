@@ -70,6 +70,7 @@ class SamplingParams:
         ):
             if getattr(self, name) not in (True, False):
                 raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+            setattr(self, name, bool(getattr(self, name)))  # Libraries refuse 0 and 1.
 
         _check_integer("n", self.n, 1)
         if self.n > _MAX_CHOICES:

@@ -1,19 +1,19 @@
 """Runs a JSON Lines file of prompts, and writes each result as it finishes."""
 
-import io
 import json
+import logging
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TextIO
 
 from tqdm import tqdm
 
-from engine._errors import ConfigError, EngineDeadError, RequestError
+from engine._errors import EngineDeadError, RequestError
 from engine._params import SamplingParams
+from engine.cli.batch_files import COPIED_KEYS, Record, input_hash, parse_line
 from engine.contract import EngineError
 from engine.runtime.request import Request, Update
 from engine.text.chat import render_chat
@@ -21,43 +21,30 @@ from engine.text.chat import render_chat
 if TYPE_CHECKING:
     from engine.runtime.engine import Engine
 
+logger = logging.getLogger(__name__)
+
 # Enough to keep every step full, and few enough that a huge file takes little memory.
-_OPEN_REQUESTS = 2048
+_OPEN_CHOICES, _OPEN_PROMPT_TOKENS = 2048, 2_000_000
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
-_COPIED_KEYS = ("id", "custom_id", "metadata")
 _SAMPLING_KEYS = {item.name for item in fields(SamplingParams)}
-
-Record = dict[str, Any]
-
-
-def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    try:
-        raw = path.read_bytes()
-        # A stray byte then spoils its own line, and not the file.
-        text = raw.decode(json.detect_encoding(raw), errors="surrogateescape")
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot read {path}: {error}. Check --input.") from error
-    numbered = enumerate(io.StringIO(text, newline=None), start=1)
-    if not (lines := [(number, line) for number, line in numbered if line.strip()]):
-        raise ConfigError(f'{path} is empty. Write a line such as {{"prompt": "Hi"}} to it.')
-    return lines
 
 
 class BatchRun:
     def __init__(self, engine: "Engine", sampling: Mapping[str, Any], out: TextIO) -> None:
         self._engine, self._sampling, self._out = engine, sampling, out
         self._open: dict[Request, Record] = {}
+        self._open_choices = self._open_tokens = 0
         self._finished_choices: Counter[Request] = Counter()
         self._ended: SimpleQueue[tuple[Request, EngineError | None]] = SimpleQueue()
         self.failures = 0
 
-    def run(self, lines: list[tuple[int, str]]) -> None:
-        with tqdm(total=len(lines), desc="Generating", unit="prompt") as self._progress:
+    def run(self, lines: Iterable[tuple[int, str]], total: int, done: int = 0) -> None:
+        """`lines` are those that are left of `total`, after the `done` of an earlier run."""
+        with tqdm(total=total, initial=done, desc="Generating", unit="prompt") as self._progress:
             try:
                 for number, line in lines:
                     self._submit(number, line)
-                    while len(self._open) >= _OPEN_REQUESTS or not self._ended.empty():
+                    while self._is_full() or not self._ended.empty():
                         self._write_next()
                 while self._open:
                     self._write_next()
@@ -65,16 +52,25 @@ class BatchRun:
                 while not self._ended.empty():
                     self._write_next()
 
+    def _is_full(self) -> bool:
+        return self._open_choices >= _OPEN_CHOICES or self._open_tokens >= _OPEN_PROMPT_TOKENS
+
     def _submit(self, number: int, line: str) -> None:
         record: Record = {"line": number}
         try:
-            given = _parsed(line)
-            record |= {key: given.pop(key) for key in _COPIED_KEYS if key in given}
+            given = parse_line(line)
+            record["input_hash"] = input_hash(given)
+            record |= {key: given.pop(key) for key in COPIED_KEYS if key in given}
             request = self._request(given)
         except RequestError as error:
             self._write(record, error)
+        except Exception as error:  # A fault of ours on one line must not end hours of work.
+            logger.exception("Line %d has failed.", number)
+            self._write(record, EngineError(f"It failed with {type(error).__name__}. See the log."))
         else:
             self._open[request] = record
+            self._open_choices += len(request.choices)
+            self._open_tokens += len(request.output.prompt_token_ids)
             self._engine.loop.submit([request], self._listen)
 
     def _request(self, given: Record) -> Request:
@@ -110,6 +106,8 @@ class BatchRun:
         if isinstance(error, EngineDeadError):
             raise error
         record = self._open.pop(request)
+        self._open_choices -= len(request.choices)
+        self._open_tokens -= len(request.output.prompt_token_ids)
         self._write(record if error else record | _result(request), error)
 
     def _write(self, record: Record, error: EngineError | None) -> None:
@@ -119,20 +117,6 @@ class BatchRun:
             self._progress.write(f"engine: line {record['line']}: {error}", file=sys.stderr)
         print(json.dumps(record, default=vars), file=self._out, flush=True)
         self._progress.update()
-
-
-def _parsed(line: str) -> Record:
-    try:
-        given = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", error)
-        raise RequestError(
-            f"It is not JSON ({cause}). Put one whole object on each line."
-        ) from error
-    if not isinstance(given, dict | str):
-        raise RequestError('It is not an object. Write it as {"prompt": "Hi"}.')
-    given = {"prompt": given} if isinstance(given, str) else given
-    return {key: value for key, value in given.items() if value is not None}
 
 
 def _result(request: Request) -> Record:

@@ -2,14 +2,16 @@
 
 import argparse
 import sys
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from engine._errors import ConfigError
 from engine._params import SamplingParams
 from engine._settings import Settings
-from engine.cli.batch import BatchRun, read_lines
+from engine.cli.batch import BatchRun
+from engine.cli.batch_files import open_lines, resume, set_aside
 from engine.cli.flags import (
     add_engine_flags,
     add_sampling_flags,
@@ -32,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="where the results of --input go (default: stdout)",
     )
+    parser.add_argument(
+        "--resume", action="store_true", help="run only the lines that have no result in --output"
+    )
     add_sampling_flags(parser)
     add_engine_flags(parser)
 
@@ -40,8 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
     settings, sampling = engine_settings(arguments), sampling_keywords(arguments)
     SamplingParams(**sampling)  # Refuses a wrong value before the model is loaded.
     sampling["usual_max_tokens"] = _USUAL_MAX_TOKENS
+    if arguments.resume and not arguments.output:
+        raise ConfigError("--resume needs --output. Name the results of the run to continue.")
     if arguments.input:
-        return _run_file(settings, sampling, arguments.input, arguments.output)
+        return _run_file(settings, sampling, arguments.input, arguments.output, arguments.resume)
     if arguments.output:
         raise ConfigError("--output goes with --input. For one --prompt, redirect stdout.")
     engine = start_engine(settings)
@@ -52,22 +59,34 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run_file(
-    settings: Settings, sampling: dict[str, Any], source: Path, target: Path | None
+    settings: Settings, sampling: dict[str, Any], source: Path, target: Path | None, resuming: bool
 ) -> int:
-    lines = read_lines(source)
-    if target and target.exists() and target.samefile(source):
-        raise ConfigError("--output would overwrite --input. Name another file.")
-    # Tried now, but emptied only once the model has started.
-    with _opened(target, "a"):
+    with open_lines(source, "--input") as lines, ExitStack() as stack:
+        if not (total := sum(1 for _ in lines)):
+            raise ConfigError(f'{source} is empty. Write a line such as {{"prompt": "Hi"}} to it.')
+        if target and target.exists() and target.samefile(source):
+            raise ConfigError("--output would overwrite --input. Name another file.")
+        with _writing(target):
+            done = resume(target, lines) if target and resuming else set()
+            if target:  # Tried now, but set aside only once the model has started.
+                stack.enter_context(target.open("a"))
+        if len(done) == total:
+            print(f"engine: {target} already has every result.", file=sys.stderr)
+            return 0
         engine = start_engine(settings)
-    with closing(engine.loop), _opened(target, "w") as out:
+        stack.callback(engine.loop.close)
+        with _writing(target):
+            if target and not resuming:
+                set_aside(target)
+            out = stack.enter_context(target.open("a", encoding="utf-8")) if target else sys.stdout
         batch = BatchRun(engine, sampling, out)
-        batch.run(lines)
+        batch.run((line for line in lines if line[0] not in done), total, len(done))
     return int(batch.failures > 0)
 
 
-def _opened(path: Path | None, mode: Any) -> AbstractContextManager[TextIO | Any]:
+@contextmanager
+def _writing(path: Path | None) -> Iterator[None]:
     try:
-        return path.open(mode, encoding="utf-8") if path else nullcontext(sys.stdout)
+        yield
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}. Check --output.") from error
