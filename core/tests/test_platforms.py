@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from engine import LLM, ConfigError, PlatformError, SamplingParams
+from engine import LLM, ConfigError, EngineError, PlatformError, SamplingParams
 from engine.contract import Host, Unsupported
 from engine.platforms.discovery import plugin_named
 from engine.platforms.selection import select_platform
 
+from support.families import save_family
 from support.hosts import Machine
 from support.plugins import cpu_variant, install_plugin
 
@@ -226,3 +227,73 @@ def test_a_ranks_environment_is_set_in_its_own_process_only(plugin_folder, tiny_
     install_plugin(plugin_folder, "toy", cpu_variant(body))
     with LLM(tiny_model, platform="toy") as llm:
         assert llm.generate("Hi", SamplingParams(max_tokens=2))[0].finished
+
+
+def preferred(priority, refusal="", more=""):
+    """The body of a platform that outranks those that are installed."""
+    return f"""
+def probe(self, host): return replace(super().probe(host), priority={priority})
+def capabilities(self, *given):
+    if {refusal!r}:
+        raise Unsupported({refusal!r})
+    return super().capabilities(*given)
+def create_worker(self, config):
+    raise EngineError(f"{{__name__}} runs with {{config.options}}")
+{more}
+"""
+
+
+def test_the_next_cpu_platform_takes_what_the_best_refuses(plugin_folder, tiny_model, caplog):
+    install_plugin(plugin_folder, "aaa", cpu_variant(preferred(70)))
+    install_plugin(plugin_folder, "bbb", cpu_variant(preferred(80)))
+    install_plugin(plugin_folder, "ccc", cpu_variant(preferred(90, "No llamas.")))
+    with pytest.raises(EngineError, match="engine_bbb runs"):
+        LLM(tiny_model)
+    warnings = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    assert warnings == ["Running on bbb instead. ccc: No llamas."]
+    with pytest.raises(Unsupported, match=r"^No llamas\.$"):
+        LLM(tiny_model, platform="ccc")
+
+
+def test_installing_a_faster_platform_loses_no_model(tmp_path):
+    with LLM(save_family(tmp_path, "mixtral")) as llm:
+        assert llm.generate("Hi", SamplingParams(max_tokens=2))[0].finished
+
+
+def test_an_accelerator_that_refuses_is_not_replaced(plugin_folder, tiny_model):
+    install_plugin(plugin_folder, "aaa", accelerator(preferred(100, "No llamas.")))
+    with pytest.raises(Unsupported, match=r"^No llamas\.$"):
+        LLM(tiny_model)
+
+
+def test_if_all_refuse_each_says_why(plugin_folder, tiny_model):
+    install_plugin(plugin_folder, "aaa", cpu_variant(preferred(90, "No llamas.")))
+    with pytest.raises(Unsupported, match=r"(?s)\naaa: No llamas.*\ncpu: .*--kv-cache-dtype"):
+        LLM(
+            tiny_model,
+            kv_cache_dtype="int8",
+            tensor_parallel_size=2,
+            distributed_executor_backend="ray",
+        )
+    with pytest.raises(ConfigError, match=r"^--max-model-len 9999 is past"):
+        LLM(tiny_model, max_model_len=9999)
+
+
+def test_an_option_says_which_cpu_platform_is_meant(plugin_folder, tiny_model):
+    option = "options = {{{!r}: Option(default='', help='')}}".format
+    install_plugin(plugin_folder, "aaa", cpu_variant(preferred(90)))
+    install_plugin(plugin_folder, "bbb", cpu_variant(preferred(80, "No llamas.", option("fur"))))
+    install_plugin(plugin_folder, "ccc", cpu_variant(preferred(70, "", option("chip"))))
+    with pytest.raises(EngineError, match=r"engine_ccc runs with {'chip': 'GPU'}"):
+        LLM(tiny_model, platform_option={"chip": "GPU"})
+    with pytest.raises(Unsupported, match=r"^No llamas\.$"):
+        LLM(tiny_model, platform_option={"fur": "long"})
+    with pytest.raises(ConfigError, match=r"ccc has no option 'chop'. It has: chip"):
+        LLM(tiny_model, platform_option={"chop": "GPU"})
+
+
+@pytest.mark.parametrize("name", ["native", "openvino"])
+def test_a_cpu_platform_that_is_not_installed_has_an_install_line(monkeypatch, name):
+    monkeypatch.setattr("engine.platforms.discovery.installed_plugins", dict)
+    with pytest.raises(PlatformError, match=f"pip install ./plugins/engine-{name} "):
+        select_platform(HOST, name)

@@ -29,7 +29,7 @@ def missing_plugins(host: Host, installed: Container[str]) -> list[MissingPlugin
             str(install_line(name)),
         )
         for name, kind in _known().items()
-        if name not in installed and (path := _evidence(host, kind))
+        if name not in installed and "nodes" in kind and (path := _evidence(host, kind))
     ]
 
 

@@ -19,6 +19,8 @@ class Selection:
     name: str
     platform: PlatformInterface
     probe: Probe
+    alternatives: tuple["Selection", ...] = ()
+    """If it is a CPU platform that nobody named: the other ones that are ready, best first."""
 
     def checked_options(self, given: Mapping[str, Any]) -> dict[str, str]:
         """A value for each option that the platform declares."""
@@ -47,13 +49,10 @@ class Verdict:
 
 def select_platform(host: Host, name: str | None = None, simulate: bool = False) -> Selection:
     if name := asked_for(host, name):
-        chosen = _named(host, name, simulate)
-    elif simulate:
+        return _selection(_named(host, name, simulate))
+    if simulate:
         raise ConfigError("--simulate needs --platform NAME, to say what is to be simulated.")
-    else:
-        chosen = _automatic(host)
-    assert chosen.platform is not None, "it is ready"
-    return Selection(chosen.name, chosen.platform, chosen.probe)
+    return _automatic(host)
 
 
 def asked_for(host: Host, name: str | None) -> str:
@@ -73,7 +72,7 @@ def best_of(findings: Sequence[Finding]) -> Verdict:
             f"{', '.join(stuck)} cannot be used, and the engine does not drop to the CPU by "
             "itself. To run there all the same, give --platform cpu",
         )
-    best = max(accelerators or ready, key=lambda f: (f.probe.priority, len(f.probe.devices)))
+    best = max(accelerators or ready, key=_merit)
     why = f"the best of those that are ready ({', '.join(finding.name for finding in ready)})"
     if len(accelerators) > 1 or stuck:
         why += "; --platform NAME chooses another"
@@ -93,7 +92,7 @@ def _named(host: Host, name: str, simulate: bool) -> Finding:
     return finding
 
 
-def _automatic(host: Host) -> Finding:
+def _automatic(host: Host) -> Selection:
     plugins = installed_plugins()
     findings = survey(host, plugins.values())
     verdict = best_of(findings)
@@ -104,7 +103,20 @@ def _automatic(host: Host) -> Finding:
     for trouble in troubles:
         logger.warning("%s", trouble)
     logger.info("Platform: %s, %s.", verdict.chosen.name, verdict.why)
-    return verdict.chosen
+    if verdict.chosen.accelerator:
+        return _selection(verdict.chosen)
+    others = [f for f in findings if f.automatic and f.ready and f is not verdict.chosen]
+    return _selection(verdict.chosen, *sorted(others, key=_merit, reverse=True))
+
+
+def _selection(chosen: Finding, *alternatives: Finding) -> Selection:
+    assert chosen.platform is not None, "it is ready"
+    others = tuple(map(_selection, alternatives))
+    return Selection(chosen.name, chosen.platform, chosen.probe, others)
+
+
+def _merit(finding: Finding) -> tuple[int, int]:
+    return finding.probe.priority, len(finding.probe.devices)
 
 
 def _in_trouble(finding: Finding) -> bool:

@@ -12,7 +12,8 @@ from engine.runtime.executors.rank import Job
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
 from engine.runtime.model_reader import ModelReader
-from engine.runtime.planning import plan_cache, plan_worker
+from engine.runtime.planning import plan_cache
+from engine.runtime.platform_choice import first_that_fits
 from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 
@@ -37,7 +38,7 @@ class Engine:
     ) -> None:
         repository = reader.repository
         definition, eos_token_id = reader.definition()
-        config = plan_worker(settings, selection, definition)
+        selection, config = first_that_fits(settings, selection, definition)
         weights = None if settings.load_format == "dummy" else repository
         job = Job(platform=selection.name, config=config, definition=definition, weights=weights)
         executor, jobs = launcher.launch(job)

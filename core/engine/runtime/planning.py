@@ -59,7 +59,6 @@ def plan_worker(settings: Settings, selection: Selection, definition: "Definitio
     if settings.speculation():
         _check_speculation(selection.name, capabilities)
     dtype = asked.dtype or capabilities.dtypes[0]
-    logger.info("dtype: %s%s.", dtype, "" if asked.dtype else f", which {selection.name} chose")
     return WorkerConfig(
         **{**vars(asked), "dtype": dtype},
         model=model,
