@@ -13,9 +13,12 @@ from torch.nn import functional
 from engine.contract import AttentionBackend, Batch, Bucket, LayerSpec, Unsupported
 from engine.sdk._batches import token_slots
 from engine.sdk._device import TorchDevice
+from engine.sdk._tiled_attention import LongSequence, attend_in_tiles
 
 # Bounds the copy of keys and values that one group makes.
 _GATHERED_TOKENS = 16384
+# Longer contexts than these are attended a tile at a time, so that memory does not grow with them.
+_LONGEST_FOR_DECODE, _LONGEST_FOR_PREFILL = 8192, 2048
 
 
 class _Group(NamedTuple):
@@ -31,7 +34,7 @@ class _Group(NamedTuple):
 
 class _Meta(NamedTuple):
     write_slots: Tensor
-    groups: dict[int | None, list[_Group]]
+    groups: dict[int | None, list[_Group | LongSequence]]
     """By the layer's window."""
 
 
@@ -64,7 +67,7 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
         return _Meta(
             write_slots=self._device.upload(token_slots(batch, self._block_size).astype(np.int64)),
             groups={
-                window: [self._group(batch, members, window) for members in similar]
+                window: [g for members in similar for g in self._groups(batch, members, window)]
                 for window in self._windows
             },
         )
@@ -81,13 +84,34 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
         keys, values = (part.flatten(0, 1) for part in cache)
         keys.index_copy_(0, meta.write_slots, k)
         values.index_copy_(0, meta.write_slots, v)
+
+        def attend(q: Tensor, group: _Group | LongSequence) -> Tensor:
+            if isinstance(group, LongSequence):
+                return attend_in_tiles(layer, q, *cache, group)
+            return _attend_group(layer, q, keys, values, group)
+
         groups = meta.groups[layer.window]
         if len(groups) == 1:
-            return _attend_group(layer, q, keys, values, groups[0])
+            return attend(q, groups[0])
         out = q.new_empty(len(q), layer.heads * layer.head_size)
         for group in groups:
-            out[group.tokens] = _attend_group(layer, q[group.tokens], keys, values, group)
+            out[group.tokens] = attend(q[group.tokens], group)
         return out
+
+    def _groups(
+        self, batch: Batch, members: NDArray[np.intp], window: int | None
+    ) -> Iterator[_Group | LongSequence]:
+        query_len, past = int(batch.query_lens[members[0]]), int(batch.past_lens[members].max())
+        seen = query_len + (min(past, window - 1) if window else past)
+        if seen <= (_LONGEST_FOR_DECODE if query_len == 1 else _LONGEST_FOR_PREFILL):
+            yield self._group(batch, members, window)
+            return
+        for index in members:
+            yield LongSequence(
+                tokens=slice(*batch.query_start[index : index + 2].tolist()),
+                past_len=int(batch.past_lens[index]),
+                blocks=self._device.upload(batch.block_tables[index]),
+            )
 
     def _group(self, batch: Batch, members: NDArray[np.intp], window: int | None) -> _Group:
         new = np.arange(batch.query_lens[members[0]])
