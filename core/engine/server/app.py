@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import importlib_metadata
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
@@ -88,18 +88,19 @@ def _add_status_routes(app: FastAPI, state: ServerState) -> None:
 def _add_model_routes(app: FastAPI, state: ServerState) -> None:
     """Templates and tokenizing run in the pool, so that a long prompt holds up no other stream."""
 
-    async def generate(kind: Callable[[Service, _B], Answer], body: _B) -> Response:
+    async def generate(kind: Callable[[Service, _B], Answer], body: _B, http: Request) -> Response:
         service, arrival = state.service, time.monotonic()
         service.model_name(body.model)
+        http.scope["claim"].take_choices(body.choice_count())
         return Generation(service, body, await run_in_threadpool(kind, service, body), arrival)
 
     @app.post("/v1/completions")
-    async def completions(body: CompletionBody) -> Response:
-        return await generate(Completion, body)
+    async def completions(body: CompletionBody, http: Request) -> Response:
+        return await generate(Completion, body, http)
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody) -> Response:
-        return await generate(ChatCompletion, body)
+    async def chat_completions(body: ChatBody, http: Request) -> Response:
+        return await generate(ChatCompletion, body, http)
 
     @app.post("/tokenize")
     def tokenize(body: TokenizeBody) -> Response:

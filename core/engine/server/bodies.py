@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
 from engine._errors import RequestError
+from engine._params import SamplingParams
 from engine._structured import StructuredOutputsParams, structure_from
 from engine.text.chat import render_chat
 from engine.text.tokenizer import Tokenizer
@@ -14,6 +15,8 @@ _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]
 
 _MAX_TOOLS = 512
+# Half of the queue's default limit, so that no one request fills it.
+_MAX_CHOICES = 2048
 # Fields of vLLM's and OpenAI's that change the result: to pass over one would be a wrong answer.
 _NOT_IMPLEMENTED = (
     "allowed_token_ids",
@@ -119,6 +122,10 @@ class Body(_Sampled):
                 "spaces_between_special_tokens set to false is not implemented. Leave it out."
             )
 
+    def choice_count(self) -> int:
+        # A wrong n gets its own message, and not a full queue's.
+        return SamplingParams(n=1 if self.n is None else self.n).n
+
     def sampling_keywords(self) -> dict[str, Any]:
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.")
@@ -151,6 +158,20 @@ class CompletionBody(Body):
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
+
+    def prompts(self) -> list[Any]:
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [self.prompt]
+        return self.prompt
+
+    def choice_count(self) -> int:
+        prompts, n = len(self.prompts()), super().choice_count()
+        if prompts * n > _MAX_CHOICES:
+            raise RequestError(
+                f"{prompts} prompts with n={n} are more than the limit of "
+                f"{_MAX_CHOICES} completions a request. Split them over several requests."
+            )
+        return prompts * n
 
 
 class Function(_Fields):

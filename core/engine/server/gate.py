@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.contract import EngineError
+from engine.server.admission import Claim, queue_is_full
 from engine.server.errors import ApiError, error_response
 from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
@@ -38,13 +39,22 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if _is_probe(scope):
             return await self._app(scope, receive, send)
+        scope["claim"] = claim = Claim(self._state.load, self._settings)
+        try:
+            return await self._serve(scope, receive, send, claim)
+        finally:
+            claim.release()
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, claim: Claim) -> None:
         headers = Headers(scope=scope)
         try:
             self._check_key(headers)
             self._state.check_serving()
-            body = await self._read(headers, receive)
+            body = await self._read(headers, receive, claim)
+            if scope["method"] == "POST":
+                self._check_open_requests()
             if scope["path"].endswith("/completions"):
-                self._check_queue()
+                claim.check_choices(1)  # The route takes them, once it knows how many.
         except (ApiError, EngineError) as error:
             return await error_response(error)(scope, receive, send)
         except ClientDisconnect:
@@ -74,7 +84,7 @@ class Gate:
                 {"WWW-Authenticate": "Bearer"},
             )
 
-    async def _read(self, headers: Headers, receive: Receive) -> bytes:
+    async def _read(self, headers: Headers, receive: Receive, claim: Claim) -> bytes:
         limit, patience = self._settings.max_body_bytes, self._settings.client_timeout
         declared, body = int(headers.get("content-length", 0)), bytearray()
         while max(declared, len(body)) <= limit:
@@ -86,23 +96,22 @@ class Gate:
                 raise ApiError(408, text, {"Connection": "close"}) from None
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
-            body += message.get("body", b"")
+            body += (part := message.get("body", b""))
+            claim.take_body_bytes(len(part))
             if not message.get("more_body") and len(body) <= limit:
                 return bytes(body)
         raise ApiError(
             413, f"The body is over {limit:,} bytes. Send less, or raise --max-body-bytes."
         )
 
-    def _check_queue(self) -> None:
-        # One request may hold many sequences, and one that is being tokenized holds none yet.
-        queued = max(self._state.open_requests, self._state.service.loop.open_sequences)
-        if queued >= (limit := self._settings.max_num_queued_reqs):
-            raise ApiError(
-                429,
-                f"The queue is full, at {limit} requests. Try again shortly, or raise "
-                "--max-num-queued-reqs.",
-                {"Retry-After": "1"},
-            )
+    def _check_open_requests(self) -> None:
+        for limit, setting in (
+            (self._settings.max_num_queued_reqs, "--max-num-queued-reqs"),
+            # Some connections stay free, so that /health and this answer can be given.
+            (self._state.most_connections * 7 // 8, "ulimit -n"),
+        ):
+            if self._state.open_requests >= limit:
+                raise queue_is_full(f"{limit} requests", setting)
 
 
 def _digest(key: bytes) -> bytes:

@@ -7,6 +7,8 @@ import sys
 from engine._errors import ConfigError
 from engine.server.settings import ServerSettings
 
+BACKLOG = 2048
+
 
 def listen(settings: ServerSettings) -> socket.socket:
     """Connections inherit the options that are set here."""
@@ -14,7 +16,7 @@ def listen(settings: ServerSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server(
-            (host, port), family=family, backlog=2048, dualstack_ipv6=host == "::"
+            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
         )
     except (OSError, OverflowError, TypeError, ValueError) as error:
         cause = str(error).partition(" (while")[0].rstrip(".")

@@ -1,28 +1,58 @@
 """Reads a body as JSON, more strictly than FastAPI would."""
 
+import asyncio
 from codecs import BOM_UTF8
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import numpy as np
 from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
 
+from engine.server.admission import SMALL_BODY_BYTES
 from engine.server.errors import ApiError
+
+# The parser holds the interpreter's lock, so a thread would not keep it from stalling all streams.
+# Its time and memory go by the number of values, and numbers are the cheapest by far.
+_MOST_VALUES, _MOST_CONTAINERS_AND_STRINGS = 3_000_000, 250_000
 
 
 class JsonRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        # Large bodies are parsed and tokenized in turn, so that they take no more memory together.
+        large_body = asyncio.Lock()
 
         async def handle_strictly(http: Request) -> Response:
+            if http.method != "POST":
+                return await handle(http)
             # A web page can post the other types to any address, without asking by CORS.
             media_type = http.headers.get("content-type", "").partition(";")[0].strip().lower()
-            if http.method == "POST" and media_type != "application/json":
+            if media_type != "application/json":
                 raise ApiError(415, "Send JSON, with the header 'Content-Type: application/json'.")
-            return await handle(_JsonRequest(http.scope, http.receive))
+            request = _JsonRequest(http.scope, http.receive)
+            if len(body := await request.body()) <= SMALL_BODY_BYTES:
+                return await handle(request)
+            async with large_body:
+                await run_in_threadpool(_check_value_count, body)
+                return await handle(request)
 
         return handle_strictly
+
+
+def _check_value_count(body: bytes) -> None:
+    text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    quotes = text == ord('"')
+    syntax = text[~np.logical_xor.accumulate(quotes)]
+    arrays, objects, strings, commas = (np.count_nonzero(syntax == byte) for byte in b'[{",')
+    for count, limit, kind in (
+        (arrays + objects + strings, _MOST_CONTAINERS_AND_STRINGS, "arrays, objects and strings"),
+        (commas, _MOST_VALUES, "values"),
+    ):
+        if count > limit:
+            raise ApiError(413, f"The body has over {limit:,} JSON {kind}. Split the request.")
 
 
 class _JsonRequest(Request):

@@ -5,19 +5,20 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 import psutil
-import uvicorn
 
 from engine._errors import EngineDeadError
 from engine._settings import Settings
 from engine.runtime.logs import log_to_stderr
 from engine.runtime.start import start_engine
 from engine.server.app import create_app
+from engine.server.connections import HttpServer, connection_limit
 from engine.server.listening import is_local, listen, url_of
 from engine.server.metrics import Metrics
 from engine.server.service import Service
@@ -29,12 +30,14 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 # For last words to reach clients: the errors of open requests, and a dead engine's 503.
 _FAREWELL_SECONDS = 2
+# While a pool thread works on a large request, a step waits this long each time it changes threads.
+_THREAD_SWITCH_SECONDS = 0.001
 
 
 def serve(engine_settings: Settings, settings: ServerSettings) -> None:
     """Returns after a signal. Raises `EngineDeadError` if the engine fails."""
     log_to_stderr()
-    state = ServerState()
+    state = ServerState(most_connections=connection_limit(settings))
     # The port comes first: loading can take minutes, and would be wasted.
     with (
         listen(settings) as listener,
@@ -62,6 +65,7 @@ def _load(engine_settings: Settings, settings: ServerSettings) -> Service:
     engine.prepare_for_chat()
     names = list(settings.served_model_name or [engine_settings.model])
     gc.freeze()  # A full collection would walk all of torch, and stall every stream meanwhile.
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     return Service(
         engine.intake,
         engine.loop,
@@ -87,16 +91,7 @@ def _announce(listener: socket.socket, settings: ServerSettings) -> None:
 def _http(
     listener: socket.socket, settings: ServerSettings, state: ServerState
 ) -> Iterator[threading.Thread]:
-    server = uvicorn.Server(
-        uvicorn.Config(
-            create_app(settings, state),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            timeout_keep_alive=int(settings.client_timeout),
-        )
-    )
+    server = HttpServer(create_app(settings, state), settings, state.most_connections)
     # A daemon, so that a client that does not read cannot keep the process alive.
     thread = threading.Thread(
         target=server.run, args=([listener],), name="engine-http", daemon=True

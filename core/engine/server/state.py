@@ -1,19 +1,23 @@
 """Where the server is in its life: loading, serving, draining or dead."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field
 
 from engine._errors import EngineDeadError
+from engine.server.admission import Load
 from engine.server.errors import ApiError
 from engine.server.service import Service
 
 
 @dataclass
 class ServerState:
-    """The main thread sets `loaded` and `draining`; the event loop counts `open_requests`."""
+    """The main thread sets `loaded` and `draining`; the event loop keeps the counts."""
 
     loaded: Service | None = None
     draining: bool = False
     open_requests: int = 0
+    load: Load = field(default_factory=Load)
+    most_connections: int = sys.maxsize
 
     @property
     def service(self) -> Service:
