@@ -11,6 +11,7 @@ from engine import SamplingParams
 from engine._speculation import Speculation
 from engine.contract import SCRATCH_BLOCK, Bucket, Capabilities, Feature, StepResult
 from engine.scheduling.blocks import BlockPool
+from engine.scheduling.prompt import Prompt
 from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
@@ -106,7 +107,8 @@ def random_sequence(rng, stems):
         presence_penalty=float(rng.random() < 0.1),
     )
     return Sequence(
-        tokens=prompt,
+        prompt=Prompt(prompt),
+        client=rng.choice([0, 0, 0, 1, 2]),
         params=params,
         max_tokens=rng.randint(0, CONTEXT - len(prompt)),
         stop_ids={0} if rng.random() < 0.3 else set(),
@@ -115,12 +117,35 @@ def random_sequence(rng, stems):
 
 
 def alone(sequence):
-    tokens = sequence.tokens[: sequence.prompt_len]
+    tokens = sequence.prompt.tokens.copy()
     for _ in range(sequence.max_tokens):
         tokens.append(next_token(tokens))
         if tokens[-1] in sequence.stop_ids:
             break
     return tokens
+
+
+def assert_full(step, scheduler, limits, capabilities):
+    """A step is as full as it may be: what it leaves out lacks room, or waits for its prefix."""
+    batch, size = step.batch, capabilities.block_size
+    if (
+        capabilities.static_shapes
+        or not capabilities.mixed_batches
+        or len(batch.token_ids) == limits.max_num_batched_tokens
+        or len(batch.logit_rows) == limits.max_logit_rows
+        or scheduler.pool.free * size < CONTEXT
+    ):
+        return
+    for left_out in set(scheduler.running) - {chunk.sequence for chunk in step.chunks}:
+        assert left_out.length - left_out.prompt_len >= left_out.max_tokens
+    filled = {b for c in step.chunks for b in c.sequence.blocks[max(0, c.start - 1) // size :]}
+    sharing = sum(
+        not filled.isdisjoint(
+            scheduler.pool.lookup(s.prefix(block, size) for block in range(s.length // size))
+        )
+        for s in scheduler.waiting
+    )
+    assert sharing >= min(len(scheduler.waiting), limits.max_num_seqs - len(scheduler.running))
 
 
 def run_traffic(seed):
@@ -153,8 +178,11 @@ def run_traffic(seed):
         if (live := [*scheduler.running, *scheduler.waiting]) and rng.random() < 0.02:
             aborted.add(victim := rng.choice(live))
             scheduler.finish(victim)
+        preemptions = scheduler.preemptions
         if (not in_flight or rng.random() < 0.8) and (step := scheduler.schedule()):
             in_flight.append((step, device.run(step)))
+            if scheduler.preemptions == preemptions:
+                assert_full(step, scheduler, limits, capabilities)
             assert len(in_flight) <= 1 + (Feature.OVERLAP in capabilities.features)
         elif in_flight:
             step, result = in_flight.popleft()
@@ -170,11 +198,9 @@ def run_traffic(seed):
     assert all(sequence.finish_reason for sequence in sequences), "a request never ended"
     assert scheduler.pool.free == scheduler.pool.capacity, "a block leaked"
     for sequence in set(sequences) - aborted:
-        assert sequence.tokens == alone(sequence)
+        assert sequence.prompt.tokens + sequence.output == alone(sequence)
         wants_scores = sequence.params.prompt_logprobs is not None
-        assert scored[sequence] == (
-            sequence.tokens[1 : sequence.prompt_len] if wants_scores else []
-        )
+        assert scored[sequence] == (sequence.prompt.tokens[1:] if wants_scores else [])
     cache_hits = sum(sequence.cached_tokens or 0 for sequence in sequences)
     return scheduler.preemptions, cache_hits, right_guesses
 
@@ -216,7 +242,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(salts, cached):
     scheduler = Scheduler(limits, capabilities, num_blocks=64, vocab_size=6, prefix_caching=True)
     common = {"params": SamplingParams(), "max_tokens": 2, "stop_ids": set(), "seed": 0}
     sequences = [
-        Sequence(tokens=[1] * 16 + [last], cache_salt=salt, **common)
+        Sequence(prompt=Prompt([1] * 16 + [last], salt), **common)
         for last, salt in enumerate(salts)
     ]
     for sequence in sequences:

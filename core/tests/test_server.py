@@ -263,3 +263,41 @@ def test_the_log_has_a_line_a_request_and_no_prompt(server, http):
     log = server.log.read_text()
     assert "POST /v1/completions 200" in log
     assert not any(word in log for word in ("private", server.key, "Traceback"))
+
+
+def test_choices_count_against_the_queue_before_any_is_made(server, http):
+    def post(_):
+        return http.post("/v1/completions", json={"prompt": ["x"] * 5, "n": 2}).status_code
+
+    with ThreadPoolExecutor(6) as pool:
+        with server.frozen_worker():
+            asked = [pool.submit(post, number) for number in range(6)]
+            wait_until(lambda: sum(answer.done() for answer in asked) == 4, 30)
+        assert sorted(answer.result() for answer in asked) == [200] * 2 + [429] * 4
+    assert post(0) == 200
+
+
+def test_a_large_answer_is_sent_in_parts_and_equals_the_stream(http):
+    body = {"messages": HI, "n": 8, "seed": 1, "max_tokens": 120, "ignore_eos": True}
+    body |= {"logprobs": True, "top_logprobs": 20}
+    whole = http.post("/v1/chat/completions", json=body)
+    assert whole.headers["transfer-encoding"] == "chunked"
+    events = http.post("/v1/chat/completions", json={**body, "stream": True}).text.split("\n\n")
+    streamed = [[] for _ in range(8)]
+    for event in events[:-2]:
+        (choice,) = json.loads(event.removeprefix("data: "))["choices"]
+        streamed[choice["index"]] += (choice["logprobs"] or {}).get("content", [])
+    for choice, expected in zip(whole.json()["choices"], streamed, strict=True):
+        found = choice["logprobs"]["content"]
+        assert [(t["bytes"], len(t["top_logprobs"])) for t in found] == [
+            (t["bytes"], 20) for t in expected
+        ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_echo_has_a_row_for_each_token(http, stream):
+    body = {"prompt": "x" * 400, "echo": True, "logprobs": 20, "max_tokens": 0, "stream": stream}
+    text = http.post("/v1/completions", json=body).text.removeprefix("data: ")
+    table = json.loads(text.partition("\n")[0])["choices"][0]["logprobs"]
+    assert {len(column) for column in table.values()} == {401}
+    assert table["text_offset"] == [0, *range(400)]

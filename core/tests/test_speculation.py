@@ -35,14 +35,14 @@ def test_it_guesses_what_followed_before():
 def test_it_backs_off_while_it_is_wrong_and_grows_while_right():
     drafter, tokens, guessed = Drafter(Speculation()), [7, 7, 7], []
     for _ in range(200):
-        if drafts := drafter.propose(tokens, most=99):
+        if drafts := drafter.propose(tokens[drafter.seen :], most=99):
             drafter.record(len(drafts), accepted=0)
             guessed.append(len(drafts))
         tokens.append(7)
     assert guessed == [8, 4, 2] + [1] * 8
     tokens += [7] * 32
     for _ in range(4):
-        drafts = drafter.propose(tokens, most=99)
+        drafts = drafter.propose(tokens[drafter.seen :], most=99)
         drafter.record(len(drafts), accepted=len(drafts))
     assert len(drafts) == 8
 
@@ -65,4 +65,4 @@ def test_one_miss_only_halves_the_next_guess():
     drafter = Drafter(Speculation())
     assert len(drafter.propose([7] * 3, most=99)) == 8
     drafter.record(8, accepted=1)
-    assert len(drafter.propose([7] * 5, most=99)) == 4
+    assert len(drafter.propose([7] * 2, most=99)) == 4

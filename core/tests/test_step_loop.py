@@ -1,12 +1,17 @@
 """A request that fails, fails alone. An engine that fails tells every request."""
 
+import math
 import threading
+import tracemalloc
+from concurrent.futures import Future
+from dataclasses import replace
 from queue import SimpleQueue
 
 import pytest
 
 from engine import LLM, EngineDeadError, EngineError, RequestError, SamplingParams
 from engine.runtime.blocking import updates
+from engine.sdk import Sampler, TorchOps
 
 PARAMS = SamplingParams(n=2, seed=1, max_tokens=12, ignore_eos=True)
 
@@ -79,3 +84,94 @@ def test_a_truth_value_is_no_token_id(tiny_llm):
     ]:
         with pytest.raises(RequestError, match="True"):
             intake.request(prompt, SamplingParams(**given))
+
+
+def test_a_workers_traceback_goes_to_the_log_and_not_to_clients(tiny_model, monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError('In the worker process:\n  File "/srv/secret.py", line 1')
+
+    with LLM(tiny_model, platform="cpu") as llm:
+        monkeypatch.setattr(Sampler, "sample", fail)
+        for _ in range(2):
+            with pytest.raises(EngineDeadError) as caught:
+                llm.generate("a", PARAMS)
+            assert str(caught.value) == "The engine has failed with RuntimeError. See the log."
+    assert "/srv/secret.py" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "checks"),
+    [
+        ({"temperature": 0}, True),
+        ({"top_p": 0.9}, True),
+        ({"prompt_logprobs": 0, "max_tokens": 0}, True),
+        ({"logprobs": 0}, False),
+    ],
+)
+def test_nan_logits_fail_their_request_alone(tiny_llm, monkeypatch, fields, checks):
+    intake, loop, heard = tiny_llm._engine.intake, tiny_llm._engine.loop, SimpleQueue()
+    expected = [output.token_ids for output in tiny_llm.generate("good", PARAMS)[0].outputs]
+    embedding, sample = TorchOps.embedding, Sampler.sample
+
+    def overflowing(self, ids, matrix):
+        return embedding(self, ids, matrix).masked_fill((ids == 259)[:, None], math.nan)
+
+    def as_in_release_1_0(*arguments):
+        (future := Future()).set_result(replace(sample(*arguments).result(), finite=None))
+        return future
+
+    monkeypatch.setattr(TorchOps, "embedding", overflowing)
+    if not checks:
+        monkeypatch.setattr(Sampler, "sample", as_in_release_1_0)
+    bad = intake.request([5, 259, 6], SamplingParams(**fields))
+    loop.submit([bad], lambda _, update: heard.put(update))
+    assert [o.token_ids for o in tiny_llm.generate("good", PARAMS)[0].outputs] == expected
+    assert "overflow in float16" in str(heard.get(timeout=60)) and heard.empty()
+    assert loop.scheduler.pool.free == loop.scheduler.pool.capacity
+
+
+def allocated_by(work):
+    tracemalloc.start()
+    try:
+        _kept = work()
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def test_choices_share_their_prompt_and_prompts_their_parameters(tiny_llm):
+    intake = tiny_llm._engine.intake
+    params = SamplingParams(n=64, repetition_penalty=1.1)
+    short, long = (allocated_by(lambda n=n: intake.request([7] * n, params)) for n in (5, 500))
+    assert long - short < 20_000
+    first, second = intake.requests(["a", "b"], params)
+    assert first.params is second.params
+
+
+@pytest.mark.parametrize(("streamed", "most_bytes_a_token"), [(True, 150), (False, 450)])
+def test_logprobs_take_little_memory_while_a_request_runs(tiny_llm, streamed, most_bytes_a_token):
+    params = SamplingParams(n=8, max_tokens=100, ignore_eos=True, logprobs=20)
+    request, ended = tiny_llm._engine.intake.request("a", params), SimpleQueue()
+    for token_id in range(260):
+        request.tokenizer.token_bytes(token_id)
+    for choice in request.choices:
+        choice.streamed = streamed
+
+    def run():
+        tiny_llm._engine.loop.submit([request], lambda _, new: new.finish_reason and ended.put(1))
+        return [ended.get(timeout=60) for _ in request.choices]
+
+    assert allocated_by(run) < 800 * most_bytes_a_token
+
+
+def test_a_text_far_past_the_context_is_not_tokenized_whole(tiny_llm, monkeypatch):
+    intake, sizes = tiny_llm._engine.intake, []
+    encode = intake.tokenizer.encode
+    monkeypatch.setattr(intake, "max_model_len", 131072)
+    monkeypatch.setattr(intake.tokenizer, "context_len", 131072)
+    monkeypatch.setattr(
+        intake.tokenizer, "encode", lambda text, add: sizes.append(len(text)) or encode(text, add)
+    )
+    with pytest.raises(RequestError, match="maximum context length"):
+        intake.request("word " * 1_600_000, PARAMS)
+    assert sum(sizes) < 200_000 and max(sizes) < 40_000

@@ -78,6 +78,15 @@ def test_a_grammar_that_would_hold_up_others_ends_only_its_request(tiny_llm, mon
     monkeypatch.setattr(
         "engine.text.grammar.time", SimpleNamespace(thread_time=count(0, 0.1).__next__)
     )
-    with pytest.raises(RequestError, match="over 20 ms a token"):
+    with pytest.raises(RequestError, match="ms a token"):
         texts(tiny_llm, {"regex": "a{50}"})
     assert tiny_llm.generate("a", SamplingParams())[0].finished
+
+
+def test_the_choices_of_a_request_share_one_time_budget(tiny_llm, monkeypatch):
+    clock = SimpleNamespace(thread_time=count(0, 0.015).__next__)
+    monkeypatch.setattr("engine.text.grammar.time", clock)
+    wanted = {"max_tokens": 30, "structured_outputs": {"regex": "a{20}"}}
+    assert tiny_llm.generate("a", SamplingParams(**wanted))[0].outputs[0].text == "a" * 20
+    with pytest.raises(RequestError, match="for each of 16 choices"):
+        tiny_llm.generate("a", SamplingParams(n=16, **wanted))

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from engine.text.detokenizer import Detokenizer
+from engine.text.detokenizer import Detokenizer, detokenizer_for
 from engine.text.stops import StopStrings
 from engine.text.tokenizer import Tokenizer
 
@@ -40,30 +40,50 @@ def tokenizer(request, tiny_model, tmp_path_factory):
     return Tokenizer(tiny_model if request.param == "bytes" else SMOL)
 
 
-def test_the_pieces_join_to_the_text_wherever_the_prompt_ends(tokenizer):
+@pytest.fixture(params=[Detokenizer, detokenizer_for])
+def make(request):
+    return request.param
+
+
+def test_the_pieces_join_to_the_text_wherever_the_prompt_ends(make, tokenizer):
     ids = tokenizer.encode(TEXT, add_special_tokens=False)
     for cut in range(1, len(ids)):
         prompt = tokenizer.decode(ids[:cut], skip_special_tokens=True)
         if prompt and not prompt.endswith("\ufffd"):
-            detokenizer = Detokenizer(tokenizer, ids[:cut], skip_special_tokens=True)
+            detokenizer = make(tokenizer, ids[:cut], skip_special_tokens=True)
             assert prompt + "".join(map(detokenizer.push, ids[cut:])) == TEXT
 
 
 @pytest.mark.parametrize("prompt", ["a", "a\ufffd"])
 @pytest.mark.parametrize("output", ["b", "b\ufffd", "\ufffd\ufffd", "日\ufffd本\ufffd"])
-def test_a_real_replacement_character_is_text_like_any_other(tokenizer, prompt, output):
+def test_a_real_replacement_character_is_text_like_any_other(make, tokenizer, prompt, output):
     # Behind a line break, since SentencePiece would begin with a space.
     lead = len(tokenizer.encode("\n", add_special_tokens=False))
     ids, cut_short = (tokenizer.encode(f"\n{text}", False)[lead:] for text in (output, "🧿"))
-    detokenizer = Detokenizer(tokenizer, tokenizer.encode(prompt, False), skip_special_tokens=True)
+    detokenizer = make(tokenizer, tokenizer.encode(prompt, False), skip_special_tokens=True)
     assert "".join(map(detokenizer.push, ids)) == output
     assert "".join(map(detokenizer.push, cut_short[:-1])) == ""
 
 
-def test_half_a_character_is_never_shown(tokenizer):
+def test_half_a_character_is_never_shown(make, tokenizer):
     ids = tokenizer.encode("a 🧿", add_special_tokens=False)
-    detokenizer = Detokenizer(tokenizer, ids[:1], skip_special_tokens=True)
+    detokenizer = make(tokenizer, ids[:1], skip_special_tokens=True)
     assert "".join(map(detokenizer.push, ids[1:-1])).endswith(" ")
+
+
+@pytest.mark.parametrize("run", [b"\xc2", b"\x80", b"\xe6", "\ufffd".encode()])
+def test_a_long_run_of_invalid_bytes_is_not_decoded_again_and_again(
+    make, tokenizer, run, monkeypatch
+):
+    id_of = {tokenizer.token_bytes(i): i for i in range(300)}
+    ids = [id_of[bytes([byte])] for byte in run * 500] + tokenizer.encode("a 日本", False)
+    expected = tokenizer.decode([id_of[b"a"], *ids], True)[1:]
+    decode, sizes = tokenizer.decode, [0]
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids, *a, **k: sizes.append(len(ids)) or decode(ids, *a, **k)
+    )
+    assert "".join(map(make(tokenizer, [id_of[b"a"]], True).push, ids)) == expected
+    assert max(sizes) < 40
 
 
 @pytest.mark.parametrize("include", [False, True])

@@ -120,6 +120,7 @@ class BatchRun:
 
 
 def _result(request: Request) -> Record:
+    request.unpack_logprobs()
     result = request.output
     record: Record = {"prompt": result.prompt, "text": result.outputs[0].text}
     record["outputs"] = result.outputs

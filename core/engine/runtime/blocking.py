@@ -3,19 +3,26 @@
 from collections.abc import Iterator, Sequence
 from queue import SimpleQueue
 
-from engine._outputs import CompletionOutput
 from engine.contract import EngineError
 from engine.runtime.loop import StepLoop
-from engine.runtime.request import Request, Update
+from engine.runtime.request import Delta, Request, Update
 
 
 def updates(
-    loop: StepLoop, requests: Sequence[Request]
-) -> Iterator[tuple[Request, CompletionOutput]]:
-    """Each update as it comes. Leaving early, as by Ctrl-C, aborts what is still running."""
+    loop: StepLoop, requests: Sequence[Request], *, only_last: bool = False
+) -> Iterator[tuple[Request, Delta]]:
+    """Each update as it comes, or only each choice's last, which spares a wake-up every step.
+
+    Leaving early, as by Ctrl-C, aborts what is still running.
+    """
     queue: SimpleQueue[tuple[Request, Update]] = SimpleQueue()
+
+    def listener(request: Request, update: Update) -> None:
+        if not only_last or isinstance(update, EngineError) or update.finish_reason:
+            queue.put((request, update))
+
     unfinished = sum(len(request.choices) for request in requests)
-    loop.submit(requests, lambda request, update: queue.put((request, update)))
+    loop.submit(requests, listener)
     try:
         while unfinished:
             request, update = queue.get()
@@ -23,6 +30,8 @@ def updates(
                 raise update
             unfinished -= update.finish_reason is not None
             yield request, update
+        for request in requests:
+            request.unpack_logprobs()
     finally:
         if unfinished:
             loop.abort(requests)

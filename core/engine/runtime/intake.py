@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -15,11 +15,18 @@ from engine._settings import Settings
 from engine.contract import WorkerConfig
 from engine.models.generation import GenerationDefaults
 from engine.runtime.request import Choice, Request
+from engine.scheduling.prompt import Prompt
 from engine.scheduling.sequence import Sequence
 from engine.text.chat import use_chat_template
-from engine.text.grammar import Constraint, Grammars
+from engine.text.grammar import Grammars
 from engine.text.reasoning import Thinking
 from engine.text.tokenizer import Tokenizer, prompt_too_long
+
+# A tokenizer takes some 150 bytes of memory for each byte of text. So a text with more bytes than
+# this for each token of the context is first counted in slices, since it may well not fit.
+_USUAL_BYTES_A_TOKEN = 6
+_SLICE_CHARACTERS = 32_768
+_MOST_TOKENS_FROM_A_CUT = 32
 
 
 class Intake:
@@ -75,48 +82,70 @@ class Intake:
         cache_salt: str | None = None,
         thinking: Thinking = Thinking.OFF,
     ) -> Request:
+        (request,) = self.requests(
+            [prompt],
+            params,
+            add_special_tokens=add_special_tokens,
+            cache_salt=cache_salt,
+            thinking=thinking,
+        )
+        return request
+
+    def requests(
+        self,
+        prompts: list[str | Iterable[int]],
+        params: SamplingParams,
+        *,
+        add_special_tokens: bool = True,
+        cache_salt: str | None = None,
+        thinking: Thinking = Thinking.OFF,
+    ) -> Iterator[Request]:
+        """One for each prompt. They share the parameters, and a grammar with its time budget."""
         params = replace(params)  # Checked again, and safe from the caller's later changes.
         self._check_params(params)
-        if isinstance(prompt, str):
-            text, token_ids = str(prompt), self._encode(prompt, add_special_tokens)
-        else:
-            text, token_ids = None, list(prompt)
-        max_tokens = self._output_room(len(token_ids), params)
-        self._check_ids("The prompt", token_ids)
-        token_ids = list(map(int, token_ids))
-
-        output = RequestOutput(
-            request_id=str(next(self._request_ids)),
-            prompt_logprobs=None if params.prompt_logprobs is None else [None],
-            prompt=text,
-            prompt_token_ids=token_ids,
-            outputs=[],
-        )
-        request = Request(params, output)
-        seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
         stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_ids)}
-        for index, constraint in enumerate(self._constraints(params, thinking)):
-            sequence = Sequence(
-                tokens=token_ids.copy(),
-                params=params,
-                max_tokens=max_tokens,
-                stop_ids=stop_ids,
-                seed=int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:8]),
-                cache_salt=cache_salt or "",
+        constraints = None
+        if params.structured_outputs is not None and self._grammars is not None:
+            count = len(prompts) * params.n
+            constraints = iter(
+                self._grammars.constraints(params.structured_outputs, count, thinking)
             )
-            request.choices.append(Choice(request, sequence, self.optional_tokenizer, constraint))
-        return request
+        for given in prompts:
+            text = str(given) if isinstance(given, str) else None
+            ids = self._encode(given, add_special_tokens) if isinstance(given, str) else list(given)
+            max_tokens = self._output_room(len(ids), params)
+            prompt = Prompt(self._checked_ids("The prompt", ids), cache_salt or "")
+            output = RequestOutput(
+                request_id=str(next(self._request_ids)),
+                prompt=text,
+                prompt_token_ids=prompt.tokens,
+                outputs=[],
+            )
+            request = Request(params, output, self.optional_tokenizer)
+            seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
+            for index in range(params.n):
+                sequence = Sequence(
+                    prompt=prompt,
+                    params=params,
+                    max_tokens=max_tokens,
+                    stop_ids=stop_ids,
+                    seed=int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:8]),
+                )
+                constraint = next(constraints) if constraints else None
+                request.choices.append(Choice(request, sequence, constraint))
+            yield request
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         self.tokenizer.check_length(len(text))
+        size = len(text.encode(errors="replace"))
+        if size > max(_SLICE_CHARACTERS, _USUAL_BYTES_A_TOKEN * self.max_model_len):
+            least = 0
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                piece = text[start : start + _SLICE_CHARACTERS].encode(errors="replace").decode()
+                least += len(self.tokenizer.encode(piece, False)) - _MOST_TOKENS_FROM_A_CUT
+                if least > self.max_model_len:
+                    raise prompt_too_long(f"over {least} tokens", self.max_model_len)
         return self.tokenizer.encode(text, add_special_tokens) if text else []
-
-    def _constraints(
-        self, params: SamplingParams, thinking: Thinking
-    ) -> Iterable[Constraint | None]:
-        if params.structured_outputs is None or self._grammars is None:
-            return [None] * params.n
-        return self._grammars.constraints(params.structured_outputs, params.n, thinking)
 
     def _output_room(self, prompt_len: int, params: SamplingParams) -> int:
         if prompt_len == 0:
@@ -127,8 +156,8 @@ class Intake:
         return room if params.max_tokens is None else min(room, params.max_tokens)
 
     def _check_params(self, params: SamplingParams) -> None:
-        self._check_ids("stop_token_ids", params.stop_token_ids or ())
-        self._check_ids("logit_bias", params.logit_bias or ())
+        self._checked_ids("stop_token_ids", list(params.stop_token_ids or ()))
+        self._checked_ids("logit_bias", list(params.logit_bias or ()))
         if (most := max(params.logprobs or 0, params.prompt_logprobs or 0)) > self._max_logprobs:
             raise RequestError(
                 f"{most} logprobs a token are more than the limit of {self._max_logprobs}. "
@@ -138,7 +167,10 @@ class Intake:
             if getattr(params, name) and self.optional_tokenizer is None:
                 raise RequestError(f"{name} needs a tokenizer. Drop it, or --skip-tokenizer-init.")
 
-    def _check_ids(self, where: str, token_ids: Iterable[object]) -> None:
+    def _checked_ids(self, where: str, token_ids: list[Any]) -> list[int]:
+        all_ints = set(map(type, token_ids)) == {int}
+        if all_ints and min(token_ids) >= 0 and max(token_ids) < self._vocab_size:
+            return token_ids
         for token_id in token_ids:
             if (
                 isinstance(token_id, bool)
@@ -149,3 +181,4 @@ class Intake:
                     f"{where} has {token_id!r}, which is no token id of this model. "
                     f"Use integers from 0 to {self._vocab_size - 1}."
                 )
+        return list(map(int, token_ids))

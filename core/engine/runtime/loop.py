@@ -9,11 +9,13 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+import numpy as np
+
 from engine._errors import EngineDeadError
 from engine.contract import EngineError, StepResult
 from engine.runtime.executors.executor import Executor, Pending
 from engine.runtime.request import Choice, Listener, Request, Update
-from engine.scheduling.scheduler import Scheduler, Step
+from engine.scheduling.scheduler import Progress, Scheduler, Step
 from engine.scheduling.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -45,12 +47,11 @@ class StepLoop:
         self._thread = threading.Thread(target=self._run, name="engine-loop", daemon=True)
         self._thread.start()
 
-    @property
-    def open_sequences(self) -> int:
-        return len(self._open)
-
     def submit(self, requests: Iterable[Request], listener: Listener) -> None:
-        """Each request gets updates until all its choices have finished, or gets one error."""
+        """Each request gets updates until all its choices have finished, or gets one error.
+
+        All that have the same listener count as one client, and clients take turns.
+        """
         batch = list(requests)
         with self._accepting:
             if self.death is not None:
@@ -77,7 +78,7 @@ class StepLoop:
         except BaseException as error:
             if failed := self.death is None:
                 logger.error("%s", error, exc_info=not isinstance(error, EngineError))
-            self._die(EngineDeadError(f"The engine has failed: {error}"))
+            self._die(_death_by(error))
         assert self.death is not None
         # From here on the scheduler is left alone, since it may be what has failed.
         self._run_commands()
@@ -108,10 +109,11 @@ class StepLoop:
     def _wait_for(self, pending: Pending) -> StepResult:
         # Counting waits, and not reading a clock, leaves out time that this process was suspended.
         for waits in itertools.count(1):
-            with suppress(TimeoutError):
+            try:
                 return pending.step_result(_IDLE_SECONDS)
-            if pending.done():  # Just now, or with a TimeoutError of the worker's own.
-                return pending.step_result()
+            except TimeoutError:
+                if pending.done():  # Just now, or with a TimeoutError of the worker's own.
+                    return pending.step_result()
             if self.death or (self.step_timeout and waits * _IDLE_SECONDS >= self.step_timeout):
                 break
         raise self.death or EngineDeadError(
@@ -120,10 +122,13 @@ class StepLoop:
         )
 
     def _complete(self, step: Step, result: StepResult) -> None:
+        bad_rows = _rows_not_finite(result)
         for progress in self.scheduler.update(step, result):
             if (entry := self._open.get(progress.sequence)) is None:
                 continue  # Another choice of its request has just failed.
             try:
+                if bad_rows:
+                    _check_finite(progress, bad_rows)
                 update = entry.choice.advance(progress, result)
             except Exception as error:
                 self._undelivered.append((entry, self._fail(entry.request, error)))
@@ -169,6 +174,7 @@ class StepLoop:
         self._open.update(added)
         if self.death is None:
             for sequence in added:
+                sequence.client = listener
                 self.scheduler.add(sequence)
 
     def _drop(self, requests: list[Request]) -> None:
@@ -184,3 +190,30 @@ class StepLoop:
     def _die(self, cause: EngineDeadError) -> None:
         with self._accepting:
             self.death = self.death or cause
+
+
+def _death_by(error: BaseException) -> EngineDeadError:
+    """Clients read this, so paths and source lines stay in the log."""
+    if isinstance(error, EngineError):
+        cause = str(error).partition("\n")[0]
+        return EngineDeadError(f"The engine has failed: {cause}")
+    death = EngineDeadError(f"The engine has failed with {type(error).__name__}. See the log.")
+    death.__cause__ = error
+    return death
+
+
+def _rows_not_finite(result: StepResult) -> set[int]:
+    finite = result.finite
+    if finite is None and result.logprobs is not None:  # All that a 1.0 plugin's sampler shows.
+        finite = ~np.isnan(result.logprobs)
+    if finite is None or np.count_nonzero(finite) == len(finite):
+        return set()
+    return set(np.flatnonzero(~finite).tolist())
+
+
+def _check_finite(progress: Progress, bad_rows: set[int]) -> None:
+    if not bad_rows.isdisjoint([*progress.prompt_rows, *progress.token_rows]):
+        raise EngineError(
+            "The model's logits are NaN or infinite for this request. The usual cause is overflow "
+            "in float16: use --dtype bfloat16 or float32. Otherwise check the weights."
+        )

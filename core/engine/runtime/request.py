@@ -3,30 +3,54 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from engine._outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from engine._outputs import CompletionOutput, FinishReason, RequestOutput
 from engine._params import SamplingParams
 from engine.contract import EngineError, StepResult
+from engine.runtime.logprobs import Packed, chosen_logprob, pack, unpack
 from engine.scheduling.scheduler import Progress
 from engine.scheduling.sequence import Sequence
-from engine.text.detokenizer import Detokenizer
+from engine.text.detokenizer import detokenizer_for
 from engine.text.grammar import Constraint
 from engine.text.stops import StopStrings
 from engine.text.tokenizer import Tokenizer
-
-# JSON has no infinity.
-_LEAST_LOGPROB = -9999.0
 
 
 @dataclass(eq=False)
 class Request:
     params: SamplingParams
     output: RequestOutput
-    """The step loop writes it. Its prompt fields are final by the first update."""
+    """The step loop writes it. Its prompt fields are final by the first update, a choice's text by
+    its last, and the logprobs are there after `unpack_logprobs`."""
+    tokenizer: Tokenizer | None
     choices: list["Choice"] = field(default_factory=list)
+    prompt_logprobs: list[Packed] = field(default_factory=list)
+    """From the prompt's second token on."""
+
+    def unpack_logprobs(self) -> None:
+        """Once it has finished."""
+        if self.params.prompt_logprobs is not None:
+            entries = (unpack(packed, self.tokenizer) for packed in self.prompt_logprobs)
+            self.output.prompt_logprobs = [None, *entries]
+        if self.params.logprobs is not None:
+            for choice, output in zip(self.choices, self.output.outputs, strict=True):
+                output.logprobs = [unpack(packed, self.tokenizer) for packed in choice.logprobs]
+                output.cumulative_logprob = sum(map(chosen_logprob, choice.logprobs), 0.0)
 
 
-Update = CompletionOutput | EngineError
-"""What one choice gained in a step; or the error that ends the whole request."""
+@dataclass(slots=True)
+class Delta:
+    """What one choice gained in a step, or in all its steps."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Packed] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+
+
+Update = Delta | EngineError
+"""An error ends the whole request."""
 Listener = Callable[[Request, Update], None]
 """Called on the step loop's thread, so it must not block."""
 
@@ -35,57 +59,74 @@ class Choice:
     """Turns the tokens of one sequence into text and logprobs."""
 
     def __init__(
-        self,
-        request: Request,
-        sequence: Sequence,
-        tokenizer: Tokenizer | None,
-        constraint: Constraint | None = None,
+        self, request: Request, sequence: Sequence, constraint: Constraint | None = None
     ) -> None:
         params = request.params
         self.sequence, self._constraint = sequence, constraint
+        self.streamed = False
+        """If so, it keeps no text or logprobs that it has handed out."""
+        self.logprobs: list[Packed] = []
         sequence.allowed = constraint.allowed if constraint else None
-        self._params, self._request_output, self._tokenizer = params, request.output, tokenizer
+        self._params, self._request_output = params, request.output
+        self._prompt_logprobs, self._scored = request.prompt_logprobs, 0
         self._output = CompletionOutput(index=len(request.output.outputs))
-        if params.logprobs is not None:
-            self._output.logprobs, self._output.cumulative_logprob = [], 0.0
         request.output.outputs.append(self._output)
-        self._scored = 0
+        self._pieces: list[str] = []
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self._detokenizer = None
-        if tokenizer and params.detokenize:
-            self._detokenizer = Detokenizer(tokenizer, sequence.tokens, params.skip_special_tokens)
+        if request.tokenizer and params.detokenize:
+            self._detokenizer = detokenizer_for(
+                request.tokenizer, sequence.prompt.tokens, params.skip_special_tokens
+            )
 
-    def advance(self, progress: Progress, result: StepResult) -> CompletionOutput | None:
+    def whole(self) -> Delta:
+        """Once it has finished."""
+        output, logprobs = self._output, None if self._params.logprobs is None else self.logprobs
+        ending = output.finish_reason, output.stop_reason
+        return Delta(output.index, output.text, output.token_ids, logprobs, *ending)
+
+    def advance(self, progress: Progress, result: StepResult) -> Delta | None:
         """Take in a step's result. Returns what is new, or None while still in the prompt."""
+        sequence, prompt_rows, token_rows, token_ids = progress
         params, output = self._params, self._output
-        for row in progress.prompt_rows:
+        for row in prompt_rows:
+            if len(self._prompt_logprobs) == self._scored:  # Else another choice was here first.
+                self._prompt_logprobs.append(pack(result, row, params.prompt_logprobs or 0))
             self._scored += 1
-            entries = self._request_output.prompt_logprobs
-            if entries and len(entries) == self._scored:  # Else another choice was here first.
-                entries.append(self._logprobs(result, row, params.prompt_logprobs or 0))
-        if not progress.token_rows and not self.sequence.finish_reason:
+        if not token_ids and not sequence.finish_reason:
             return None
         if not output.token_ids:
             self._finish_prompt()
 
-        new = CompletionOutput(index=output.index, logprobs=None if params.logprobs is None else [])
-        for row in progress.token_rows:
-            self._add_token(new, result, row)
-            if self._stops.matched:
+        new = Delta(output.index, "", [])
+        for token_id in token_ids:
+            new.token_ids.append(token_id)
+            output.token_ids.append(token_id)
+            shown = token_id not in sequence.stop_ids or params.include_stop_str_in_output
+            if self._detokenizer and shown:
+                text = self._detokenizer.push(token_id)
+                if params.stop:
+                    text = self._stops.push(text, len(output.token_ids) > params.min_tokens)
+                new.text += text
+            if self._stops.matched or (self._constraint and self._completes_structure(token_id)):
                 new.finish_reason, new.stop_reason = "stop", self._stops.matched
                 break
-            if self._completes_structure(new.token_ids[-1]):
-                new.finish_reason = "stop"
-                break
         else:
-            new.finish_reason = self.sequence.finish_reason
-            if new.finish_reason == "stop" and new.token_ids[-1] in (params.stop_token_ids or ()):
-                new.stop_reason = new.token_ids[-1]
+            new.finish_reason = sequence.finish_reason
+            if new.finish_reason == "stop" and token_ids[-1] in (params.stop_token_ids or ()):
+                new.stop_reason = token_ids[-1]
         if new.finish_reason:
             new.text += self._stops.flush()
+        if params.logprobs is not None:
+            rows = token_rows[: len(new.token_ids)]
+            new.logprobs = [pack(result, row, params.logprobs) for row in rows]
 
-        output.text += new.text
-        output.finish_reason, output.stop_reason = new.finish_reason, new.stop_reason
+        if not self.streamed:
+            self._pieces.append(new.text)
+            self.logprobs += new.logprobs or ()
+        if new.finish_reason:
+            output.text, self._pieces, self._constraint = "".join(self._pieces), [], None
+            output.finish_reason, output.stop_reason = new.finish_reason, new.stop_reason
         return new
 
     def _completes_structure(self, token_id: int) -> bool:
@@ -99,30 +140,3 @@ class Choice:
         whole = self._request_output
         if not any(output.token_ids or output.finish_reason for output in whole.outputs):
             whole.num_cached_tokens = self.sequence.cached_tokens or 0
-
-    def _add_token(self, new: CompletionOutput, result: StepResult, row: int) -> None:
-        params, output, token_id = self._params, self._output, int(result.token_ids[row])
-        new.token_ids.append(token_id)
-        output.token_ids.append(token_id)
-        if new.logprobs is not None and output.logprobs is not None:
-            logprobs = self._logprobs(result, row, params.logprobs or 0)
-            new.logprobs.append(logprobs)
-            output.logprobs.append(logprobs)
-            output.cumulative_logprob = (output.cumulative_logprob or 0) + logprobs[
-                token_id
-            ].logprob
-        shown = token_id not in self.sequence.stop_ids or params.include_stop_str_in_output
-        if self._detokenizer and shown:
-            may_stop = len(output.token_ids) > params.min_tokens
-            new.text += self._stops.push(self._detokenizer.push(token_id), may_stop)
-
-    def _logprobs(self, result: StepResult, row: int, top: int) -> Logprobs:
-        assert result.logprobs is not None and result.ranks is not None
-        assert result.top_ids is not None and result.top_logprobs is not None
-        chosen = int(result.token_ids[row]), float(result.logprobs[row]), int(result.ranks[row])
-        ids, values = result.top_ids[row, :top].tolist(), result.top_logprobs[row, :top].tolist()
-        logprobs: Logprobs = {}
-        for token_id, value, rank in [chosen, *zip(ids, values, range(1, top + 1), strict=False)]:
-            text = self._tokenizer.token_text(token_id) if self._tokenizer else None
-            logprobs[token_id] = Logprob(max(_LEAST_LOGPROB, value), rank, text)
-        return logprobs

@@ -1,41 +1,56 @@
 """Packs a step's chunks into the arrays that a worker takes."""
 
-from itertools import accumulate
-
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.contract import SCRATCH_BLOCK, Batch
 from engine.scheduling.room import Chunk
+
+assert SCRATCH_BLOCK == 0, "block tables begin as zeros"
 
 
 def pack_batch(chunks: list[Chunk], block_size: int) -> Batch:
     token_ids: list[int] = []
     positions: list[int] = []
     logit_rows: list[int] = []
-    carried: dict[int, int] = {}
-    widths = [-(-chunk.end // block_size) for chunk in chunks]
-    block_tables = np.full((len(chunks), max(widths)), SCRATCH_BLOCK, np.int32)
-    for chunk, table, width in zip(chunks, block_tables, widths, strict=True):
-        sequence = chunk.sequence
-        token_ids += sequence.tokens[chunk.start : chunk.end]
-        token_ids += chunk.drafts
-        if sequence.awaited:
-            carried[len(token_ids)] = sequence.awaited_row
+    carried_rows: list[int] = []
+    query_start, past_lens, widths, carries = [0], [], [], False
+    for sequence, start, end, rows, _, _, drafts in chunks:
+        if sequence.awaited:  # Then that token is all of the chunk.
             token_ids.append(0)
-        positions += range(chunk.start, chunk.end)
-        logit_rows += range(len(token_ids) - chunk.rows, len(token_ids))
-        table[:width] = sequence.blocks[:width]
-
-    carried_rows = None
-    if carried:
-        carried_rows = np.full(len(token_ids), -1, np.int32)
-        carried_rows[list(carried)] = list(carried.values())
+            carried_rows.append(sequence.awaited_row)
+            carries = True
+        else:
+            token_ids += sequence.tokens(start, end)
+            token_ids += drafts
+            carried_rows += [-1] * (end - start)
+        count = len(token_ids)
+        if end - start == 1:
+            positions.append(start)
+            logit_rows.append(count - 1)
+        else:
+            positions += range(start, end)
+            logit_rows += range(count - rows, count)
+        query_start.append(count)
+        past_lens.append(start)
+        widths.append(-(-end // block_size))
     return Batch(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
-        query_start=np.array([0, *accumulate(c.end - c.start for c in chunks)], np.int32),
-        past_lens=np.array([chunk.start for chunk in chunks], np.int32),
-        block_tables=block_tables,
+        query_start=np.array(query_start, np.int32),
+        past_lens=np.array(past_lens, np.int32),
+        block_tables=_block_tables(chunks, widths),
         logit_rows=np.array(logit_rows, np.int32),
-        carried_rows=carried_rows,
+        carried_rows=np.array(carried_rows, np.int32) if carries else None,
     )
+
+
+def _block_tables(chunks: list[Chunk], widths: list[int]) -> NDArray[np.int32]:
+    """One copy of memory for each sequence, and no Python work for each block."""
+    stride = max(widths)
+    tables = np.zeros((len(chunks), stride), np.int32)
+    flat, start = tables.ravel().data, 0
+    for chunk, width in zip(chunks, widths, strict=True):
+        flat[start : start + width] = chunk.sequence.blocks[:width]
+        start += stride
+    return tables

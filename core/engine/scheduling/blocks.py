@@ -1,7 +1,7 @@
 """The blocks of the KV cache: who holds each, and which prefix it stores."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from engine.contract import SCRATCH_BLOCK
 
@@ -43,7 +43,7 @@ class BlockPool:
             self._holders[block] += 1
         return blocks
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         # From the end, since a prefix is of no use once its beginning is evicted.
         for block in reversed(blocks):
             self._holders[block] -= 1

@@ -19,16 +19,21 @@ class Drafter:
         self._length = speculation.num_speculative_tokens
         self._misses = self._resume_at = 0
 
-    def propose(self, tokens: list[int], most: int) -> list[int]:
-        if len(tokens) < self._resume_at or most <= 0:
+    @property
+    def seen(self) -> int:
+        return len(self._text)
+
+    def propose(self, new_tokens: list[int], most: int) -> list[int]:
+        """`new_tokens` are those of the sequence that follow the first `seen`."""
+        self._text = text = self._text + "".join(map(chr, new_tokens))
+        if len(text) < self._resume_at or most <= 0:
             return []
-        self._text = text = self._text + "".join(map(chr, tokens[len(self._text) :]))
         longest, shortest = self._speculation.prompt_lookup_max, self._speculation.prompt_lookup_min
         for size in range(longest, shortest - 1, -1):
             if (found := text.rfind(text[-size:], 0, -1)) >= 0:
                 start, count = found + size, min(most, self._length)
                 # What runs into the end of the text goes on by repeating itself.
-                return (tokens[start : start + count] * count)[:count]
+                return list(map(ord, (text[start : start + count] * count)[:count]))
         return []
 
     def record(self, proposed: int, accepted: int) -> None:

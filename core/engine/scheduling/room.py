@@ -33,10 +33,18 @@ class Room:
     def __init__(self, limits: Limits, capabilities: Capabilities) -> None:
         self._limits, self._capabilities = limits, capabilities
         self.chunks: list[Chunk] = []
-        self._tokens = self._rows = self._query_len = self._context_len = 0
+        self._tokens = self.rows = self._query_len = self._context_len = 0
+        self._takes_any_shape = capabilities.mixed_batches and not capabilities.static_shapes
+
+    @property
+    def is_full(self) -> bool:
+        limits = self._limits
+        return self._tokens >= limits.max_num_batched_tokens or self.rows >= limits.max_logit_rows
 
     def fit(self, sequence: Sequence, start: int) -> Chunk | None:
         """The longest chunk from `start` that the limits and the platform allow."""
+        if start + 1 == sequence.length and self._takes_any_shape:  # Decoding, the usual case.
+            return None if self.is_full else Chunk(sequence, start, start + 1, 1, 0, True, ())
         unscored = max(sequence.scored - start, 0) if sequence.is_scoring else sequence.length
         if not (count := self._most_tokens(start, sequence.length - start, unscored)):
             return None
@@ -56,16 +64,18 @@ class Room:
 
     def add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)
-        self._tokens += chunk.end - chunk.start
-        self._rows += chunk.rows
-        self._query_len = max(self._query_len, chunk.end - chunk.start)
-        self._context_len = max(self._context_len, chunk.end)
+        _, start, end, rows, _, _, _ = chunk
+        self._tokens += end - start
+        self.rows += rows
+        if not self._takes_any_shape:
+            self._query_len = max(self._query_len, end - start)
+            self._context_len = max(self._context_len, end)
 
     def _most_tokens(self, start: int, wanted: int, without_rows: int) -> int:
         """Each token after the first `without_rows` takes a row of logits, and the last always."""
 
         def within_rows(limit: int) -> int:
-            return without_rows + limit - self._rows if limit > self._rows else 0
+            return without_rows + limit - self.rows if limit > self.rows else 0
 
         limits, capabilities = self._limits, self._capabilities
         count = min(

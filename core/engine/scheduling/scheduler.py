@@ -1,8 +1,8 @@
-"""Decides what runs in each step: first come, first served, within what the platform declares."""
+"""Decides what runs in each step: clients take turns, within what the platform declares."""
 
+import sys
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from engine._speculation import Speculation
@@ -10,18 +10,20 @@ from engine.contract import Batch, Capabilities, Feature, Sampling, StepResult
 from engine.scheduling.batching import pack_batch
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.drafts import Drafter
+from engine.scheduling.penalties import Penalties
 from engine.scheduling.room import Chunk, Limits, Room
 from engine.scheduling.sampling import pack_sampling
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.waiting import WaitingQueue
 
-# Whether a step takes a sequence with that many tokens left to run.
-_Kind = Callable[[int], bool]
-_MIXED: list[_Kind] = [lambda tokens: tokens > 0]
-_UNMIXED: list[_Kind] = [lambda tokens: tokens > 1, lambda tokens: tokens == 1]
+# A kind of step takes the sequences that have so many tokens left to run.
+_MIXED = [range(1, sys.maxsize)]
+_UNMIXED = [range(2, sys.maxsize), range(1, 2)]
+_NO_ROWS = range(0)
+_needs_last_token = attrgetter("needs_last_token")
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     chunks: list[Chunk]
     batch: Batch
     sampling: Sampling
@@ -35,6 +37,7 @@ class Progress(NamedTuple):
     """Those that scored its prompt."""
     token_rows: range
     """Those whose tokens were appended to it."""
+    token_ids: list[int]
 
 
 class Scheduler:
@@ -51,7 +54,7 @@ class Scheduler:
         speculation: Speculation | None = None,
     ) -> None:
         self.pool = BlockPool(num_blocks)
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._limits, self._capabilities = limits, capabilities
@@ -60,30 +63,43 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self._speculation = speculation
         self._kinds = deque(_MIXED if capabilities.mixed_batches else _UNMIXED)
+        self._overlaps = Feature.OVERLAP in capabilities.features and not speculation
         self._steps_in_flight = 0
         self._short_of_blocks = False
         self._being_filled: set[int] = set()
+        # The sequence at which admission last stopped, and whether that was for a seat or blocks.
+        self._stuck: Sequence | None = None
+        self._stuck_for_space = False
 
     def add(self, sequence: Sequence) -> None:
         if self._speculation and not sequence.needs_last_token:
             sequence.drafter = Drafter(self._speculation)
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """End a sequence wherever it is. Results that are still in flight for it are dropped."""
         if sequence.blocks:
             if sequence in self.running:
                 self.running.remove(sequence)
+                self.waiting.unseat(sequence)
+                self._stuck_for_space = False
             if not sequence.steps_in_flight:  # Else they are still being written; see `update`.
                 self._release(sequence)
         elif not sequence.finish_reason:
             self.waiting.remove(sequence)
         sequence.finish_reason = sequence.finish_reason or "stop"
+        sequence.client = sequence.penalties = sequence.drafter = None
+        if sequence is self._stuck:
+            self._stuck, self._stuck_for_space = None, False
 
     def schedule(self) -> Step | None:
         """The next step, or None if there is none until something is added or updated."""
         if self._steps_in_flight and not self._may_overlap():
             return None
+        if self._stuck_for_space and (victim := self._victim_for_newcomer()):
+            if self._steps_in_flight:  # Preemption waits until nothing is in flight.
+                return None
+            self._preempt(victim)
         self._short_of_blocks = False
         self._being_filled.clear()
         for _ in range(len(self._kinds)):
@@ -93,40 +109,45 @@ class Scheduler:
             if not self._short_of_blocks:
                 self._admit_waiting(room, takes)
             if room.chunks:
-                return self._launch(room.chunks)
+                return self._launch(room)
         return None
 
     def update(self, step: Step, result: StepResult) -> list[Progress]:
         self._steps_in_flight -= 1
         token_ids, progress, end = result.token_ids.tolist(), [], 0
-        for chunk in step.chunks:
-            sequence, first, end = chunk.sequence, end, end + chunk.rows
+        for sequence, _, _, rows, scores, samples, drafts in step.chunks:
+            first, end = end, end + rows
             sequence.steps_in_flight -= 1
-            sequence.awaited -= chunk.samples
-            if not sequence.finish_reason and (chunk.samples or chunk.scores):
-                sampled = end - 1 - len(chunk.drafts)
-                appended = _append(chunk, token_ids[sampled:end]) if chunk.samples else 0
-                prompt_rows = range(first, first + chunk.scores)
-                progress.append(Progress(sequence, prompt_rows, range(sampled, sampled + appended)))
+            sequence.awaited -= samples
+            sequence.length -= samples
+            if not sequence.finish_reason and (samples or scores):
+                sampled = end - 1 - len(drafts)
+                new = _append(sequence, drafts, token_ids[sampled:end]) if samples else []
+                prompt_rows = range(first, first + scores) if scores else _NO_ROWS
+                token_rows = range(sampled, sampled + len(new))
+                progress.append(Progress(sequence, prompt_rows, token_rows, new))
             if sequence.finish_reason:
                 self.finish(sequence)
         return progress
 
     def _may_overlap(self) -> bool:
         return (
-            Feature.OVERLAP in self._capabilities.features
+            self._overlaps
             and self._steps_in_flight == 1
             and not self._short_of_blocks  # Preemption waits until nothing is in flight.
-            and not self._speculation
-            and not any(sequence.needs_last_token for sequence in self.running)
+            and not any(map(_needs_last_token, self.running))
         )
 
-    def _continue_running(self, room: Room, takes: _Kind) -> None:
-        # Preemption shortens the list from its end while this walks it.
+    def _continue_running(self, room: Room, takes: range) -> None:
+        # Preemption takes later sequences out of the list while this walks it.
         for sequence in self.running:
-            if takes(sequence.uncomputed) and (chunk := room.fit(sequence, sequence.computed)):
-                if not self._grow(sequence, chunk.end):
-                    return
+            start, length = sequence.computed, sequence.length
+            awaits_last = sequence.awaited and length >= sequence.prompt_len + sequence.max_tokens
+            if awaits_last or length - start not in takes:
+                continue
+            if not (chunk := room.fit(sequence, start)):
+                continue
+            if chunk.end <= len(sequence.blocks) * self._block_size or self._grow(chunk):
                 self._place(room, self._speculate(room, chunk) if self._speculation else chunk)
 
     def _speculate(self, room: Room, chunk: Chunk) -> Chunk:
@@ -143,98 +164,154 @@ class Scheduler:
             (len(sequence.blocks) + self.pool.free // len(self.running)) * self._block_size
             - chunk.end,
         )
-        chunk = room.with_drafts(chunk, sequence.drafter.propose(sequence.tokens, most))
-        self._grow(sequence, chunk.end)
+        new_tokens = sequence.tokens(sequence.drafter.seen, sequence.length)
+        chunk = room.with_drafts(chunk, sequence.drafter.propose(new_tokens, most))
+        self._grow(chunk)
         return chunk
 
-    def _grow(self, sequence: Sequence, length: int) -> bool:
-        """Give it blocks for that many tokens, at the cost of younger sequences if need be."""
-        if (missing := self._blocks_for(length) - len(sequence.blocks)) <= 0:
-            return True
+    def _grow(self, chunk: Chunk) -> bool:
+        """Give its sequence the blocks for it, at the cost of younger sequences if need be."""
+        sequence = chunk.sequence
+        missing = max(0, self._blocks_for(chunk.end) - len(sequence.blocks))
         while (blocks := self.pool.acquire(missing)) is None:
             self._short_of_blocks = True
-            if self._steps_in_flight or self.running[-1] is sequence:
+            if self._steps_in_flight:
                 return False
-            victim = self.running.pop()
-            self._release(victim)
-            self.waiting.appendleft(victim)
-            self.preemptions += 1
-        sequence.blocks += blocks
+            victim = self._youngest_over_share() or self.running[-1]
+            its_place, own_place = self.running.index(victim), self.running.index(sequence)
+            if its_place <= own_place:
+                if victim.client != sequence.client:
+                    # The victim may be in this step. Ahead of it, this one wins in the next.
+                    self.running[its_place], self.running[own_place] = sequence, victim
+                return False
+            self._preempt(victim)
+        sequence.blocks.extend(blocks)
         return True
 
-    def _admit_waiting(self, room: Room, takes: _Kind) -> None:
-        while self.waiting and len(self.running) < self._limits.max_num_seqs:
-            sequence = self.waiting[0]
+    def _victim_for_newcomer(self) -> Sequence | None:
+        if self._stuck is None or self.waiting.has_seat(self._stuck.client):
+            return None
+        return self._youngest_over_share()
+
+    def _youngest_over_share(self) -> Sequence | None:
+        for client in self.waiting.over_share():
+            return next(s for s in reversed(self.running) if s.client == client)
+        return None
+
+    def _preempt(self, victim: Sequence) -> None:
+        self.running.remove(victim)
+        self._release(victim)
+        self.waiting.put_back(victim)
+        self.preemptions += 1
+
+    def _admit_waiting(self, room: Room, takes: range) -> None:
+        # These wait for the next step. They keep their seats, and hold up nobody behind them.
+        deferred: list[Sequence] = []
+        while self.waiting:
+            sequence = self.waiting.peek()
+            if sequence is self._stuck and self._stuck_for_space:
+                break  # Nothing has changed, and looking up a long prompt takes time.
+            if len(self.running) + len(deferred) >= self._limits.max_num_seqs:
+                self._stuck, self._stuck_for_space = sequence, not deferred
+                break
+            if room.is_full:
+                break
             shared = self._cached_blocks(sequence)
-            if not self._being_filled.isdisjoint(shared):
-                return  # One step later it can read them, and need not compute them again.
             start = len(shared) * self._block_size
-            if not takes(sequence.length - start) or not (chunk := room.fit(sequence, start)):
-                return
-            # Blocks for all its tokens at once: a prompt admitted in part would only be preempted.
-            blocks = self.pool.acquire(self._blocks_for(sequence.length) - len(shared), shared)
-            if blocks is None:
-                return
-            sequence.blocks, sequence.published = blocks, len(shared)
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = start
-            self.running.append(self.waiting.popleft())
-            self._place(room, chunk)
+            other_kind = sequence.length - start not in takes
+            if other_kind and sequence is self._stuck:
+                break  # It has missed a step of its own kind, and overtaking could starve it.
+            # One step later it can read those blocks, and need not compute them again.
+            if other_kind or not self._being_filled.isdisjoint(shared):
+                self.waiting.seat(sequence)
+                deferred.append(sequence)
+            elif not (chunk := room.fit(sequence, start)) or not self._admit(sequence, shared):
+                self._stuck, self._stuck_for_space = sequence, chunk is not None
+                break
+            else:
+                self._place(room, chunk)
+        for sequence in reversed(deferred):
+            self.waiting.put_back(sequence)
+
+    def _admit(self, sequence: Sequence, shared: list[int]) -> bool:
+        # Blocks for all its tokens at once: a prompt admitted in part would only be preempted.
+        blocks = self.pool.acquire(self._blocks_for(sequence.length) - len(shared), shared)
+        if blocks is None:
+            return False
+        sequence.blocks.extend(blocks)
+        sequence.published = len(shared)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = len(shared) * self._block_size
+            if sequence.is_adjusted:
+                sequence.penalties = Penalties(sequence.params, sequence.prompt, sequence.stop_ids)
+        self.waiting.seat(sequence)
+        self.running.append(sequence)
+        if sequence is self._stuck:
+            self._stuck = None
+        return True
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         if not self._prefix_caching:
             return []
         # The cache holds no logits, so a token whose logits are wanted has to run.
         reusable = sequence.scored if sequence.is_scoring else sequence.length - 1
-        return self.pool.lookup(sequence.prefixes(reusable // self._block_size, self._block_size))
+        size = self._block_size
+        return self.pool.lookup(sequence.prefix(block, size) for block in range(reusable // size))
 
     def _place(self, room: Room, chunk: Chunk) -> None:
         room.add(chunk)
-        sequence = chunk.sequence
-        full = min(chunk.end, len(sequence.tokens)) // self._block_size
-        if self._prefix_caching and full > sequence.published:
-            prefixes = sequence.prefixes(full, self._block_size)
-            for index in range(sequence.published, full):
-                self.pool.publish(sequence.blocks[index], prefixes[index])
-                self._being_filled.add(sequence.blocks[index])
-            sequence.published = full
+        sequence, size = chunk.sequence, self._block_size
+        if not self._prefix_caching or chunk.end // size == sequence.published:
+            return
+        full = min(chunk.end, sequence.length - sequence.awaited) // size
+        for index in range(sequence.published, full):
+            self.pool.publish(sequence.blocks[index], sequence.prefix(index, size))
+            self._being_filled.add(sequence.blocks[index])
+        if sequence.published < sequence.prompt_len // size:
+            self._stuck_for_space = False  # It may share these, and so need fewer of its own.
+        sequence.published = full
 
-    def _launch(self, chunks: list[Chunk]) -> Step:
-        step = Step(
-            chunks, pack_batch(chunks, self._block_size), pack_sampling(chunks, self._vocab_size)
-        )
+    def _launch(self, room: Room) -> Step:
+        chunks = room.chunks
+        sampling = pack_sampling(chunks, room.rows, self._vocab_size)
+        step = Step(chunks, pack_batch(chunks, self._block_size), sampling)
         self._steps_in_flight += 1
-        rows = 0
-        for chunk in chunks:
-            sequence, rows = chunk.sequence, rows + chunk.rows
+        last_row = -1
+        for sequence, _, end, rows, scores, samples, _ in chunks:
+            last_row += rows
             sequence.steps_in_flight += 1
-            sequence.computed = chunk.end
-            sequence.scored += chunk.scores
-            if chunk.samples:
+            sequence.computed = end
+            if scores:
+                sequence.scored += scores
+                sequence.is_scoring = sequence.scored < sequence.prompt_len - 1
+            if samples:
                 sequence.awaited += 1
-                sequence.awaited_row = rows - 1
+                sequence.length += 1
+                sequence.awaited_row = last_row
         return step
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        del sequence.blocks[:]
+        sequence.computed, self._stuck_for_space = 0, False
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
 
 
-def _append(chunk: Chunk, sampled: list[int]) -> int:
-    """Append the samples that hold, which are those that follow right guesses, and count them."""
-    sequence, before = chunk.sequence, len(chunk.sequence.tokens)
+def _append(sequence: Sequence, drafts: tuple[int, ...], sampled: list[int]) -> list[int]:
+    """Append and return the samples that hold, which are those that follow right guesses."""
     if sequence.max_tokens == 0:
         sequence.finish_reason = "length"
-        return 0
-    for token, guess in zip(sampled, (*chunk.drafts, None), strict=True):
-        sequence.append(token)
-        if token != guess or sequence.finish_reason:
-            break
-    appended = len(sequence.tokens) - before
-    if chunk.drafts and sequence.drafter:
-        sequence.drafter.record(len(chunk.drafts), appended - 1)
-        sequence.computed = len(sequence.tokens) - 1  # What wrong guesses wrote is stale.
-    return appended
+        return []
+    sequence.append(sampled[0])
+    if not drafts:
+        return sampled
+    right = 0
+    while right < len(drafts) and sampled[right] == drafts[right] and not sequence.finish_reason:
+        right += 1
+        sequence.append(sampled[right])
+    if sequence.drafter:
+        sequence.drafter.record(len(drafts), right)
+    sequence.computed = sequence.length - 1  # What wrong guesses wrote is stale.
+    return sampled[: right + 1]

@@ -4,8 +4,7 @@ import uuid
 from collections.abc import Iterable
 
 from engine._errors import RequestError
-from engine._outputs import CompletionOutput
-from engine.runtime.request import Request
+from engine.runtime.request import Delta, Request
 from engine.server import logprobs
 from engine.server.bodies import ChatBody
 from engine.server.responding import Json
@@ -48,14 +47,14 @@ class ChatCompletion:
         self._started: set[int] = set()
 
     def extras(self) -> Json:
-        result, extras = self.requests[0].output, Json()
-        if result.prompt_logprobs is not None:
-            extras["prompt_logprobs"] = logprobs.of_prompt(result)
+        (request,), extras = self.requests, Json()
+        if request.params.prompt_logprobs is not None:
+            extras["prompt_logprobs"] = logprobs.of_prompt(request)
         if self._body.return_token_ids:
-            extras["prompt_token_ids"] = result.prompt_token_ids
+            extras["prompt_token_ids"] = request.output.prompt_token_ids
         return extras
 
-    def whole(self, request: Request, output: CompletionOutput) -> Json:
+    def whole(self, request: Request, output: Delta) -> Json:
         message = self._messages[output.index].read(output)
         if message.keys() - {"content"}:
             message.setdefault("content", None)
@@ -63,15 +62,15 @@ class ChatCompletion:
             del call["index"]
         return {**self._choice(output), "message": {"role": "assistant", **message}}
 
-    def chunks(self, request: Request, update: CompletionOutput) -> Iterable[Json]:
+    def chunks(self, request: Request, update: Delta) -> Iterable[Json]:
         if update.index not in self._started:
             self._started.add(update.index)
-            opening = self._choice(CompletionOutput(index=update.index))
+            opening = self._choice(Delta(update.index, "", []))
             yield {**opening, "delta": {"role": "assistant", "content": ""}}
         delta = self._messages[update.index].read(update)
         yield {**self._choice(update), "delta": delta}
 
-    def _choice(self, output: CompletionOutput) -> Json:
+    def _choice(self, output: Delta) -> Json:
         called = output.finish_reason == "stop" and self._messages[output.index].chose_tools
         choice = {
             "index": output.index,
@@ -94,7 +93,7 @@ class _Message:
         """As with OpenAI, the call of a tool that the request named ends with a plain "stop"."""
         return self._calls is not None and self._calls.calls > 0 and not self._named
 
-    def read(self, output: CompletionOutput) -> Json:
+    def read(self, output: Delta) -> Json:
         last, fields = output.finish_reason is not None, Json()
         reasoning, content = self._reasoning.push(output.text, last)
         if reasoning and self._body.include_reasoning:

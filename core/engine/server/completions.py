@@ -1,18 +1,15 @@
 """`/v1/completions`."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from engine._errors import RequestError
-from engine._outputs import CompletionOutput, Logprobs
-from engine.runtime.request import Request
+from engine.runtime.logprobs import Packed
+from engine.runtime.request import Delta, Request
 from engine.server import logprobs
 from engine.server.bodies import CompletionBody
 from engine.server.responding import Json
 from engine.server.service import Service
 
-# Half of the queue's default limit, so that no one request fills it.
-_MAX_CHOICES = 2048
 _MAX_PROMPT_LOGPROBS = 2_000_000
 
 
@@ -24,21 +21,13 @@ class Completion:
         if body.echo and body.prompt_logprobs is None:
             keywords["prompt_logprobs"] = body.logprobs
         params = intake.params(**keywords, logprobs=body.logprobs)
-        is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
-        prompts: Any = [body.prompt] if is_one else body.prompt
-        if len(prompts) * params.n > _MAX_CHOICES:
-            raise RequestError(
-                f"{len(prompts)} prompts with n={params.n} are more than the limit of "
-                f"{_MAX_CHOICES} completions a request. Split them over several requests."
-            )
         self.requests, scored = [], 0
-        for prompt in prompts:
-            request = intake.request(
-                prompt,
-                params,
-                add_special_tokens=body.add_special_tokens,
-                cache_salt=body.cache_salt,
-            )
+        for request in intake.requests(
+            body.prompts(),
+            params,
+            add_special_tokens=body.add_special_tokens,
+            cache_salt=body.cache_salt,
+        ):
             service.check_fits(request, body.max_tokens)
             self.requests.append(request)
             if params.prompt_logprobs is not None:
@@ -51,23 +40,24 @@ class Completion:
         self._body, self._tokenizer = body, intake.optional_tokenizer
         self._first_index = {request: i * params.n for i, request in enumerate(self.requests)}
         self._tables: dict[int, logprobs.CompletionTable] = {}
+        self._decoded: dict[Request, str] = {}
 
-    def whole(self, request: Request, output: CompletionOutput) -> Json:
+    def whole(self, request: Request, output: Delta) -> Json:
         body, result = self._body, request.output
         index = self._first_index[request] + output.index
         choice: Json = {"index": index, "text": output.text, "logprobs": None}
         choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
         token_ids = output.token_ids
-        entries: list[Logprobs | None] = [*(output.logprobs or ())]
+        entries: list[Packed | None] = [*(output.logprobs or ())]
         if index not in self._tables:
             self._tables[index] = table = logprobs.CompletionTable(self._tokenizer)
             if body.echo:
                 choice["text"] = self._prompt_text(request) + output.text
                 token_ids = result.prompt_token_ids + token_ids
                 table.align(token_ids[0], choice["text"])
-                entries = [*(result.prompt_logprobs or ()), *entries]
+                entries = [None, *request.prompt_logprobs, *entries]
             if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = logprobs.of_prompt(result)
+                choice["prompt_logprobs"] = logprobs.of_prompt(request)
             if body.return_token_ids:
                 choice["prompt_token_ids"] = result.prompt_token_ids
         if output.logprobs is not None:
@@ -76,7 +66,7 @@ class Completion:
             choice["token_ids"] = output.token_ids
         return choice
 
-    def chunks(self, request: Request, update: CompletionOutput) -> Iterable[Json]:
+    def chunks(self, request: Request, update: Delta) -> Iterable[Json]:
         return [self.whole(request, update)]
 
     def extras(self) -> Json:
@@ -86,4 +76,7 @@ class Completion:
         result = request.output
         if result.prompt is not None or self._tokenizer is None:
             return result.prompt or ""
-        return self._tokenizer.decode(result.prompt_token_ids, skip_special_tokens=False)
+        if request not in self._decoded:
+            ids = result.prompt_token_ids
+            self._decoded[request] = self._tokenizer.decode(ids, skip_special_tokens=False)
+        return self._decoded[request]

@@ -1,37 +1,40 @@
 """Logprobs in the shapes of OpenAI's two routes, and of vLLM's `prompt_logprobs`."""
 
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
-from engine._outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from engine._outputs import Logprob
+from engine.runtime.logprobs import Packed, chosen_logprob, unpack
+from engine.runtime.request import Delta, Request
+from engine.server.encoding import lazily
 from engine.text.tokenizer import Tokenizer
 
 
-def _label(token_id: int, text: str | None) -> str:
-    return f"token_id:{token_id}" if text is None else text
+def of_prompt(request: Request) -> Iterable[dict[int, Any] | None]:
+    entries = (
+        {i: vars(logprob) for i, logprob in unpack(packed, request.tokenizer).items()}
+        for packed in request.prompt_logprobs
+    )
+    return lazily(chain([None], entries), len(request.prompt_logprobs))
 
 
-def of_prompt(result: RequestOutput) -> list[dict[int, Any] | None] | None:
-    if result.prompt_logprobs is None:
-        return None
-    return [entry and {i: asdict(p) for i, p in entry.items()} for entry in result.prompt_logprobs]
-
-
-def of_chat(tokenizer: Tokenizer, output: CompletionOutput, top: int) -> dict[str, Any] | None:
+def of_chat(tokenizer: Tokenizer, output: Delta, top: int) -> dict[str, Any] | None:
     if output.logprobs is None:
         return None
 
     def token(token_id: int, logprob: Logprob) -> dict[str, Any]:
         raw = list(tokenizer.token_bytes(token_id))
-        name = _label(token_id, logprob.decoded_token)
-        return {"token": name, "logprob": logprob.logprob, "bytes": raw}
+        return {"token": logprob.decoded_token, "logprob": logprob.logprob, "bytes": raw}
 
-    content = []
-    for token_id, entry in zip(output.token_ids, output.logprobs, strict=True):
+    def position(token_id: int, packed: Packed) -> dict[str, Any]:
+        entry = unpack(packed, tokenizer)
         likeliest = sorted(entry.items(), key=lambda item: item[1].rank)[:top]
         others = [token(*item) for item in likeliest]
-        content.append({**token(token_id, entry[token_id]), "top_logprobs": others})
-    return {"content": content}
+        return {**token(token_id, entry[token_id]), "top_logprobs": others}
+
+    content = map(position, output.token_ids, output.logprobs)
+    return {"content": lazily(content, len(output.token_ids))}
 
 
 class CompletionTable:
@@ -46,21 +49,27 @@ class CompletionTable:
             first = self._tokenizer.token_text(first_id)
             self._offset = 0 if text.startswith(first) else -len(first)
 
-    def part(self, token_ids: list[int], logprobs: list[Logprobs | None]) -> dict[str, Any]:
-        rows = [self._row(*pair) for pair in zip(token_ids, logprobs, strict=True)]
-        names = "tokens", "token_logprobs", "top_logprobs", "text_offset"
-        return {name: [row[column] for row in rows] for column, name in enumerate(names)}
+    def part(self, token_ids: list[int], logprobs: Sequence[Packed | None]) -> dict[str, Any]:
+        """Write each part before asking for the next: the offsets advance as it is written."""
+        columns: dict[str, Iterable[Any]] = {
+            "tokens": map(self._label, token_ids),
+            "token_logprobs": (packed and chosen_logprob(packed) for packed in logprobs),
+            "top_logprobs": (packed and self._likeliest(packed) for packed in logprobs),
+            "text_offset": map(self._next_offset, token_ids),
+        }
+        return {name: lazily(column, len(token_ids)) for name, column in columns.items()}
 
-    def _row(self, token_id: int, entry: Logprobs | None) -> tuple[Any, ...]:
+    def _label(self, token_id: int) -> str:
+        return self._tokenizer.token_text(token_id) if self._tokenizer else f"token_id:{token_id}"
+
+    def _likeliest(self, packed: Packed) -> dict[str, float]:
+        # Of two tokens that read the same, the likelier is written last and stays.
+        ordered = sorted(unpack(packed, None).items(), key=lambda item: item[1].logprob)
+        return {self._label(token_id): other.logprob for token_id, other in ordered}
+
+    def _next_offset(self, token_id: int) -> int:
         offset = max(0, self._offset)
         if self._tokenizer is not None:
             # Offsets count characters, and so the bytes that begin one.
             self._offset += sum(b & 0xC0 != 0x80 for b in self._tokenizer.token_bytes(token_id))
-        if entry is None:
-            text = self._tokenizer.token_text(token_id) if self._tokenizer else None
-            return _label(token_id, text), None, None, offset
-        # Of two tokens that read the same, the likelier is written last and stays.
-        ordered = sorted(entry.items(), key=lambda item: item[1].logprob)
-        top = {_label(i, other.decoded_token): other.logprob for i, other in ordered}
-        chosen = entry[token_id]
-        return _label(token_id, chosen.decoded_token), chosen.logprob, top, offset
+        return offset

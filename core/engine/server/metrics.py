@@ -7,8 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine._outputs import CompletionOutput
-from engine.runtime.request import Request
+from engine.runtime.request import Delta, Request
 from engine.scheduling.scheduler import Scheduler
 
 _LABEL = "model_name"
@@ -59,7 +58,7 @@ class Recorder:
         self._started: set[Request] = set()
         self._latest: dict[tuple[Request, int], float] = {}
 
-    def record(self, request: Request, update: CompletionOutput) -> None:
+    def record(self, request: Request, update: Delta) -> None:
         metrics, output, now = self._metrics, request.output, time.monotonic()
         if request not in self._started:
             self._started.add(request)

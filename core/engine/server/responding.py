@@ -1,11 +1,10 @@
 """Sends the outcome of a generation, whole or as server-sent events."""
 
 import asyncio
-import json
 import logging
 import time
 import uuid
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import aclosing
 from typing import Any, Protocol
 
@@ -13,16 +12,19 @@ from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
-from engine._outputs import CompletionOutput
 from engine.contract import EngineError
-from engine.runtime.request import Request
+from engine.runtime.request import Delta, Request
 from engine.server.bodies import Body
+from engine.server.encoding import json_pieces, take
 from engine.server.errors import error_body
 from engine.server.service import Service
 
 logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
+
+# Bytes encoded in one go: in the pool for a whole answer, and on the event loop for a stream.
+_WHOLE_PART, _STREAM_PART = 1 << 20, 1 << 15
 
 
 class Answer(Protocol):
@@ -33,10 +35,10 @@ class Answer(Protocol):
     chunk_object: str
     requests: list[Request]
 
-    def whole(self, request: Request, output: CompletionOutput) -> Json:
+    def whole(self, request: Request, output: Delta) -> Json:
         """An entry of `choices`."""
 
-    def chunks(self, request: Request, update: CompletionOutput) -> Iterable[Json]:
+    def chunks(self, request: Request, update: Delta) -> Iterable[Json]:
         """Entries of `choices`, each for an event of its own."""
 
     def extras(self) -> Json:
@@ -64,48 +66,62 @@ class Generation(Response):
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async for _ in self._service.updates(self._answer.requests, self._arrival, only_last=True):
             pass
-        # In the pool, since tables of logprobs can take seconds to build.
-        content = await run_in_threadpool(self._whole_json)
-        await Response(content, media_type="application/json")(scope, receive, send)
+        # In the pool, since tables of logprobs can take seconds to write.
+        pieces = self._whole_json()
+        part = await run_in_threadpool(take, pieces, _WHOLE_PART)
+        if len(part) < _WHOLE_PART:
+            await Response(part, media_type="application/json")(scope, receive, send)
+            return
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        while part:
+            await _write(send, part)
+            part = await run_in_threadpool(take, pieces, _WHOLE_PART)
+        await _write(send, b"", more=False)
 
-    def _whole_json(self) -> str:
+    def _whole_json(self) -> Iterator[str]:
         answer = self._answer
-        choices = [
-            answer.whole(request, output)
+        choices = (
+            answer.whole(request, choice.whole())
             for request in answer.requests
-            for output in request.output.outputs
-        ]
-        extras = answer.extras()
-        return _encode({**self._head, "choices": choices, "usage": self._final_usage(), **extras})
+            for choice in request.choices
+        )
+        usage, extras = self._final_usage(), answer.extras()
+        yield from json_pieces({**self._head, "choices": choices, "usage": usage, **extras})
 
     async def _stream(self, send: Send) -> None:
-        async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        for request in self._answer.requests:
+            for choice in request.choices:
+                choice.streamed = True
         options, generated, last = self._body.stream_options, 0, ""
         extras = self._answer.extras()
+
+        def events(burst: list[tuple[Request, Delta]]) -> Iterator[str]:
+            nonlocal extras, generated
+            for request, update in burst:
+                generated += len(update.token_ids)
+                for choice in self._answer.chunks(request, update):
+                    chunk, extras = {**self._head, "choices": [choice], **extras}, {}
+                    if options.continuous_usage_stats:
+                        chunk["usage"] = self._usage(generated)
+                    yield from _event(chunk)
+
         updates = self._service.updates(self._answer.requests, self._arrival)
         try:
             async with aclosing(updates):
                 async for burst in updates:
-                    events = []
-                    for request, update in burst:
-                        generated += len(update.token_ids)
-                        for choice in self._answer.chunks(request, update):
-                            chunk, extras = {**self._head, "choices": [choice], **extras}, {}
-                            if options.continuous_usage_stats:
-                                chunk["usage"] = self._usage(generated)
-                            events.append(_event(chunk))
-                    if events:
-                        await write("".join(events))
+                    pieces = events(burst)
+                    while part := take(pieces, _STREAM_PART):
+                        await _write(send, part)
+                        if len(part) >= _STREAM_PART:
+                            await asyncio.sleep(0)
             if options.include_usage:
-                last = _event({**self._head, "choices": [], "usage": self._final_usage()})
+                last = "".join(_event({**self._head, "choices": [], "usage": self._final_usage()}))
         except Exception as error:  # The status is sent, so an event has to tell.
             if not isinstance(error, EngineError):
                 logger.exception("A stream has failed.")
-            last = _event(error_body(error))
-        await write(f"{last}data: [DONE]\n\n", more=False)
+            last = "".join(_event(error_body(error)))
+        await _write(send, f"{last}data: [DONE]\n\n".encode(), more=False)
 
     def _usage(self, generated: int) -> Json:
         return {
@@ -126,11 +142,17 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
 ]
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 
 
-def _event(data: Json) -> str:
-    return f"data: {_encode(data)}\n\n"
+def _event(data: Json) -> Iterator[str]:
+    yield "data: "
+    yield from json_pieces(data)
+    yield "\n\n"
+
+
+async def _write(send: Send, body: bytes, more: bool = True) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": more})
 
 
 async def _until_hang_up(work: Coroutine[Any, Any, None], receive: Receive) -> None:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from engine._errors import RequestError
-from engine._outputs import CompletionOutput
 from engine.contract import EngineError
 from engine.runtime.loop import StepLoop
-from engine.runtime.request import Request, Update
+from engine.runtime.request import Delta, Request, Update
 from engine.server.errors import ApiError
 from engine.server.metrics import Metrics, Recorder
 from engine.server.relay import Relay
@@ -52,7 +51,7 @@ class Service:
 
     async def updates(
         self, requests: Sequence[Request], arrival: float, *, only_last: bool = False
-    ) -> AsyncGenerator[list[tuple[Request, CompletionOutput]]]:
+    ) -> AsyncGenerator[list[tuple[Request, Delta]]]:
         """The updates that have come since the reader last asked; or only each choice's last.
 
         Closing this, or cancelling its reader, aborts the rest. The engine never waits for the
@@ -63,7 +62,7 @@ class Service:
         recorder = Recorder(self.metrics, arrival)
 
         def listener(request: Request, update: Update) -> None:
-            if isinstance(update, CompletionOutput):
+            if isinstance(update, Delta):
                 recorder.record(request, update)
                 if only_last and not update.finish_reason:
                     return
@@ -76,7 +75,7 @@ class Service:
             while unfinished:
                 await (asyncio.sleep(0) if unread else has_unread.wait())
                 has_unread.clear()
-                burst: list[tuple[Request, CompletionOutput]] = []
+                burst: list[tuple[Request, Delta]] = []
                 while unread and len(burst) < _BURST:
                     request, update = unread.popleft()
                     if isinstance(update, EngineError):

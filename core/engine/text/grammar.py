@@ -1,5 +1,6 @@
 """Holds an output to a grammar, token by token, with llguidance."""
 
+import copy
 import json
 import threading
 import time
@@ -24,17 +25,36 @@ JSON_STYLE: Any = {
     "coerce_one_of": True,  # As anyOf. pydantic writes its tagged unions with oneOf.
 }
 # Masks are computed between steps, so every request waits for them. Most take about 1 ms.
-_SECONDS_A_TOKEN, _SECONDS_SAVED_UP = 0.02, 0.5
+_SECONDS_A_STEP, _LEAST_SECONDS_A_TOKEN, _SECONDS_SAVED_UP = 0.02, 0.001, 0.5
+
+
+class _TimeBudget:
+    """The CPU time that all choices of a request together may spend on its grammar."""
+
+    def __init__(self, choices: int) -> None:
+        self._seconds_a_token = max(_SECONDS_A_STEP / choices, _LEAST_SECONDS_A_TOKEN)
+        self._left, self._choices = _SECONDS_SAVED_UP, choices
+
+    def spend(self, seconds: float) -> None:
+        self._left = min(self._left + self._seconds_a_token - seconds, _SECONDS_SAVED_UP)
+        if self._left < 0:
+            shared = f" for each of {self._choices} choices" if self._choices > 1 else ""
+            raise _refusal(f"it takes over {self._seconds_a_token * 1000:.3g} ms a token{shared}")
 
 
 class Constraint:
-    """The tokens that one sequence may choose next. Its reasoning, if any, is left free."""
+    """The tokens that one sequence may choose next. Its reasoning, if any, is left free.
 
-    def __init__(self, matcher: LLMatcher, tokenizer: Tokenizer, thinking: Thinking) -> None:
+    Until its first token, `copy.copy` makes another. The matcher is copied only when it is needed.
+    """
+
+    def __init__(
+        self, matcher: LLMatcher, tokenizer: Tokenizer, thinking: Thinking, budget: _TimeBudget
+    ) -> None:
         self._matcher, self._tokenizer = matcher, tokenizer
         self._thought = "" if thinking is Thinking.OPEN else None
         self._opener = None
-        self._seconds_left = _SECONDS_SAVED_UP
+        self._budget, self._shares_matcher = budget, True
         self.allowed = None if thinking is Thinking.OPEN else self._mask()
         """As `Adjustment.allowed`."""
         opener = tokenizer.encode(OPEN, add_special_tokens=False)
@@ -52,6 +72,8 @@ class Constraint:
             self._thought, self.allowed = "", None
             return
         start = time.thread_time()
+        if self._shares_matcher:
+            self._matcher, self._shares_matcher = self._matcher.deep_copy(), False
         if self._thought is None:
             self._matcher.consume_token(token_id)
         else:
@@ -60,10 +82,7 @@ class Constraint:
                 return
             self._thought = None
         self.allowed = self._mask()
-        earned = _SECONDS_A_TOKEN - (time.thread_time() - start)
-        self._seconds_left = min(self._seconds_left + earned, _SECONDS_SAVED_UP)
-        if self._seconds_left < 0:
-            raise _refusal(f"it takes over {_SECONDS_A_TOKEN * 1000:g} ms a token")
+        self._budget.spend(time.thread_time() - start)
 
     def _mask(self) -> NDArray[np.int32]:
         mask = self._matcher.compute_bitmask()
@@ -86,7 +105,8 @@ class Grammars:
             raise _refusal(str(error)) from error
         matcher = LLMatcher(self._indexed_vocabulary(), grammar, log_level=0)
         _check(matcher)
-        return [Constraint(matcher.deep_copy(), self._tokenizer, thinking) for _ in range(count)]
+        first = Constraint(matcher, self._tokenizer, thinking, _TimeBudget(count))
+        return [copy.copy(first) for _ in range(count)]
 
     def _indexed_vocabulary(self) -> LLTokenizer:
         # This takes about a second, so it waits for the first request that needs it.

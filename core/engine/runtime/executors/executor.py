@@ -37,6 +37,8 @@ class Pending:
 
     def results(self, timeout: float | None = None) -> list[Any]:
         """Raises `TimeoutError` after that many seconds, and may then be called again."""
+        if len(self._futures) == 1:  # The wait below would cost each step some 20 microseconds.
+            return [self._futures[0].result(timeout)]
         # The first failure ends the wait: the other ranks may be waiting for that one forever.
         for future in as_completed(self._futures, timeout):
             if (error := future.exception()) is not None:

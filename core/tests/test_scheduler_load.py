@@ -1,0 +1,139 @@
+"""Turns at admission, and work that must not grow with the queue, the context or the output."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from engine import SamplingParams
+from engine.contract import Capabilities, Feature, StepResult
+from engine.scheduling.prompt import Prompt
+from engine.scheduling.room import Limits
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Sequence
+
+
+def make_scheduler(seats=256, blocks=20_000, **capabilities):
+    return Scheduler(
+        Limits(max_num_seqs=seats, max_num_batched_tokens=1 << 17, max_logit_rows=seats),
+        Capabilities(dtypes=("float32",), block_size=16, **capabilities),
+        num_blocks=blocks,
+        vocab_size=1 << 20,
+        prefix_caching=True,
+    )
+
+
+def add(scheduler, tokens, n=1, max_tokens=1, client=None, **params):
+    shared = {"prompt": Prompt(tokens), "params": SamplingParams(**params), "stop_ids": {0}}
+    sequences = [Sequence(**shared, max_tokens=max_tokens, seed=0, client=client) for _ in range(n)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return sequences
+
+
+def complete(scheduler, step):
+    """Each token is a new one."""
+    scheduler.update(step, StepResult(token_ids=step.batch.context_lens + 1000))
+
+
+def steps_until_done(scheduler, sequences):
+    count, in_flight = 0, []
+    while not all(sequence.finish_reason for sequence in sequences):
+        if step := scheduler.schedule():
+            in_flight.append(step)
+            count += 1
+        else:
+            complete(scheduler, in_flight.pop(0))
+    for step in in_flight:
+        complete(scheduler, step)
+    return count
+
+
+def lines_run(work):
+    count, before = 0, sys.gettrace()
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+@pytest.mark.parametrize("mixed", [True, False])
+@pytest.mark.parametrize("length", [33, 40])
+def test_a_choice_that_waits_for_its_prefix_holds_up_no_other_prompt(mixed, length):
+    scheduler = make_scheduler(mixed_batches=mixed)
+    pairs = [add(scheduler, [token] * length, n=2) for token in range(1, 129)]
+    assert steps_until_done(scheduler, [s for pair in pairs for s in pair]) == 2
+    assert {(first.cached_tokens, second.cached_tokens) for first, second in pairs} == {(0, 32)}
+
+
+def test_prompts_of_one_token_do_not_cut_an_unmixed_step_short():
+    scheduler = make_scheduler(mixed_batches=False)
+    sequences = [add(scheduler, [token] * (1 + token % 2))[0] for token in range(1, 65)]
+    assert steps_until_done(scheduler, sequences) == 2
+
+
+@pytest.mark.parametrize("features", [frozenset(), frozenset({Feature.OVERLAP})])
+@pytest.mark.parametrize("lack", [{"seats": 32}, {"blocks": 65}])
+def test_a_small_request_does_not_wait_for_a_large_one(lack, features):
+    scheduler = make_scheduler(**lack, features=features)
+    large = add(scheduler, [1] * 4, n=512, max_tokens=100, client="large")
+    complete(scheduler, scheduler.schedule())
+    assert steps_until_done(scheduler, add(scheduler, [2] * 4, max_tokens=40, client="small")) < 48
+    steps_until_done(scheduler, large)
+    assert {len(sequence.output) for sequence in large} == {100}
+
+
+def test_clients_share_the_seats_and_none_within_its_share_is_preempted():
+    scheduler = make_scheduler(seats=32)
+    for client in range(8):
+        add(scheduler, [1], n=64, max_tokens=9, client=client)
+    complete(scheduler, scheduler.schedule())
+    assert sorted(sequence.client for sequence in scheduler.running) == sorted([*range(8)] * 4)
+    assert steps_until_done(scheduler, add(scheduler, [2], client="late")) == 9
+    assert scheduler.preemptions == 0
+
+
+def test_hanging_up_does_not_search_the_queue(monkeypatch):
+    scheduler, compared = make_scheduler(), []
+    sequences = add(scheduler, [1], n=500)
+    monkeypatch.setattr(Sequence, "__eq__", lambda a, b: compared.append(1) or a is b)
+    for sequence in reversed(sequences):
+        scheduler.finish(sequence)
+    assert not scheduler.waiting and len(compared) < 500
+
+
+def test_a_step_costs_the_same_late_in_a_long_context_and_beside_one_that_waits():
+    def cost(prompt_len, generated):
+        scheduler = make_scheduler(blocks=(prompt_len + generated) // 16 + 4)
+        params = {"frequency_penalty": 1, "repetition_penalty": 2, "logit_bias": {5: 1}}
+        add(scheduler, [1] * prompt_len, max_tokens=5000, **params)
+        add(scheduler, [1] * prompt_len + [2] * 5000)
+        for _ in range(generated):
+            complete(scheduler, scheduler.schedule())
+        return lines_run(lambda: complete(scheduler, scheduler.schedule()))
+
+    assert cost(16_000, 1604) == cost(16, 20)
+
+
+def test_penalties_bias_and_min_tokens_add_up():
+    scheduler = make_scheduler()
+    params = {"frequency_penalty": 0.5, "presence_penalty": 1, "repetition_penalty": 2}
+    add(scheduler, [3, 3, 4], max_tokens=9, min_tokens=4, logit_bias={7: 5, 0: 1}, **params)
+    changes = []
+    for token in (7, 4, 7, 8, 8):
+        step = scheduler.schedule()
+        changes += step.sampling.adjustments
+        scheduler.update(step, StepResult(token_ids=np.int32([token])))
+    biases = [dict(zip(change.bias_ids, change.bias, strict=True)) for change in changes]
+    assert biases[0] == {7: 5, 0: -np.inf}
+    assert biases[3] == {7: 3, 0: -np.inf, 4: -1.5}
+    assert biases[4] == {7: 3, 0: 1, 4: -1.5, 8: -1.5}
+    assert sorted(changes[4].repeated_ids) == [3, 4, 7, 8]
