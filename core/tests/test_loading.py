@@ -248,3 +248,39 @@ def test_a_truncated_bin_file_is_named(folder, keep):
     os.truncate(folder / "pytorch_model.bin", keep)
     with pytest.raises(ModelError, match=r"pytorch_model\.bin is (truncated|damaged)"):
         LLM(folder, platform="cpu")
+
+
+def add_tensor(folder, name):
+    path = folder / "model.safetensors"
+    save_file(
+        {key: t.clone() for key, t in load_file(path).items()} | {name: torch.ones(1, 64)}, path
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "head"),
+    [
+        ("llama", "FSDPLlamaForCausalLM", "v_head.summary.weight"),
+        ("llama", "AutoModelForCausalLMWithValueHead", "value_head.weight"),
+        ("gpt_neox", "FSDPGPTNeoXForCausalLM", "score.weight"),
+    ],
+)
+def test_what_a_trainer_leaves_behind(tmp_path, family, architecture, head):
+    save_tiny_model(tmp_path, family)
+    edit_config(tmp_path, architectures=[architecture])
+    add_tensor(tmp_path, head)
+    assert_runs_like_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["lm_head.bias", "model.layers.0.self_attn.q_proj.lora_A.weight"])
+def test_a_leftover_that_could_change_the_result_is_an_error(folder, name):
+    add_tensor(folder, name)
+    with pytest.raises(ModelError, match=f"no place for, such as {name}"):
+        LLM(folder, platform="cpu")
+
+
+def test_infinity_as_transformers_writes_it(tmp_path):
+    rope = LLAMA3_ROPE | {"high_freq_factor": float("inf")}
+    save_tiny_model(tmp_path, rope_parameters=rope)
+    assert '"__float__": "Infinity"' in (tmp_path / "config.json").read_text()
+    assert_runs_like_transformers(tmp_path)

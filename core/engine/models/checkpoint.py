@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _COMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".version")
 # Gemma 3 keeps its text model beside these.
 _VISION = ("vision_tower.", "multi_modal_projector.")
+# Heads that were trained beside the language model's. They read its output, and change no logit.
+OTHER_HEADS = ("v_head.", "value_head.", "score.", "multiple_choice_head.", "medusa_head.")
 _COMPARED_VALUES = 1 << 22
 
 
@@ -57,7 +59,11 @@ class StoredCheckpoint:
             for weight in weights_in(path)
             if not weight.name.removeprefix("model.").startswith(_VISION)
         }
-        self._untaken = {name for name in self._weights if not name.endswith(_COMPUTED)}
+        self._untaken = {
+            name
+            for name in self._weights
+            if not name.endswith(_COMPUTED) and not name.startswith(OTHER_HEADS)
+        }
         bar = partial(tqdm, disable=True) if quiet else tqdm
         self._progress = bar(total=len(self._untaken), desc="Loading", unit="tensor")
         try:

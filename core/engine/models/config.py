@@ -34,7 +34,9 @@ def parse_config(
         raise not_implemented("per_layer_config")
     with blaming_config(repository.name):
         if (kind := settings.get("model_type")) in CONFIG_MAPPING:
-            return AutoConfig.for_model(**copy.deepcopy(settings))
+            config = AutoConfig.for_model(**copy.deepcopy(settings))
+            config.name_or_path = repository.name  # AutoTokenizer corrects some models by name.
+            return config
         if "auto_map" not in settings:
             raise ModelError(
                 f"The model_type of {repository.name} is {kind!r}, which transformers does not "

@@ -16,7 +16,7 @@ from engine.contract import Attend, EngineError, Feature, Forward, ModelSpec
 from engine.models.config import read_config
 from engine.models.fallback_survey import SURVEY, Unfit, check_config, check_module, survey
 from engine.models.fallback_weights import place_weights
-from engine.models.family import model_spec
+from engine.models.family import model_spec, stated_architectures
 from engine.models.parts import Parts
 from engine.models.repository import Repository
 
@@ -62,7 +62,7 @@ class TransformersModel:
 def through_transformers(
     config: Any, repository: Repository, trust_remote_code: bool
 ) -> TransformersModel:
-    name = (config.architectures or [config.model_type])[0]
+    name = (stated_architectures(config) or [config.model_type])[0]
     try:
         check_config(config)
         module = _without_weights(config, SURVEY, trust_remote_code)

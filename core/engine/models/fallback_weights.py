@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from engine.contract import Weight
-from engine.models.checkpoint import Checkpoint, StoredCheckpoint
+from engine.models.checkpoint import OTHER_HEADS, Checkpoint, StoredCheckpoint
 from engine.models.parts import Parts
 from engine.models.weights import filled
 
@@ -77,8 +77,10 @@ def _converted(
         raise checkpoint.mismatch("do not have the model's shapes") from error
     if report["missing_keys"]:
         raise checkpoint.mismatch(f"lack {min(report['missing_keys'])}")
-    if report["unexpected_keys"]:
-        raise checkpoint.mismatch(f"have {min(report['unexpected_keys'])}, which has no place")
+    if unexpected := [
+        name for name in report["unexpected_keys"] if not name.startswith(OTHER_HEADS)
+    ]:
+        raise checkpoint.mismatch(f"have {min(unexpected)}, which has no place")
     checkpoint.discard_rest()
     tensors = loaded.state_dict(keep_vars=True)
 

@@ -1,5 +1,6 @@
 """What core needs from the definition of a model."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
@@ -29,6 +30,12 @@ class Definition(Protocol):
     def max_positions(self) -> int: ...
 
     def build(self, parts: Parts[Any], max_model_len: int) -> Forward[Any]: ...
+
+
+def stated_architectures(config: Any) -> list[str]:
+    """Without what a trainer's wrapper adds to a class's name."""
+    names = (re.sub("^FSDP|WithValueHead$", "", name) for name in config.architectures or ())
+    return [name for name in names if name != "AutoModelForCausalLM"]
 
 
 def activation_named(name: str) -> Activation:

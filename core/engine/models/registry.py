@@ -7,7 +7,7 @@ from typing import Any
 from engine._errors import ModelError
 from engine.models import gpt_decoder, rotary_families
 from engine.models.config import blaming_config
-from engine.models.family import Definition, refuse
+from engine.models.family import Definition, refuse, stated_architectures
 from engine.models.repository import Repository
 
 FAMILIES: dict[str, tuple[str, Callable[[Any, str], Definition]]] = {
@@ -35,8 +35,8 @@ def define(config: Any, repository: Repository, trust_remote_code: bool = False)
     name, family = FAMILIES[config.model_type]
     # A model that was saved without its head is whole if the head is tied.
     headless = type(config).__name__.replace("Config", "Model")
-    stated = config.architectures or [name]
     with blaming_config(repository.name):
+        stated = stated_architectures(config) or [name]
         if not {name.lower(), headless.lower()} & {item.lower() for item in stated}:
             raise ModelError(
                 f"The architecture of {repository.name} is {', '.join(stated)}, which is not "

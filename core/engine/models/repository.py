@@ -75,7 +75,7 @@ class Repository:
         if (path := self.find(filename)) is None:
             return None
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(path.read_bytes(), object_hook=_special_float)
         except (ValueError, OSError) as error:
             raise ModelError(f"{path} cannot be read as JSON: {error}. Fix the file.") from error
         if not isinstance(content, dict):
@@ -135,15 +135,18 @@ class Repository:
             return self._not_found(
                 "it is not downloaded", "Unset HF_HUB_OFFLINE, or name a folder."
             )
-        if isinstance(error, errors.HfHubHTTPError):
-            cause, remedy = f"the hub answered {error.response.status_code}", _CHECK_NAME
-        elif not isinstance(error, errors.EntryNotFoundError):
-            cause, remedy = f"{type(error).__name__}: {error}", _CHECK_SPACE
-        elif isinstance(error.__cause__, errors.HfHubHTTPError):
-            cause, remedy = "the hub does not serve it", _CHECK_NAME
+        # The client wraps most answers in an error that says that the file is not in its cache.
+        answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        if isinstance(answer, errors.HfHubHTTPError):
+            status = answer.response.status_code
+            cause = f"the hub answered {status}"
+            remedy = _remedy(status, gated=isinstance(answer, errors.GatedRepoError))
+            unknown = status in (401, 403, 404) and not isinstance(answer, errors.GatedRepoError)
+        elif isinstance(error, errors.EntryNotFoundError):
+            cause, remedy, unknown = "the hub cannot be reached", _CHECK_NETWORK, True
         else:
-            cause, remedy = "the hub cannot be reached", _CHECK_NETWORK
-        if filename == "config.json" and remedy != _CHECK_SPACE:
+            cause, remedy, unknown = f"{type(error).__name__}: {error}", _CHECK_SPACE, False
+        if filename == "config.json" and unknown:
             return self._not_found(cause, remedy)
         return DownloadError(
             f"Cannot download {filename} of {self.name} ({cause}). {remedy} "
@@ -154,6 +157,29 @@ class Repository:
         return ModelError(
             f"Cannot find the model {self.name!r}: there is no such folder, and {cause}. {remedy}"
         )
+
+
+def _remedy(status: int, gated: bool) -> str:
+    from huggingface_hub import get_token
+
+    if status == 429:
+        return "It limits the rate of requests: try again later."
+    if status >= 500:
+        return "The hub, or a proxy before it, is in trouble: try again later."
+    if not get_token():
+        gate = "The model is gated: ask for access on its page, and set HF_TOKEN."
+        return gate if gated else _CHECK_NAME
+    if status == 401:
+        return "Check the name, and that the token (HF_TOKEN, or `hf auth login`) is still valid."
+    if gated:
+        return "The model is gated, and the token's account has no access: ask for it on its page."
+    return "Check the name, and that the token has permission to read this model."
+
+
+def _special_float(item: dict[str, Any]) -> Any:
+    """JSON has no such numbers, so transformers writes `{"__float__": "Infinity"}`."""
+    special = len(item) == 1 and item.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(item["__float__"]) if special else item
 
 
 def _digest(path: Path) -> str:

@@ -17,6 +17,10 @@ from engine._errors import ModelError, RequestError
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # Far above any language's average, so that a longer text cannot fit and need not be tokenized.
 _MOST_CHARACTERS_A_TOKEN = 64
+_UNREADABLE_MODEL = (
+    "If its tokenizer.model is SentencePiece's, the file is damaged, or you need to "
+    "`pip install sentencepiece protobuf`. If not:"
+)
 # Nobody can type it, and it is unchanged by what templates do to text, such as `tojson`.
 _CUT = str(uuid.uuid4().int)
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
@@ -27,8 +31,9 @@ _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumer
 
 def prompt_too_long(size: str, context_len: int) -> RequestError:
     return RequestError(
-        f"The prompt has {size}, but the maximum context length is {context_len} tokens, output "
-        "included. Shorten the prompt, or raise --max-model-len if the model allows."
+        # Clients such as litellm know this error by its first words.
+        f"This model's maximum context length is {context_len} tokens, output included, but the "
+        f"prompt has {size}. Shorten the prompt, or raise --max-model-len if the model allows."
     )
 
 
@@ -75,12 +80,15 @@ class Tokenizer:
 
         remedy = "Name another with --tokenizer, or send token ids with --skip-tokenizer-init."
         try:
+            # If mistral-common is installed, the default is its tokenizer, which has no backend.
             pretrained = AutoTokenizer.from_pretrained(
-                name, trust_remote_code=trust_remote_code, **options
+                name, trust_remote_code=trust_remote_code, mistral_format=False, **options
             )
             backend = pretrained.backend_tokenizer
         except Exception as error:  # A damaged file surfaces as any type of error.
             detail = " ".join(str(error).split())[:200]
+            if "tiktoken" in detail:  # transformers' last resort for a tokenizer.model.
+                detail = f"{_UNREADABLE_MODEL} {detail}"
             raise ModelError(f"Cannot load the tokenizer of {name}: {detail} {remedy}") from error
         # Given no files, transformers makes up a tokenizer that knows only its special tokens.
         if backend.get_vocab_size() <= len(pretrained.all_special_ids):
