@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from engine._errors import RequestError
+from engine._errors import EngineDeadError, RequestError
 from engine._outputs import RequestOutput
 from engine._params import SamplingParams
 from engine._settings import Settings
@@ -19,6 +19,7 @@ from engine.runtime.start import start_engine
 from engine.text.chat import Message, render_chat
 
 if TYPE_CHECKING:
+    from engine.runtime.loop import StepLoop
     from engine.runtime.request import Request
 
 Prompt = str | Mapping[str, Any]
@@ -35,7 +36,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._engine = start_engine(Settings.from_keywords(model=model, **settings))
-        self._close = weakref.finalize(self, self._engine.loop.close)
+        self._pid = os.getpid()
+        self._close = weakref.finalize(self, _close, self._engine.loop, self._pid)
 
     def generate(
         self,
@@ -48,6 +50,7 @@ class LLM:
 
         Results come in the order of the prompts. If one prompt is wrong, none is run.
         """
+        self._check_process()
         listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         pairs = zip(listed, self._params_for(len(listed), sampling_params), strict=True)
         return self._run([self._request(prompt, params) for prompt, params in pairs], use_tqdm)
@@ -64,6 +67,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
+        self._check_process()
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Sequence[Message]], messages if several else [messages])
         intake, requests = self._engine.intake, []
@@ -98,6 +102,13 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineDeadError(
+                "This LLM was made before the process forked, and its threads stayed in the "
+                "parent. Use it there, or make one in each process, with the spawn start method."
+            )
+
     def _params_for(self, count: int, given: Params) -> Sequence[SamplingParams]:
         if given is None or isinstance(given, SamplingParams):
             return [given or self._engine.intake.params()] * count
@@ -127,6 +138,12 @@ class LLM:
                 if update.finish_reason and bar is not None:
                     bar.update(1)
         return [request.output for request in requests]
+
+
+def _close(loop: StepLoop, pid: int) -> None:
+    # A forked child must leave the workers, and the files that they share, to its parent.
+    if os.getpid() == pid:
+        loop.close()
 
 
 def _progress_bar(use_tqdm: UseTqdm, total: int) -> AbstractContextManager[Any]:

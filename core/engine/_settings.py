@@ -3,7 +3,7 @@
 import os
 import warnings
 from argparse import ArgumentTypeError
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -23,6 +23,20 @@ def setting(default: Any, help: str, **flag: Any) -> Any:
 
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def unknown_name(name: str, known: Collection[str]) -> str:
+    """What to say of a flag or keyword that is mistyped, or that only another engine has."""
+    from difflib import get_close_matches
+
+    by_spelling = {item.strip("-"): item for item in known}
+    typed = name.strip("-").lower()
+    close = get_close_matches(typed, by_spelling, n=1, cutoff=0.8)
+    close += [item for item in by_spelling if sorted(item) == sorted(typed)]
+    close += [item for item in by_spelling if len(typed) > 2 and item.startswith(typed)]
+    if close:
+        return f"{name} is unknown. Did you mean {by_spelling[close[0]]}? If not, remove it"
+    return f"{name} is not implemented. Remove it"
 
 
 def size_in_units(text: str) -> int:
@@ -107,9 +121,9 @@ class Settings:
             del keywords[name]
             warnings.warn(f"{name} has no effect here. Remove it.", stacklevel=3)
         if unknown := sorted(keywords.keys() - {item.name for item in fields(cls)}):
+            problem = unknown_name(unknown[0], [item.name for item in fields(cls)])
             raise ConfigError(
-                f"The setting {unknown[0]} is not implemented. Remove it; "
-                "`engine generate --help` lists the settings, under engine."
+                f"The setting {problem}; `engine generate --help` lists the settings, under engine."
             )
         # None asks for the default, as it does in vLLM.
         given = {name: _plain(value) for name, value in keywords.items() if value is not None}

@@ -87,7 +87,7 @@ def test_output_ends_with_the_context(tiny_llm):
     ("prompt", "changes", "message"),
     [
         ("", {}, "empty"),
-        ("x" * 600, {}, "601 tokens.*512.*--max-model-len"),
+        ("x" * 600, {}, "512 tokens.*601 tokens.*--max-model-len"),
         ("\ud800", {}, "Unicode"),
         ({"prompt_token_ids": [VOCAB_SIZE]}, {}, "no token id"),
         ({"prompt_token_ids": [-1]}, {}, "no token id"),

@@ -36,7 +36,7 @@ def edit(path, **changes):
 
 def test_the_oldest_transformers_that_is_allowed_is_the_one_that_is_tested():
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    (floor,) = re.findall(r"transformers>=([\d.]+)", " ".join(dependencies))
+    (floor,) = re.findall(r"transformers>=(\d+\.\d+)", " ".join(dependencies))
     assert f"\ntransformers=={floor}." in (ROOT / "requirements-dev.txt").read_text()
 
 

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import importlib_metadata
 
-from engine.cli.flags import not_implemented, with_dashes
+from engine.cli.flags import listed_flags, not_implemented, with_dashes
 from engine.contract import EngineError
 
 _COMMANDS = ("serve", "generate", "chat", "doctor", "bench")
@@ -18,12 +18,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Only the command that runs is imported.
     parser = _parser(words[:1] if words and words[0] in _COMMANDS else _COMMANDS)
     arguments, unknown = parser.parse_known_args(words)
+    command = import_module(f"{__name__}.{arguments.command}")
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-        parser.error(" ".join(not_implemented(flag, arguments.command) for flag in flags))
+        command.add_arguments(own := argparse.ArgumentParser())
+        known = listed_flags(own)
+        parser.error(" ".join(not_implemented(flag, arguments.command, known) for flag in flags))
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
-        return int(import_module(f"{__name__}.{arguments.command}").run(arguments))
+        return int(command.run(arguments))
     except (EngineError, OSError) as error:
         print(f"engine: error: {error}", file=sys.stderr)
         return 1

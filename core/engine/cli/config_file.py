@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from engine._errors import ConfigError
-from engine.cli.flags import not_implemented
+from engine.cli.flags import listed_flags, not_implemented
 
 
 def fill_from_file(
@@ -24,7 +24,7 @@ def fill_from_file(
         flag = "--" + str(key.value).strip().lstrip("-").replace("_", "-")
         try:
             if flag not in actions:
-                raise ConfigError(not_implemented(flag, "serve"))
+                raise ConfigError(not_implemented(flag, "serve", listed_flags(parser)))
             if (action := actions[flag]) in seen:
                 raise ConfigError(f"{flag} is set twice. Keep one.")
             seen.add(action)

@@ -1,12 +1,12 @@
 """The flags that the commands share."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from typing import Any
 
 from engine._errors import ConfigError
-from engine._settings import Settings, flag_name
+from engine._settings import Settings, flag_name, unknown_name
 
 _SHORT_FLAGS = {
     "tensor_parallel_size": ["-tp"],
@@ -69,8 +69,14 @@ def engine_settings(arguments: argparse.Namespace, **defaults: Any) -> Settings:
     return Settings.from_keywords(**defaults | given)
 
 
-def not_implemented(flag: str, command: str) -> str:
-    return f"{flag} is not implemented. Remove it; `engine {command} --help` lists the flags."
+def listed_flags(parser: argparse.ArgumentParser) -> list[str]:
+    """The long flags that --help shows."""
+    shown = (action for action in parser._actions if action.help != argparse.SUPPRESS)
+    return [flag for action in shown for flag in action.option_strings if flag.startswith("--")]
+
+
+def not_implemented(flag: str, command: str, known: Collection[str] = ()) -> str:
+    return f"{unknown_name(flag, known)}; `engine {command} --help` lists the flags."
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from engine._errors import ModelError
 from engine.contract import Weight
+from engine.models.memory import is_out_of_memory
 from engine.models.repository import DownloadError, Repository
 
 if TYPE_CHECKING:
@@ -60,6 +61,8 @@ def weights_in(path: Path) -> list[Weight]:
             "Download it again, or convert it to safetensors."
         ) from error
     except (SafetensorError, OSError, RuntimeError, EOFError) as error:
+        if is_out_of_memory(error):
+            raise
         detail = " ".join(str(error).split())[:120]
         raise ModelError(
             f"{path} is truncated or damaged ({detail}). Download or copy it again."

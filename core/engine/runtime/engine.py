@@ -6,9 +6,10 @@ from contextlib import ExitStack
 from engine._settings import Settings
 from engine.contract import Host
 from engine.models.generation import generation_defaults
+from engine.models.memory import allocating
 from engine.platforms.selection import Selection
 from engine.runtime.executors.launch import Launcher
-from engine.runtime.executors.rank import Job
+from engine.runtime.executors.rank import SMALLER_CACHE, Job
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
 from engine.runtime.model_reader import ModelReader
@@ -54,12 +55,13 @@ class Engine:
             max_num_batched_tokens=config.max_num_batched_tokens,
             max_logit_rows=config.max_logit_rows,
         )
-        scheduler = Scheduler(
-            limits,
-            config.capabilities,
-            num_blocks=plan.num_blocks,
-            vocab_size=config.model.vocab_size,
-            prefix_caching=settings.enable_prefix_caching,
-            speculation=settings.speculation(),
-        )
+        with allocating("the list of KV blocks", SMALLER_CACHE):
+            scheduler = Scheduler(
+                limits,
+                config.capabilities,
+                num_blocks=plan.num_blocks,
+                vocab_size=config.model.vocab_size,
+                prefix_caching=settings.enable_prefix_caching,
+                speculation=settings.speculation(),
+            )
         self.loop = StepLoop(scheduler, executor)

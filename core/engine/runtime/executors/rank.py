@@ -14,10 +14,13 @@ from engine.contract import (
     WorkerConfig,
 )
 from engine.models.family import Definition
+from engine.models.memory import allocating
 from engine.models.repository import Repository
 from engine.models.sharding import Shard
 from engine.models.source import model_source
 from engine.platforms.discovery import plugin_named
+
+SMALLER_CACHE = "Give a lower --kv-cache-memory-bytes or --max-num-batched-tokens."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +46,16 @@ class Rank:
         self._worker = plugin_named(job.platform).load().create_worker(config)
         shard = Shard(config.rank, config.world_size)
         source = model_source(job.definition, job.weights, config.max_model_len, shard)
-        return self._worker.load(source)
+        remedy = (
+            "Use a smaller model, --dtype or --quantization, or lower --max-num-batched-tokens."
+        )
+        with allocating("the model", remedy):
+            return self._worker.load(source)
 
     def allocate(self, plan: CachePlan) -> None:
         assert self._worker is not None
-        self._worker.allocate(plan)
+        with allocating("the KV cache and warm-up", SMALLER_CACHE):
+            self._worker.allocate(plan)
 
     def step(self, batch: Batch, sampling: Sampling) -> Future[StepResult]:
         assert self._worker is not None
