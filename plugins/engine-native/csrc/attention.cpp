@@ -1,0 +1,186 @@
+#include "attention.h"
+
+namespace native {
+namespace {
+
+// The queries that share one pass over a segment's keys and values, while those are in the cache.
+constexpr int kQueriesInBlock = 64;
+// With fewer tasks than this for each thread, contexts are split among the threads too.
+constexpr int kTasksPerThread = 4;
+// A split needs a partial result for each segment. Past this many floats it is not made.
+constexpr std::size_t kMostPartialFloats = 8 << 20;
+
+// Some tokens of one sequence, with the query heads of one KV head.
+struct QueryBlock {
+  const Sequence* sequence;
+  int kv_head;
+  int first_token;
+  int tokens;
+  int first_segment;
+  int end_segment;
+};
+
+class Attention {
+ public:
+  Attention(Backend& backend, const PagedLayer& paged, const Step& step, Rows queries, Rows out)
+      : backend_(backend),
+        kernels_(backend.kernels),
+        paged_(paged),
+        layer_(paged.layer),
+        group_(layer_.heads / layer_.kv_heads),
+        key_layout_{.columns = layer_.head_size, .type = layer_.cache_type},
+        queries_(queries),
+        out_(out) {
+    // A whole number of tiles, whatever the group. Head by head, so that a thread finds the blocks
+    // that sequences share in its cache.
+    const int most = round_up(ceil_div(kQueriesInBlock, group_), kernels_.float_tile_tokens);
+    for (int kv_head = 0; kv_head < layer_.kv_heads; ++kv_head) {
+      for (const Sequence& sequence : step.sequences) {
+        for (int first = 0; first < sequence.tokens; first += most) {
+          const int tokens = std::min(most, sequence.tokens - first);
+          const int position = sequence.past + first;
+          blocks_.push_back({.sequence = &sequence,
+                             .kv_head = kv_head,
+                             .first_token = sequence.first_token + first,
+                             .tokens = tokens,
+                             .first_segment = visible_from(position).first / kSegmentTokens,
+                             .end_segment = ceil_div(position + tokens, kSegmentTokens)});
+          block_floats_ = std::max<std::size_t>(
+              block_floats_, static_cast<std::size_t>(tokens) * group_ * layer_.partial_floats());
+        }
+      }
+    }
+    backend.reserve_scratch(3 * block_floats_);
+  }
+
+  void run(Scratch& partials) {
+    const int count = static_cast<int>(blocks_.size());
+    const int threads = backend_.pool.size();
+    if (threads > 1 && count < kTasksPerThread * threads) {
+      std::size_t segments = 0;
+      for (const QueryBlock& block : blocks_) segments += block.end_segment - block.first_segment;
+      if (segments > blocks_.size() && segments * block_floats_ <= kMostPartialFloats) {
+        return run_split(partials.reserve<float>(kMostPartialFloats));
+      }
+    }
+    backend_.pool.run(count, [&](int index, int thread) {
+      const Rows totals = scratch(thread, 0);
+      accumulate(blocks_[index], totals, thread);
+      finish(blocks_[index], totals);
+    });
+  }
+
+ private:
+  // The segments are merged in the order in which `accumulate` would, so the result is the same.
+  void run_split(float* partials) {
+    std::vector<QueryBlock> pieces;
+    std::vector<int> first_piece;
+    for (const QueryBlock& block : blocks_) {
+      first_piece.push_back(static_cast<int>(pieces.size()));
+      for (int segment = block.first_segment; segment < block.end_segment; ++segment) {
+        QueryBlock& piece = pieces.emplace_back(block);
+        piece.first_segment = segment;
+        piece.end_segment = segment + 1;
+      }
+    }
+    const auto result_of = [&](int piece) {
+      return Rows{.data = partials + (piece * block_floats_), .stride = layer_.partial_floats()};
+    };
+    backend_.pool.run(static_cast<int>(pieces.size()), [&](int piece, int thread) {
+      accumulate(pieces[piece], result_of(piece), thread);
+    });
+    backend_.pool.run(static_cast<int>(blocks_.size()), [&](int index, int /*thread*/) {
+      const QueryBlock& block = blocks_[index];
+      const Rows totals = result_of(first_piece[index]);
+      for (int later = 1; later < block.end_segment - block.first_segment; ++later) {
+        merge(result_of(first_piece[index] + later), block.tokens * group_, totals);
+      }
+      finish(block, totals);
+    });
+  }
+
+  void accumulate(const QueryBlock& block, Rows totals, int thread) const {
+    PackedInput packed = backend_.input_for(key_layout_);
+    packed.tokens = block.tokens * group_;
+    packed.data = reinterpret_cast<std::byte*>(scratch(thread, 1).data);
+    for (int query = 0; query < packed.tokens; ++query) {
+      kernels_.pack_input(place_of(block, query, queries_), key_layout_, packed, query);
+      totals[query][layer_.padded_head_size() + 1] = 0;
+    }
+
+    const Sequence& sequence = *block.sequence;
+    const int position = sequence.past + block.first_token - sequence.first_token;
+    const PagedHead head = paged_.head(sequence, block.kv_head);
+    const Rows partials = scratch(thread, 2);
+    for (int segment = block.first_segment; segment < block.end_segment; ++segment) {
+      for (int first = 0; first < packed.tokens; first += packed.tile_tokens) {
+        const int count = packed.tokens_in_tile(first);
+        Visible visible[kMostTileTokens];
+        for (int i = 0; i < count; ++i) {
+          visible[i] = visible_from(position + ((first + i) / group_));
+        }
+        kernels_.attend_segment(layer_, head, segment, packed.slice(first, first + count), visible,
+                                partials);
+        merge(partials, count, {.data = totals[first], .stride = totals.stride});
+      }
+    }
+  }
+
+  void merge(Rows partials, int count, Rows totals) const {
+    for (int i = 0; i < count; ++i) kernels_.merge_partial(layer_, partials[i], totals[i]);
+  }
+
+  void finish(const QueryBlock& block, Rows totals) const {
+    for (int query = 0; query < block.tokens * group_; ++query) {
+      const float sum = totals[query][layer_.padded_head_size() + 1];
+      kernels_.scale(totals[query], 1 / sum, layer_.head_size, place_of(block, query, out_));
+    }
+  }
+
+  Visible visible_from(int position) const {
+    const int first = layer_.window != 0 ? std::max(0, position + 1 - layer_.window) : 0;
+    return {.first = first, .end = position + 1};
+  }
+
+  float* place_of(const QueryBlock& block, int query, Rows rows) const {
+    const int head = (block.kv_head * group_) + (query % group_);
+    return rows[block.first_token + (query / group_)] + (head * layer_.head_size);
+  }
+
+  Rows scratch(int thread, int part) const {
+    return {.data = backend_.scratch[thread].as<float>() + (part * block_floats_),
+            .stride = layer_.partial_floats()};
+  }
+
+  Backend& backend_;
+  const Kernels& kernels_;
+  const PagedLayer& paged_;
+  const AttentionLayer& layer_;
+  int group_;
+  Layout key_layout_;
+  Rows queries_;
+  Rows out_;
+  std::vector<QueryBlock> blocks_;
+  // A partial result for each query of the largest block.
+  std::size_t block_floats_ = 0;
+};
+
+}  // namespace
+
+void write_kv(const Kernels& kernels, const PagedLayer& paged, const Step& step, int token,
+              const float* keys, const float* values) {
+  const Sequence& sequence = step.sequences[step.sequence_of_token[token]];
+  const int index = token - sequence.first_token;
+  for (int kv_head = 0; kv_head < paged.layer.kv_heads; ++kv_head) {
+    const int offset = kv_head * paged.layer.head_size;
+    kernels.write_kv(paged.layer, paged.head(sequence, kv_head), sequence.past + index,
+                     index + 1 == sequence.tokens, keys + offset, values + offset);
+  }
+}
+
+void attend(Backend& backend, const PagedLayer& paged, const Step& step, Rows queries, Rows out,
+            Scratch& partials) {
+  Attention(backend, paged, step, queries, out).run(partials);
+}
+
+}  // namespace native

@@ -1,0 +1,47 @@
+// Arm NEON with the dot product extension.
+#include <arm_neon.h>
+
+#include "isa/isa.h"
+
+namespace native {
+namespace {
+
+constexpr int kLanes = 4;
+constexpr int kPanelVectors = 4;
+constexpr int kFloatTile = 5;
+constexpr int kIntTile = 4;
+constexpr bool kCentersInt8 = true;
+
+using Floats = float __attribute__((vector_size(16)));
+using Ints = std::int32_t __attribute__((vector_size(16)));
+using Words = std::uint32_t __attribute__((vector_size(16)));
+
+Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+
+Floats load_float16(const std::byte* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+
+void narrow_to_float16(Floats values, std::byte* to) { store(to, vcvt_f16_f32(values)); }
+
+Ints dot_signed(Ints sum, Words a, Words b) {
+  return vdotq_s32(sum, vreinterpretq_s8_u32(a), vreinterpretq_s8_u32(b));
+}
+
+struct Int8Weights {
+  Words centered;
+  static Int8Weights from(Words levels) { return {levels ^ 0x80808080U}; }
+};
+
+Ints dot_int8(Ints sum, Int8Weights weights, Words x) {
+  return dot_signed(sum, weights.centered, x);
+}
+
+Ints dot_int4(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+  return dot_signed(dot_signed(sum, low, x_low), high, x_high);
+}
+
+}  // namespace
+}  // namespace native
+
+#include "kernels/all.h"
+
+native::Kernels native::neon_kernels() { return make_kernels("neon"); }

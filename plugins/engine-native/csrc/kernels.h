@@ -1,0 +1,169 @@
+// What each instruction set provides. Kernels know nothing of threads or models.
+//
+// A token's result never depends on the other tokens of a call, down to the last bit.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "matrix.h"
+
+namespace native {
+
+enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, relu };
+
+// What activations are converted to before they meet a matrix.
+enum class InputType : std::uint8_t { float32, bfloat16, int8 };
+
+// kChunk activations of one token, in a group of one or two such chunks that share a scale.
+struct Int8Chunk {
+  std::int8_t levels[kChunk];
+  // The rest is set in a group's first chunk.
+  float scale;
+  // What a sum of products starts from, to cancel the weights' middle level.
+  std::int32_t start;
+  // Of the group's values, for the weights' zero points.
+  float sum;
+};
+
+constexpr int chunk_bytes(InputType type) {
+  if (type == InputType::int8) return sizeof(Int8Chunk);
+  return type == InputType::float32 ? 4 * kChunk : 2 * kChunk;
+}
+
+// No instruction set has larger tiles.
+constexpr int kMostTileTokens = 16;
+
+// Activations as the left factor of a product. Tokens are taken in tiles, as many as the registers
+// hold sums for, and a tile is laid out as `[chunk][token][kChunk columns]`.
+struct PackedInput {
+  InputType type = InputType::float32;
+  int tile_tokens = 0;
+  int chunks = 0;
+  int tokens = 0;
+  std::byte* data = nullptr;
+
+  std::size_t token_bytes() const { return static_cast<std::size_t>(chunks) * chunk_bytes(type); }
+  int tokens_in_tile(int first) const { return std::min(tile_tokens, tokens - first); }
+  std::byte* tile(int first) const { return data + (first * token_bytes()); }
+
+  // Tokens `first` to `end`, where `first` begins a tile, and `end` does or is the last.
+  PackedInput slice(int first, int end) const {
+    PackedInput part = *this;
+    part.tokens = end - first;
+    part.data = tile(first);
+    return part;
+  }
+};
+
+// Rows of floats, one for each token.
+struct Rows {
+  float* data = nullptr;
+  std::ptrdiff_t stride = 0;
+
+  float* operator[](int row) const { return data + (row * stride); }
+};
+
+// An odd number of cache lines, so that a column's values do not all fall into one set of a cache.
+constexpr int row_stride(int width) { return 16 * (ceil_div(width, 16) | 1); }
+
+// The KV cache's block: each head's keys, and then its values, both as panels of floats. Keys have
+// a row for each token, and values a row for each channel.
+constexpr int kBlockTokens = kChunk;
+// Attention takes the softmax over this many positions at a time, and merges the results.
+constexpr int kSegmentTokens = 8 * kBlockTokens;
+
+struct AttentionLayer {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  float scale = 1;
+  int window = 0;     // 0 if there is none.
+  float softcap = 0;  // Likewise.
+  FloatType cache_type = FloatType::float32;
+
+  int padded_head_size() const { return round_up(head_size, kChunk); }
+  std::size_t keys_bytes() const {
+    return static_cast<std::size_t>(kBlockTokens) * padded_head_size() * size_of(cache_type);
+  }
+  std::size_t block_bytes() const { return 2 * keys_bytes() * kv_heads; }
+
+  // A partial softmax: the weighted sum of values, then the largest score and the weights' sum.
+  int partial_floats() const { return padded_head_size() + 16; }
+};
+
+// One KV head of one sequence.
+struct PagedHead {
+  std::byte* start;  // The head's place in block 0.
+  std::size_t block_bytes;
+  std::span<const std::int32_t> block_table;
+
+  std::byte* block(int index) const { return start + (block_table[index] * block_bytes); }
+};
+
+// The positions that a query sees.
+struct Visible {
+  int first;
+  int end;
+};
+
+struct Kernels {
+  std::string name;
+  int panel_rows = 0;
+  int float_tile_tokens = 0;
+  int integer_tile_tokens = 0;
+  // Whether it takes InputType::bfloat16, which goes with bfloat16 weights, keys and values.
+  bool multiplies_bfloat16 = false;
+
+  // Writes one token of `input`. `layout` is that of the matrix which it is for.
+  void (*pack_input)(const float* values, const Layout& layout, const PackedInput& input,
+                     int token) = nullptr;
+  // `out = input @ panel.T + bias`, where `out` and `bias` start at the matrix's first row.
+  // With integer weights and float input, `scratch` must hold a panel of floats.
+  void (*multiply_panel)(const Matrix& matrix, int panel, const PackedInput& input,
+                         const float* bias, Rows out, float* scratch) = nullptr;
+
+  // `is_last` says that the next position is not being written.
+  void (*write_kv)(const AttentionLayer& layer, const PagedHead& head, int position, bool is_last,
+                   const float* key, const float* value) = nullptr;
+  // A partial softmax over one segment, for each query of one tile.
+  void (*attend_segment)(const AttentionLayer& layer, const PagedHead& head, int segment,
+                         const PackedInput& queries, const Visible* visible,
+                         Rows partials) = nullptr;
+  void (*merge_partial)(const AttentionLayer& layer, const float* partial, float* total) = nullptr;
+
+  // These work on one row of `size` floats. `out` may be an input.
+  void (*rms_norm)(const float* x, const float* weight, float eps, int size, float* out) = nullptr;
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int size,
+                     float* out) = nullptr;
+  void (*rope)(const float* x, const float* cos, const float* sin, int size, float* out) = nullptr;
+  // Multiplied by `up`, unless that is null.
+  void (*activate)(Activation kind, const float* x, const float* up, int size,
+                   float* out) = nullptr;
+  // `a + b * factor`
+  void (*add_scaled)(const float* a, const float* b, float factor, int size, float* out) = nullptr;
+  void (*scale)(const float* x, float factor, int size, float* out) = nullptr;
+  void (*softcap)(const float* x, float cap, int size, float* out) = nullptr;
+
+  // An input for that matrix, with no memory yet. `round` allows less than float32.
+  PackedInput input_for(const Layout& layout, bool round) const {
+    InputType type = InputType::float32;
+    if (round && layout.integer_bits != 0) {
+      type = InputType::int8;
+    } else if (round && layout.type == FloatType::bfloat16 && multiplies_bfloat16) {
+      type = InputType::bfloat16;
+    }
+    return {.type = type,
+            .tile_tokens = type == InputType::int8 ? integer_tile_tokens : float_tile_tokens,
+            .chunks = layout.padded_columns() / kChunk};
+  }
+};
+
+// Those that this CPU can run, the fastest first.
+const std::vector<Kernels>& supported_kernels();
+
+}  // namespace native

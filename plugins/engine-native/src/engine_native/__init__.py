@@ -1,0 +1,81 @@
+"""The `native` platform: a whole step in C++, on any CPU. Only its factories load the kernels."""
+
+from types import MappingProxyType
+from typing import Any
+
+from engine.contract import (
+    AttentionBackend,
+    Capabilities,
+    Compiler,
+    Config,
+    Device,
+    DType,
+    Feature,
+    Host,
+    ModelSpec,
+    Option,
+    PlatformInterface,
+    Probe,
+    Status,
+    Unsupported,
+    Worker,
+    WorkerConfig,
+    hookimpl,
+)
+
+__all__ = ["NativePlatform", "engine_platform"]
+
+_BLOCK_SIZE = 32
+_MOST_THREADS = 1024
+_ISAS = ("auto", "avx512_bf16", "avx512", "avx2", "neon", "portable")
+
+
+class NativePlatform(PlatformInterface):
+    accelerator = False
+    options = MappingProxyType(
+        {
+            "isa": Option(default="auto", help="The instruction set.", choices=_ISAS),
+            "threads": Option(default="auto", help="The threads that compute."),
+        }
+    )
+
+    def probe(self, host: Host) -> Probe:
+        return Probe(status=Status.READY, devices=(Device(name="CPU"),), priority=20)
+
+    def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
+        threads = config.options["threads"]
+        if threads != "auto" and threads not in map(str, range(1, _MOST_THREADS + 1)):
+            raise Unsupported(
+                f"--platform-option threads must be auto or from 1 to {_MOST_THREADS}, "
+                f"not {threads!r}."
+            )
+        dtypes: tuple[DType, ...] = ("float16", "bfloat16", "float32")
+        if model.stored_dtype == "bfloat16":
+            dtypes = ("bfloat16", "float16", "float32")
+        return Capabilities(
+            dtypes=dtypes,
+            block_size=_BLOCK_SIZE,
+            quantizations=("int8", "int4"),
+            kv_cache_dtypes=dtypes,
+            features=frozenset({Feature.OVERLAP, Feature.EXPERTS}),
+        )
+
+    def create_worker(self, config: WorkerConfig) -> Worker:
+        from engine_native._worker import NativeWorker
+
+        return NativeWorker(config, self.create_attention(config), self.create_compiler(config))
+
+    def create_attention(self, config: WorkerConfig) -> AttentionBackend[Any, Any, Any]:
+        from engine_native._attention import PagedAttention
+
+        return PagedAttention(config)
+
+    def create_compiler(self, config: WorkerConfig) -> Compiler:
+        from engine_native._compiler import NativeCompiler
+
+        return NativeCompiler(config)
+
+
+@hookimpl
+def engine_platform() -> PlatformInterface:
+    return NativePlatform()

@@ -1,0 +1,90 @@
+"""Records a step function, packs its weights, and keeps both on disk."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from engine.contract import Bucket, Compiler, Host, Unsupported, WorkerConfig
+from engine_native import _kernels, _store
+from engine_native._lowering import Plan, lower
+from engine_native._ops import protect_matrix_behind
+from engine_native._program import CompiledStep
+from engine_native._threads import thread_count
+
+_log = logging.getLogger("engine.native")
+
+
+class NativeCompiler(Compiler):
+    """Compiles `fn(token_ids, positions, logit_rows, meta, caches)` over `RecordingOps`.
+
+    `fn` is not called if its plan is on disk.
+    """
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
+
+    def compile(
+        self,
+        fn: Callable[..., Any],
+        example_inputs: tuple[Any, ...],
+        bucket: Bucket | None,
+        cache_dir: Path,
+    ) -> CompiledStep:
+        config, backend = self._config, self._start_backend()
+
+        def write(file: IO[bytes]) -> Plan:
+            from engine_native._packing import Packer  # It loads torch.
+
+            *_, caches = example_inputs
+            ids, positions = _kernels.Index.token_ids, _kernels.Index.positions
+            logits = fn(ids, positions, _kernels.Axis.logit_rows, None, range(len(caches)))
+            protect_matrix_behind(logits)
+            plan, parameters = lower(logits)
+            plan["parameters"] = Packer(config, backend).write(parameters, file)
+            return plan
+
+        entry = _store.load(cache_dir) or _store.save(cache_dir, write)
+        return CompiledStep(config, backend, *entry)
+
+    def fingerprint(self) -> str:
+        # The code decides the plan and the layouts, also between two releases.
+        files = [Path(_kernels.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+        digest = hashlib.sha256(b"".join(path.read_bytes() for path in files))
+        return f"{self._isa()} {digest.hexdigest()}"
+
+    def _isa(self) -> str:
+        asked, supported = self._config.options["isa"], _kernels.supported_isas()
+        if asked not in ("auto", *supported):
+            raise Unsupported(
+                f"This CPU cannot run --platform-option isa={asked}. "
+                f"Drop it, or use one of: {', '.join(supported)}."
+            )
+        return supported[0] if asked == "auto" else asked
+
+    def _start_backend(self) -> _kernels.Backend:
+        config, isa, asked = self._config, self._isa(), self._config.options["threads"]
+        available = thread_count(Host(environ=os.environ), os.sched_getaffinity(0))
+        threads = available if asked == "auto" else int(asked)
+        rounds = config.dtype == "bfloat16" or (config.dtype == "float16" and config.quantization)
+        backend = _kernels.Backend(isa, threads, round_activations=bool(rounds))
+        _log.info("Native kernels: %s on %d threads. %s", isa, threads, _precision(config, backend))
+        return backend
+
+
+def _precision(config: WorkerConfig, backend: _kernels.Backend) -> str:
+    plain = "as stored" if config.dtype == "float32" else "16-bit"
+    stored = f"Weights {config.quantization or plain}, KV cache "
+    stored += config.kv_cache_dtype or config.dtype
+    if config.dtype != "float32" and config.quantization:
+        rounding = "int8, with each token's own scales,"
+    elif config.dtype == "bfloat16" and backend.multiplies_bfloat16:
+        rounding = "bfloat16"
+    else:
+        return f"{stored}, activations float32."
+    return (
+        f"{stored}. Activations are rounded to {rounding} in products; "
+        "--dtype float32 turns that off."
+    )

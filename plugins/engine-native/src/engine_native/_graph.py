@@ -1,0 +1,76 @@
+"""A model's step as data: what the ops record, in place of computing."""
+
+import itertools
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from engine.contract import Unsupported, Weight
+from engine_native._kernels import Axis
+
+_NODE_NUMBERS = itertools.count()
+
+
+@dataclass(eq=False)
+class Node:
+    """A call of the method of `_kernels.Program` that `op` names."""
+
+    op: str
+    width: int
+    axis: Axis
+    arguments: tuple[Any, ...]
+    number: int = field(default_factory=lambda: next(_NODE_NUMBERS))
+
+    @property
+    def inputs(self) -> list["Node"]:
+        return [value.node for value in self.arguments if isinstance(value, Value)]
+
+
+@dataclass(frozen=True)
+class Value:
+    """Some columns of a node's result."""
+
+    node: Node
+    offset: int
+    width: int
+    head_size: int | None = None
+
+
+class Role(Enum):
+    """What a model uses a weight for, which decides how it is stored."""
+
+    FLOATS = auto()
+    MATRIX = auto()
+    SENSITIVE_MATRIX = auto()
+    """The embedding, the head or a router, which 4 bits would harm most."""
+
+
+@dataclass(eq=False)
+class Parameter:
+    """A weight. It is read only once the whole model is recorded, and so its role is known."""
+
+    weight: Weight
+    role: Role
+
+
+def record(op: str, width: int, *arguments: Any) -> Value:
+    """A node with the rows of its inputs or, if it has none, with a row for each token."""
+    axes = {value.node.axis for value in arguments if isinstance(value, Value)} or {Axis.tokens}
+    require(len(axes) == 1, f"{op} of tensors with different rows")
+    return Value(Node(op, width, axes.pop(), arguments), 0, width)
+
+
+def require(holds: bool, otherwise: str) -> None:
+    """The kernels trust their shapes, so those are checked as they are recorded."""
+    if not holds:
+        raise Unsupported(f"The native platform cannot run {otherwise}. Use --platform cpu.")
+
+
+def nodes_behind(result: Value) -> list[Node]:
+    """All that the result depends on, in the order in which the model asked for them."""
+    found, unvisited = {result.node}, [result.node]
+    while unvisited:
+        new = set(unvisited.pop().inputs) - found
+        found |= new
+        unvisited += new
+    return sorted(found, key=lambda node: node.number)

@@ -1,0 +1,93 @@
+"""The C++ module. csrc/bindings.cpp makes it, and the headers beside that describe each part."""
+
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+CHUNK: int
+BLOCK_TOKENS: int
+
+class FloatType(Enum):
+    float32 = ...
+    float16 = ...
+    bfloat16 = ...
+
+class Activation(Enum):
+    silu = ...
+    gelu = ...
+    gelu_tanh = ...
+    relu = ...
+
+class Axis(Enum):
+    tokens = ...
+    logit_rows = ...
+
+class Index(Enum):
+    token_ids = ...
+    positions = ...
+
+class View:
+    def __init__(self, buffer: int, offset: int, width: int, /) -> None: ...
+
+class Layout:
+    def __init__(
+        self,
+        rows: int,
+        columns: int,
+        panel_rows: int,
+        type: FloatType,
+        integer_bits: int,
+        group: int,
+        zero_points: bool,
+    ) -> None: ...
+    @property
+    def bytes(self) -> int: ...
+
+class Matrix:
+    def __init__(self, layout: Layout, data: NDArray[np.uint8], count: int) -> None: ...
+
+class AttentionLayer:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        scale: float,
+        window: int,
+        softcap: float,
+        cache_type: FloatType,
+    ) -> None: ...
+    @property
+    def block_bytes(self) -> int: ...
+
+def supported_isas() -> list[str]: ...
+
+class Backend:
+    def __init__(self, isa: str, threads: int, round_activations: bool) -> None: ...
+    @property
+    def panel_rows(self) -> int: ...
+    @property
+    def multiplies_bfloat16(self) -> bool: ...
+    def pack(
+        self, source: NDArray[np.uint8], type: FloatType, layout: Layout, out: NDArray[np.uint8]
+    ) -> None: ...
+
+class Program:
+    """It also has a method for each operation, which a plan calls by name."""
+
+    def __init__(self, backend: Backend, max_logit_rows: int, /) -> None: ...
+    def add_buffer(self, width: int, axis: Axis, /) -> None: ...
+    def add_layer(self, layer: AttentionLayer, /) -> None: ...
+    def set_cache(self, layer: int, memory: NDArray[np.uint8]) -> None: ...
+    def run(
+        self,
+        token_ids: NDArray[np.int32],
+        positions: NDArray[np.int32],
+        logit_rows: NDArray[np.int32],
+        query_start: NDArray[np.int32],
+        past_lens: NDArray[np.int32],
+        block_tables: NDArray[np.int32],
+        /,
+    ) -> None: ...
+    def result(self, view: View, rows: int, /) -> NDArray[np.float32]: ...

@@ -1,0 +1,64 @@
+"""From a graph to a plan: calls of `_kernels.Program` over buffers that are reused, as JSON."""
+
+from collections import defaultdict
+from enum import Enum
+from typing import Any, TypedDict
+
+from engine_native._graph import Node, Parameter, Value, nodes_behind, require
+from engine_native._kernels import Axis
+
+Argument = list[Any]
+"""A kind, and then its fields: `view`, `parameter`, `plain`, or the name of an enum."""
+
+
+class Plan(TypedDict):
+    buffers: list[tuple[int, str]]
+    """The width and the axis of each."""
+    calls: list[tuple[str, list[Argument]]]
+    result: Argument
+    parameters: list[dict[str, Any]]
+    """Where each weight is, and in which layout. The packer fills them in."""
+
+
+def lower(result: Value) -> tuple[Plan, list[Parameter]]:
+    """The parameters come in the order of their first use."""
+    require(result.node.axis is Axis.logit_rows, "a model that gives other than the logit rows")
+    nodes = nodes_behind(result)
+    buffer_of, buffers = _assign_buffers(nodes)
+    parameters: dict[Parameter, int] = {}
+
+    def encoded(argument: object) -> Argument:
+        if isinstance(argument, Value):
+            return ["view", buffer_of[argument.node], argument.offset, argument.width]
+        if isinstance(argument, Parameter):
+            return ["parameter", parameters.setdefault(argument, len(parameters))]
+        if isinstance(argument, Enum):
+            return [type(argument).__name__, argument.name]
+        return ["plain", argument]
+
+    calls = [
+        (node.op, [encoded(x) for x in (Value(node, 0, node.width), *node.arguments)])
+        for node in nodes
+    ]
+    plan = Plan(buffers=buffers, calls=calls, result=encoded(result), parameters=[])
+    return plan, list(parameters)
+
+
+def _assign_buffers(nodes: list[Node]) -> tuple[dict[Node, int], list[tuple[int, str]]]:
+    """A buffer is reused only at its own width: in a fused stage, threads are at different ops, and
+    a row must not overlap another thread's rows of an earlier value."""
+    last_reader = {source: node for node in nodes for source in node.inputs}
+    buffer_of: dict[Node, int] = {}
+    buffers: list[tuple[int, str]] = []
+    free: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
+    for node in nodes:
+        shape = node.width, node.axis.name
+        if free[shape]:
+            buffer_of[node] = free[shape].pop()
+        else:
+            buffer_of[node] = len(buffers)
+            buffers.append(shape)
+        for source in dict.fromkeys(node.inputs):
+            if last_reader[source] is node:
+                free[buffers[buffer_of[source]]].append(buffer_of[source])
+    return buffer_of, buffers
