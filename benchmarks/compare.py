@@ -1,33 +1,31 @@
 """This engine beside its peers, in alternating turns on the same prompts and cores.
 
-The figure is output tokens a second, prefill included. Only ratios within one run mean anything.
+The figure is tokens a second, prefill included. Only ratios within one run mean anything.
 The first run sets the peers up under .nox/peers, which compiles llama.cpp.
 """
 
 import argparse
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from limits import Machine
+from limits import Machine, matrix_weights
 from plot import bar_chart
-from sides import Side
+from sides import PEER_PACKAGES, Side
 from transformers import AutoConfig, AutoTokenizer
-from workloads import WORKLOADS, Workload
-
-NATIVE = ["openvino", "OpenVINO GenAI", "llama.cpp"]
-# By the bits of a weight: a platform of this engine, and then its peers at that precision.
-CONTESTS = {16: NATIVE, 8: NATIVE, 32: ["cpu", "transformers"]}
+from workloads import SHORT_WORKLOADS, WORKLOADS, Workload
 
 
 def turns(
     sides: list[Side], workload: Workload, rounds: int, tokenizer: Any
 ) -> Iterator[list[float]]:
+    warm_up = workload.prompts(-1, tokenizer)
     for side in sides:
-        side.generate([prompt[-64:] for prompt in workload.prompts(-1, tokenizer)], 4)
+        side.generate(warm_up if workload.cached_tokens else [p[-64:] for p in warm_up], 4)
     for seed in range(rounds):
         prompts = workload.prompts(seed, tokenizer)
         results = [side.generate(prompts, workload.output_tokens) for side in sides]
@@ -35,57 +33,84 @@ def turns(
             # On real text, a side that is set up wrongly shows at once.
             agreed = os.path.commonprefix([outputs[0] for _, outputs in results])
             assert len(agreed) >= 8, [tokenizer.decode(outputs[0][:16]) for _, outputs in results]
-        yield [rate for rate, _ in results]
+        yield [workload.counted_tokens / seconds for seconds, _ in results]
 
 
-def main() -> None:
+def contest(
+    sides: list[Side], workload: Workload, bits: int, rounds: int, config: Any, tokenizer: Any
+) -> tuple[dict[str, float], str]:
+    """Each side's median rate, and the cells of the table."""
+    rates, shares = [], []
+    for turn in turns(sides, workload, rounds, tokenizer):
+        rates.append(turn)
+        if workload in (WORKLOADS["single"], SHORT_WORKLOADS["single"]):
+            shares.append(turn[0] / Machine().limit(workload, config, bits))
+    ours, *theirs = map(median, zip(*rates, strict=True))
+    faster = 1 + theirs.index(max(theirs))
+    ratios = [turn[0] / turn[faster] for turn in rates]
+    cells = [
+        *(f"{rate:.1f}" for rate in (ours, *theirs)),
+        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        f"{median(shares):.0%}" if shares else "",
+    ]
+    names = [f"engine ({sides[0].name})", *(side.name for side in sides[1:])]
+    return dict(zip(names, (ours, *theirs), strict=True)), " | ".join(cells)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--bits", type=int, nargs="+", choices=CONTESTS, default=[*CONTESTS])
+    parser.add_argument("--platform", default="native")
+    parser.add_argument(
+        "--peers", nargs="+", choices=[*PEER_PACKAGES, "transformers"], default=[*PEER_PACKAGES]
+    )
+    parser.add_argument("--bits", type=int, nargs="+", choices=(32, 16, 8, 4), default=[16, 8, 4])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, metavar="FILE.svg")
-    arguments = parser.parse_args()
-    model, machine = arguments.model, Machine()
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments, machine = parse_arguments(), Machine()
+    model, names = arguments.model, [arguments.platform, *arguments.peers]
     config, tokenizer = AutoConfig.from_pretrained(model), AutoTokenizer.from_pretrained(model)
-    print(f"{machine.bytes_a_second / 1e9:.1f} GB/s, {machine.flops_a_second / 1e9:.0f} GFLOP/s\n")
-    print("| Workload | Bits | engine | Peers | To the faster peer | Of the limit |")
-    print("|---|---|---|---|---|---|")
+    offered = SHORT_WORKLOADS if sum(matrix_weights(config)) > 1e9 else WORKLOADS
+    workloads = {name: offered[name] for name in arguments.workloads if name in offered}
+    cpu = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())[1]
+    print(f"{cpu}: {machine.bytes_a_second / 1e9:.1f} GB/s, ", end="")
+    print(f"{machine.flops_a_second / 1e9:.0f} GFLOP/s\n")
+    print(f"| Workload | Bits | {' | '.join(names)} | To the faster peer | Of the limit |")
+    print("|---" * (len(names) + 4) + "|")
 
     chart, costs = {}, []
     for bits in arguments.bits:
-        names = [n for n in arguments.workloads if bits < 32 or n in ("single", "batch")]
-        for lookup in sorted({WORKLOADS[name].is_edit for name in names}):
+        for lookup in sorted({workload.is_edit for workload in workloads.values()}):
             with ExitStack() as stack:
-                sides = [
-                    stack.enter_context(closing(Side(n, model, bits, lookup)))
-                    for n in CONTESTS[bits]
-                ]
-                for name in (n for n in names if WORKLOADS[n].is_edit == lookup):
-                    rounds = list(turns(sides, WORKLOADS[name], arguments.rounds, tokenizer))
-                    ours, *theirs = map(median, zip(*rounds, strict=True))
-                    peers = {side.name: rate for side, rate in zip(sides[1:], theirs, strict=True)}
-                    faster = 1 + theirs.index(max(theirs))
-                    ratios = [rates[0] / rates[faster] for rates in rounds]
-                    limit = machine.limit(WORKLOADS[name], config, bits)
-                    cells = [
-                        f"{name} | {bits} | {ours:.1f} (`{sides[0].name}`)",
-                        ", ".join(f"{peer} {rate:.1f}" for peer, rate in peers.items()),
-                        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-                        f"{ours / limit:.0%}" if limit else "",
-                    ]
-                    print(f"| {' | '.join(cells)} |", flush=True)
-                    chart[f"{name}, {bits}-bit"] = {f"engine ({sides[0].name})": ours, **peers}
+                sides = [stack.enter_context(closing(Side(n, model, bits, lookup))) for n in names]
+                for name, workload in workloads.items():
+                    if workload.is_edit == lookup:
+                        rates, cells = contest(
+                            sides, workload, bits, arguments.rounds, config, tokenizer
+                        )
+                        print(f"| {name} | {bits} | {cells} |", flush=True)
+                        chart[f"{name}, {bits}-bit"] = rates
                 if not lookup:
-                    costs += [
-                        (s.name, bits, s.seconds_to_first_token, s.peak_megabytes()) for s in sides
-                    ]
+                    costs += _costs(sides, bits, arguments.rounds)
 
-    print("\n| Side | Bits | Start to first token, s | Peak memory, MiB |\n|---|---|---|---|")
-    for name, bits, seconds, megabytes in costs:
-        print(f"| {name} | {bits} | {seconds:.1f} | {megabytes:.0f} |")
+    print("\n| Side | Bits | First start, s | Later starts, s | Peak memory, MiB |")
+    print("|---|---|---|---|---|", *costs, sep="\n")
     if arguments.plot:
-        arguments.plot.write_text(bar_chart(f"{model}: output tokens a second", chart))
+        arguments.plot.write_text(bar_chart(f"{model}: tokens a second", chart))
+
+
+def _costs(sides: list[Side], bits: int, rounds: int) -> list[str]:
+    first = [(side.seconds_to_first_token, side.peak_megabytes()) for side in sides]
+    later = zip(*([side.restart() for side in sides] for _ in range(rounds)), strict=True)
+    return [
+        f"| {side.name} | {bits} | {seconds:.1f} | {median(starts):.2f} | {megabytes:.0f} |"
+        for side, (seconds, megabytes), starts in zip(sides, first, later, strict=True)
+    ]
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ from workloads import WORKLOADS
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINE = [sys.executable, "-m", "engine"]
 WORKLOAD = WORKLOADS["batch"]
+# The faster the model, the more HTTP shows.
+BITS = 8
 
 
 def streamed(url: str) -> float:
@@ -24,6 +26,10 @@ def streamed(url: str) -> float:
     sizes.append(f"--output-len={WORKLOAD.output_tokens}")
     report = subprocess.check_output([*ENGINE, "bench", "--base-url", url, *sizes, "--json"])
     return json.loads(report)["output_tokens_per_second"]
+
+
+def offline(side: Side, prompts: list[list[int]]) -> float:
+    return WORKLOAD.counted_tokens / side.generate(prompts, WORKLOAD.output_tokens)[0]
 
 
 def wait_until_ready(server: subprocess.Popen, url: str) -> None:
@@ -50,16 +56,18 @@ def main() -> None:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    flags = ["--platform=openvino", "--kv-cache-memory-bytes=1G", f"--port={port}"]
+    flags = [
+        "--platform=native",
+        f"--quantization=int{BITS}",
+        "--kv-cache-memory-bytes=1G",
+        f"--port={port}",
+    ]
     with subprocess.Popen([*ENGINE, "serve", MODEL, *flags], stdout=sys.stderr) as server:
         try:
-            with closing(Side("openvino", MODEL, 16, lookup=False)) as side:
+            with closing(Side("native", MODEL, BITS, lookup=False)) as side:
                 wait_until_ready(server, url)
                 before = cpu_seconds(server)
-                rounds = [
-                    (streamed(url), side.generate(prompts, WORKLOAD.output_tokens)[0])
-                    for prompts in turns
-                ]
+                rounds = [(streamed(url), offline(side, prompts)) for prompts in turns]
                 spent = (cpu_seconds(server) - before) / count
         finally:
             server.terminate()

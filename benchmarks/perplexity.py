@@ -1,62 +1,74 @@
-"""What each precision costs in perplexity, beside what it gains in speed.
+"""What each precision costs in perplexity.
 
 The text is the topics of Python's own manual, which every installation has.
 """
 
 import argparse
+import json
 import math
-import time
+import subprocess
 from pydoc_data.topics import topics
+from statistics import mean
 
-from workloads import WORKLOADS
+from sides import RUNNERS, prepared
+from transformers import AutoTokenizer
 
 from engine import LLM, SamplingParams
+from engine.contract import Unsupported
 
 MODES = [
     {"dtype": "float32"},
     {"dtype": "float16"},
+    {"dtype": "bfloat16"},
     {"kv_cache_dtype": "int8"},
     {"quantization": "int8"},
     {"quantization": "int4"},
 ]
-PASSAGES, TOKENS = 8, 384
+PASSAGES, TOKENS = 16, 384
 
 
-def perplexity(llm: LLM) -> float:
-    longest = sorted(topics.values(), key=len)[-PASSAGES:]
-    encoded = (llm.get_tokenizer().encode(text[: 20 * TOKENS])[:TOKENS] for text in longest)
+def passages_for(model: str) -> list[list[int]]:
+    tokenizer, longest = AutoTokenizer.from_pretrained(model), sorted(topics.values(), key=len)
+    return [tokenizer.encode(text[: 20 * TOKENS])[:TOKENS] for text in longest[-PASSAGES:]]
+
+
+def engine_scores(llm: LLM, passages: list[list[int]]) -> list[float]:
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
-    results = llm.generate([{"prompt_token_ids": ids} for ids in encoded], params, use_tqdm=False)
-    scores = [p.logprob for r in results for entry in r.prompt_logprobs[1:] for p in entry.values()]
-    return math.exp(-sum(scores) / len(scores))
+    results = llm.generate([{"prompt_token_ids": ids} for ids in passages], params, use_tqdm=False)
+    return [p.logprob for r in results for entry in r.prompt_logprobs[1:] for p in entry.values()]
 
 
-def single_rate(llm: LLM) -> float:
-    workload = WORKLOADS["single"]
-    (prompt,) = workload.prompts(0, llm.get_tokenizer())
-    params = SamplingParams(temperature=0, max_tokens=workload.output_tokens, ignore_eos=True)
-    start = time.perf_counter()
-    llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
-    return workload.output_tokens / (time.perf_counter() - start)
+def q4_0_scores(model: str, passages: list[list[int]]) -> list[float]:
+    python, _, path = prepared("llama.cpp", model, 4)
+    command = [python, RUNNERS / "score_llamacpp.py", path]
+    text = json.dumps(passages)
+    run = subprocess.run(command, input=text, capture_output=True, text=True, check=True)
+    return json.loads(run.stdout)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--platform", default="openvino")
+    parser.add_argument("--platform", default="native")
     arguments = parser.parse_args()
-    print('| Mode | Perplexity | Against float32 | "single", tokens a second |\n|---|---|---|---|')
-    exact = None
+    passages, values = passages_for(arguments.model), []
+
+    def report(mode: str, scores: list[float]) -> None:
+        values.append(math.exp(-mean(scores)))
+        print(f"| {mode} | {values[-1]:.3f} | {values[-1] / values[0] - 1:+.1%} |", flush=True)
+
+    print("| Mode | Perplexity | Against float32 |\n|---|---|---|")
+    # Short steps, so that most tokens are read back from the KV cache.
+    settings = {"platform": arguments.platform, "max_num_batched_tokens": 64}
     for mode in MODES:
-        # Short steps, so that most tokens are read back from the KV cache.
-        with LLM(
-            arguments.model, platform=arguments.platform, max_num_batched_tokens=64, **mode
-        ) as llm:
-            value, rate = perplexity(llm), single_rate(llm)
-        exact = exact or value
-        ((name, setting),) = mode.items()
-        flag = f"`--{name.replace('_', '-')} {setting}`"
-        print(f"| {flag} | {value:.2f} | {value / exact - 1:+.1%} | {rate:.0f} |", flush=True)
+        ((name, value),) = mode.items()
+        flag = f"`--{name.replace('_', '-')} {value}`"
+        try:
+            with LLM(arguments.model, max_model_len=TOKENS, **settings, **mode) as llm:
+                report(flag, engine_scores(llm, passages))
+        except Unsupported:
+            print(f"| {flag} | not offered | |")
+    report("llama.cpp, Q4_0", q4_0_scores(arguments.model, passages))
 
 
 if __name__ == "__main__":

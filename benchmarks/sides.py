@@ -15,9 +15,9 @@ from huggingface_hub import snapshot_download
 RUNNERS = Path(__file__).parent / "runners"
 HOME = Path(__file__).parents[1] / ".nox" / "peers"
 PEER_PACKAGES = {
+    "OpenVINO GenAI": ["openvino-genai==2026.4.1.0", "optimum-intel[openvino]", "torch==2.13.0"],
     # It is compiled here, for this CPU.
     "llama.cpp": ["llama-cpp-python==0.3.38", "gguf", "ml-dtypes", "safetensors"],
-    "OpenVINO GenAI": ["openvino-genai==2026.4.1.0", "optimum-intel[openvino]", "torch==2.13.0"],
 }
 # OpenVINO sends no telemetry where CI is true.
 ENVIRONMENT = {**os.environ, "CI": "true"}
@@ -28,15 +28,24 @@ class Side:
 
     def __init__(self, name: str, model: str, bits: int, lookup: bool) -> None:
         self.name = name
-        python, runner, path = _prepared(name, _downloaded(model), bits)
+        python, runner, path = prepared(name, model, bits)
+        self._command = [python, RUNNERS / runner, path, str(bits), str(lookup)]
         self._compile_cache = tempfile.TemporaryDirectory()
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115  (it lives as long as the process)
+        self.seconds_to_first_token = self._start()
+
+    def restart(self) -> float:
+        """The seconds to the first token, with whatever the last start left on disk."""
+        self._process.communicate()
+        return self._start()
+
+    def _start(self) -> float:
         start = time.perf_counter()
         self._process = subprocess.Popen(
-            [python, RUNNERS / runner, path, str(bits), str(lookup)],
+            self._command,
             env={
                 **ENVIRONMENT,
-                "ENGINE_PLATFORM": name,
+                "ENGINE_PLATFORM": self.name,
                 "ENGINE_CACHE_DIR": self._compile_cache.name,
             },
             stdin=subprocess.PIPE,
@@ -45,17 +54,17 @@ class Side:
             text=True,
         )
         self.generate([[1000, 1001, 1002, 1003]], 1)
-        self.seconds_to_first_token = time.perf_counter() - start
+        return time.perf_counter() - start
 
     def generate(self, prompts: list[list[int]], tokens: int) -> tuple[float, list[list[int]]]:
-        """Output tokens a second, and the outputs."""
+        """The seconds that it took, and the outputs."""
         print(json.dumps([prompts, tokens]), file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
             self._log.seek(0)
             sys.exit(f"{self.name} failed:\n{self._log.read()[-3000:]}")
         answer = json.loads(line)
         assert list(map(len, answer["outputs"])) == [tokens] * len(prompts), self.name
-        return len(prompts) * tokens / answer["seconds"], answer["outputs"]
+        return answer["seconds"], answer["outputs"]
 
     def peak_megabytes(self) -> float:
         status = Path(f"/proc/{self._process.pid}/status").read_text()
@@ -66,11 +75,9 @@ class Side:
         self._compile_cache.cleanup()
 
 
-def _downloaded(model: str) -> Path:
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-
-
-def _prepared(name: str, folder: Path, bits: int) -> tuple[Path, str, Path]:
+def prepared(name: str, model: str, bits: int) -> tuple[Path, str, Path]:
+    """The side's Python, its runner, and the model in its format."""
+    folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     if name not in PEER_PACKAGES:
         runner = "run_transformers.py" if name == "transformers" else "run_engine.py"
         return Path(sys.executable), runner, folder
@@ -86,7 +93,7 @@ def _prepared(name: str, folder: Path, bits: int) -> tuple[Path, str, Path]:
         runner = "run_genai.py"
         convert = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", folder]
         convert += ["--task", "text-generation-with-past", "--weight-format"]
-        convert += ["int8" if bits == 8 else "fp16", draft]
+        convert += [{32: "fp32", 16: "fp16"}.get(bits, f"int{bits}"), draft]
     if not target.exists():
         subprocess.run([python, *convert], check=True, env=ENVIRONMENT, stdout=sys.stderr)
         draft.rename(target)

@@ -1,7 +1,7 @@
 """The workloads. All are greedy and ignore the end of sequence."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _LETTER = """Dear {name},
@@ -37,8 +37,15 @@ class Workload:
     own_tokens: int
     output_tokens: int
     shared_tokens: int = 0
+    cached_tokens: int = 0
+    """A start that is the same in every turn, so that each side has it in its cache."""
     is_edit: bool = False
     """Real text, to be repeated with a small change. It alone runs with speculation."""
+
+    @property
+    def counted_tokens(self) -> int:
+        """The output's; or the prompt's, where the output is one token."""
+        return self.requests * (self.own_tokens if self.output_tokens == 1 else self.output_tokens)
 
     def prompts(self, seed: int, tokenizer: Any) -> list[list[int]]:
         """Give each turn its own seed, so that no cache carries over."""
@@ -51,13 +58,22 @@ class Workload:
             return [tokenizer.encode(f"Letter {seed}:\n\n{letter}\n\n{task}")]
         rng = random.Random(f"{self}/{seed}")
         ordinary = range(1000, len(tokenizer) - 1000)  # Special tokens sit at either end.
-        shared = rng.choices(ordinary, k=self.shared_tokens)
+        shared = random.Random(0).choices(ordinary, k=self.cached_tokens)
+        shared += rng.choices(ordinary, k=self.shared_tokens)
         return [shared + rng.choices(ordinary, k=self.own_tokens) for _ in range(self.requests)]
 
 
 WORKLOADS = {
     "single": Workload(requests=1, own_tokens=128, output_tokens=128),
     "batch": Workload(requests=16, own_tokens=128, output_tokens=64),
+    "prompt": Workload(requests=1, own_tokens=512, output_tokens=1),
     "shared prefix": Workload(requests=16, own_tokens=32, output_tokens=64, shared_tokens=1024),
     "edit": Workload(requests=1, own_tokens=300, output_tokens=256, is_edit=True),
+    "long context": Workload(requests=1, own_tokens=1, output_tokens=64, cached_tokens=8000),
+}
+# For a model of a billion weights or more.
+SHORT_WORKLOADS = {
+    "single": replace(WORKLOADS["single"], output_tokens=48),
+    "batch": Workload(requests=8, own_tokens=64, output_tokens=24),
+    "prompt": WORKLOADS["prompt"],
 }

@@ -11,8 +11,10 @@ NGRAM = {
 }
 llm = LLM(
     MODEL,
-    dtype="float32" if BITS == 32 else "float16",
-    quantization="int8" if BITS == 8 else None,
+    dtype="float32" if BITS == 32 else "auto",
+    quantization=f"int{BITS}" if BITS <= 8 else None,
+    # The cache holds 8,192 tokens of the small models, and not of the 1.7B.
+    max_model_len=4096 if "1.7B" in MODEL else None,
     kv_cache_memory_bytes=CACHE_GIB << 30,
     speculative_config=NGRAM if LOOKUP else None,
 )

@@ -1,6 +1,7 @@
 """A native llama.cpp through its batch API. A shared prefix is computed once, and then copied."""
 
 import os
+from functools import cache
 
 import llama_cpp as llama
 import numpy as np
@@ -14,18 +15,17 @@ model = llama.llama_model_load_from_file(MODEL.encode(), llama.llama_model_defau
 vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 batch = llama.llama_batch_init(STEP_TOKENS, 0, 1)
 lookup = LlamaPromptLookupDecoding(LOOKUP_NGRAM, LOOKUP_TOKENS)
+cached_prefix: list[int] = []
 
 
-def new_context(unified: bool) -> object:
+@cache
+def context_for(unified: bool) -> object:
+    """One cache for all sequences shares a prefix uncopied; one for each attends to less."""
     params = llama.llama_context_default_params()
-    params.n_ctx = 4096 if unified else 512 * SEQUENCES
+    params.n_ctx = 512 * SEQUENCES
     params.n_batch, params.n_seq_max, params.kv_unified = STEP_TOKENS, SEQUENCES, unified
     params.n_threads = params.n_threads_batch = THREADS
     return llama.llama_init_from_model(model, params)
-
-
-# One cache for all sequences shares a prefix without copying it; one for each attends to less.
-contexts = {unified: new_context(unified) for unified in (False, True)}
 
 
 def step(context: object, chunks: list[tuple[int, int, list[int]]], rows: int) -> list[int]:
@@ -44,14 +44,21 @@ def step(context: object, chunks: list[tuple[int, int, list[int]]], rows: int) -
 
 
 def generate(prompts: list[list[int]], tokens: int) -> list[list[int]]:
-    shared = len(os.path.commonprefix(prompts)) if len(prompts) > 1 else 0
-    context = contexts[shared > 0 or len(prompts) == 1]
+    shared = len(os.path.commonprefix([prompt[:-1] for prompt in prompts]))
+    if len(prompts) == 1 and shared < STEP_TOKENS:
+        shared = 0
+    context = context_for(shared > 0 or len(prompts) == 1)
     memory = llama.llama_get_memory(context)
-    llama.llama_memory_clear(memory, False)
-    if shared:
-        step(context, [(0, 0, prompts[0][:shared])], rows=1)
-        for sequence in range(1, len(prompts)):
-            llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
+    # As llama.cpp's server does, it keeps what the last turn had in common with this one.
+    if shared and cached_prefix == prompts[0][:shared]:
+        llama.llama_memory_seq_rm(memory, -1, shared, -1)
+    else:
+        llama.llama_memory_clear(memory, False)
+        cached_prefix[:] = prompts[0][:shared]
+        for start in range(0, shared, STEP_TOKENS):
+            step(context, [(0, start, cached_prefix[start : start + STEP_TOKENS])], rows=1)
+    for sequence in range(1, len(prompts) if shared else 0):
+        llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
     firsts = step(context, [(s, shared, prompt[shared:]) for s, prompt in enumerate(prompts)], 1)
     texts = [[*prompt, first] for prompt, first in zip(prompts, firsts, strict=True)]
     while len(texts[0]) < len(prompts[0]) + tokens:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import gguf
+import llama_cpp as llama
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
 from safetensors.numpy import load_file
@@ -13,7 +14,8 @@ folder, bits, target = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 config = json.loads((folder / "config.json").read_text())
 heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
 
-writer = gguf.GGUFWriter(target, "llama")
+unquantized = target if bits > 8 else f"{target}.f16"
+writer = gguf.GGUFWriter(unquantized, "llama")
 writer.add_tokenizer_model("none")
 writer.add_vocab_size(config["vocab_size"])
 writer.add_context_length(config["max_position_embeddings"])
@@ -26,19 +28,22 @@ writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 writer.add_rope_freq_base(config["rope_theta"])
 
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-kind = gguf.GGMLQuantizationType.Q8_0 if bits == 8 else gguf.GGMLQuantizationType.F16
 for name, stored in load_file(folder / "model.safetensors").items():
     values = stored.astype(np.float32)
     if count := heads.get(name.split(".")[-2]):
         # llama.cpp rotates neighbouring channels, and transformers those half a head apart.
         values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
     theirs = names.get_name(name, try_suffixes=(".weight",))
-    if values.ndim == 1:
-        writer.add_tensor(theirs, values)
-    else:
-        writer.add_tensor(theirs, gguf.quantize(values, kind), raw_dtype=kind)
+    writer.add_tensor(theirs, values if values.ndim == 1 or bits == 32 else values.astype("f2"))
 
 writer.write_header_to_file()
 writer.write_kv_data_to_file()
 writer.write_tensors_to_file()
 writer.close()
+
+if bits <= 8:
+    # By llama.cpp's own quantizer, which gives the head more bits than the rest.
+    params = llama.llama_model_quantize_default_params()
+    params.ftype = llama.LLAMA_FTYPE_MOSTLY_Q8_0 if bits == 8 else llama.LLAMA_FTYPE_MOSTLY_Q4_0
+    assert llama.llama_model_quantize(unquantized.encode(), target.encode(), params) == 0
+    Path(unquantized).unlink()
