@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
+import psutil
 import pytest
 
 from engine import LLM, ModelError, SamplingParams
@@ -191,3 +193,23 @@ def test_the_least_recently_used_records_go(records, monkeypatch, limit, value):
     assert start_cache.load_record("a") == bytes(1000)
     start_cache.store_record("c", bytes(1000))
     assert {path.name for path in records.iterdir()} == {"a", "c"}
+
+
+@pytest.mark.slow
+def test_a_server_chats_without_torch(torchless, tiny_model):
+    with LLM(tiny_model) as llm:
+        expected = llm.chat(HI, PARAMS)[0].outputs[0].text
+    command = [sys.executable, "-m", "engine", "serve", tiny_model, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stderr if "Serving on" in line).split()[-1]
+            body = {"messages": HI, "max_tokens": 4}
+            answer = httpx.post(
+                f"{url}/v1/chat/completions", json=body, trust_env=False, timeout=60
+            )
+            assert answer.json()["choices"][0]["message"]["content"] == expected
+            (worker,) = psutil.Process(server.pid).children()
+            for pid in (server.pid, worker.pid):
+                assert "libtorch" not in Path(f"/proc/{pid}/maps").read_text()
+        finally:
+            server.terminate()
