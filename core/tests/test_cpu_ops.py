@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -16,3 +20,19 @@ def test_each_way_of_multiplying_gives_the_plain_product(tokens, outputs, biased
     found = CpuOps(device=None).linear(x, matrix, bias if biased else None)
     torch.testing.assert_close(found, x @ matrix.T + bias * biased)
     assert found.stride(-1) == 1
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_each_new_number_of_tokens():
+    code = """
+import psutil, torch, types
+from engine.cpu._ops import ops_for
+from engine.sdk import TorchDevice
+ops, sizes = ops_for(TorchDevice(types.SimpleNamespace(dtype="float32"))), []
+for tokens in range(50, 650):
+    ops.linear(torch.ones(tokens, 64), torch.ones(96, 64), None)
+    sizes.append(psutil.Process().memory_info().rss)
+print(sizes[-1] - sizes[100])
+"""
+    own = {name: value for name, value in os.environ.items() if "CACHE_CAPACITY" not in name}
+    assert int(subprocess.check_output([sys.executable, "-c", code], env=own)) < 30 << 20

@@ -1,5 +1,7 @@
 """The reference ops, with faster ways for float32 on a CPU."""
 
+import os
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,6 +12,9 @@ from engine.sdk import TorchDevice, TorchOps
 # Up to this many tokens, reading a matrix takes longer than multiplying by it.
 _FEW_TOKENS = 48
 _SLAB_ROWS = 32
+# oneDNN, and torch around it, keep a kernel for each number of tokens and shape of matrix. Their
+# usual 1,024 take over 600 MB, and a step needs only a few.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 class CpuOps(TorchOps):
@@ -35,4 +40,8 @@ class CpuOps(TorchOps):
 def ops_for(device: TorchDevice) -> TorchOps:
     # oneDNN takes 16-bit floats only on processors that have instructions for them.
     faster = device.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    return CpuOps(device) if faster else TorchOps(device)
+    if not faster:
+        return TorchOps(device)
+    for name, capacity in _KERNEL_CACHES.items():
+        os.environ.setdefault(name, capacity)  # They are read at the first product.
+    return CpuOps(device)
