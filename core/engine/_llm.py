@@ -134,8 +134,8 @@ class LLM:
     def _run(self, requests: list[Request], use_tqdm: UseTqdm) -> list[RequestOutput]:
         total = sum(len(request.choices) for request in requests)
         with _progress_bar(use_tqdm, total) as bar:
-            for _, update in updates(self._engine.loop, requests):
-                if update.finish_reason and bar is not None:
+            for _ in updates(self._engine.loop, requests, only_last=True):
+                if bar is not None:
                     bar.update(1)
         return [request.output for request in requests]
 
