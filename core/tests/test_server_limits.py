@@ -77,3 +77,13 @@ def test_large_bodies_have_a_limit_together_and_small_ones_still_pass():
     for claim in (*held, refused, small):
         claim.release()
     assert load == Load()
+
+
+def test_large_requests_leave_room_in_the_queue_for_small_ones():
+    load, settings = Load(), ServerSettings()
+    Claim(load, settings).take_choices(2048)
+    with pytest.raises(ApiError, match="429"):
+        Claim(load, settings).take_choices(2048)
+    for _ in range(2048):
+        Claim(load, settings).take_choices(1)
+    assert load.choices == settings.max_num_queued_reqs

@@ -24,8 +24,8 @@ class Claim:
 
     def check_choices(self, count: int) -> None:
         limit, others = self._settings.max_num_queued_reqs, self._total.choices
-        # Alone, a request is taken whatever its size, since waiting would not help it.
-        if others and others + count > limit:
+        # A large request leaves room for small ones. Alone it is taken, as waiting would not help.
+        if others and others + count + min(count - 1, limit // 8) > limit:
             raise queue_is_full(f"{limit} choices", "--max-num-queued-reqs")
 
     def take_choices(self, count: int) -> None:
