@@ -1,7 +1,8 @@
-"""Many clients send mixed requests to a server with a small cache, and some hang up midway.
+"""Two servers in turn, on loopback and under a memory cap. It exits 1 unless every check holds.
 
-It starts the server itself, on loopback, and exits 1 unless every check holds. Flags that it does
-not know go to `engine serve`. The cache must be small enough to force preemption.
+On the first, many clients send mixed requests and some hang up midway; its cache must be small
+enough to force preemption. The second meets the clients of soak_heavy.py. Flags that this does not
+know go to `engine serve`.
 """
 
 import argparse
@@ -9,11 +10,14 @@ import asyncio
 import json
 import random
 import re
+import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,10 +25,12 @@ from typing import Any
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from soak_heavy import CLIENTS, SILENT_CONNECTIONS, Bystander, Heavy
 
 CONTEXT = 256
 DROPPED_SHARE = 5  # One in this many.
 MOST_GROWTH = 0.03
+OPEN_FILES = 1024
 _OPENINGS = ["Once upon a time there was a soak test. ", "Größe, 大小 and size. ", "A"]
 _EXTRAS: list[dict[str, Any]] = [
     {},
@@ -76,45 +82,77 @@ async def metrics(http: httpx.AsyncClient) -> dict[str, float]:
     return {s.name.removeprefix("vllm:"): s.value for family in families for s in family.samples}
 
 
-async def soak(url: str, server: psutil.Process, clients: int, requests: int) -> dict[str, bool]:
+async def is_idle(http: httpx.AsyncClient) -> bool:
+    for _ in range(300):  # The last hang-ups may still be on their way.
+        now = await metrics(http)
+        if (
+            not now["num_requests_running"]
+            + now["num_requests_waiting"]
+            + now["kv_cache_usage_perc"]
+        ):
+            return True
+        await asyncio.sleep(0.1)
+    return False
+
+
+def connect(url: str) -> httpx.AsyncClient:
+    return httpx.AsyncClient(base_url=url, timeout=600, trust_env=False, verify=False)
+
+
+class MemoryCap:
+    """Kills the server, as a container would, once it and its workers hold more than the cap."""
+
+    def __init__(self, pid: int, mebibytes: int) -> None:
+        server = psutil.Process(pid)
+        self._processes, self._cap = [server, *server.children(recursive=True)], mebibytes
+        self.now = self.peak = self.recent_peak = 0.0
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            while self.peak <= self._cap:
+                self.now = sum(process.memory_info().rss for process in self._processes) / 2**20
+                self.peak, self.recent_peak = (
+                    max(self.peak, self.now),
+                    max(self.recent_peak, self.now),
+                )
+                time.sleep(0.02)
+            for process in self._processes:
+                process.kill()
+
+
+async def mixed(url: str, cap: MemoryCap, arguments: argparse.Namespace) -> dict[str, bool]:
+    clients, requests = arguments.clients, arguments.requests
     outcomes: Counter[str] = Counter()
-    memory: list[int] = []
+    memory: list[float] = []
     probes: list[tuple[int, float]] = []
     numbers = iter(range(requests))
 
-    def connect() -> httpx.AsyncClient:
-        return httpx.AsyncClient(base_url=url, timeout=600, trust_env=False, verify=False)
-
     async def client() -> None:
-        async with connect() as http:
+        async with connect(url) as http:
             for number in numbers:
                 outcome = await ask(http, number)
                 outcomes[outcome] += 1
-                memory.append(sum(p.memory_info().rss for p in (server, *workers)))
+                memory.append(cap.now)
 
-    workers = server.children(recursive=True)
-    async with connect() as http:
+    async with connect(url) as http:
         load = asyncio.gather(*(client() for _ in range(clients)))
         while not load.done():
             start = time.monotonic()
             probes.append(((await http.get("/health")).status_code, time.monotonic() - start))
             await asyncio.sleep(0.2)
         await load
-        for _ in range(100):  # The last hang-ups may still be on their way.
-            if not (end := await metrics(http))["kv_cache_usage_perc"]:
-                break
-            await asyncio.sleep(0.1)
+        idle, end = await is_idle(http), await metrics(http)
 
     dropped = len(range(0, requests, DROPPED_SHARE))
-    left = end["num_requests_running"] + end["num_requests_waiting"] + end["kv_cache_usage_perc"]
-    early, late = max(memory[: requests // 2]) / 2**20, max(memory[requests // 2 :]) / 2**20
+    early, late = max(memory[: requests // 2]), max(memory[requests // 2 :])
     slowest, preemptions = max(seconds for _, seconds in probes), end["num_preemptions_total"]
     return {
         f"Every request that stayed was answered: {dict(outcomes)}": (
             outcomes == {"answered": requests - dropped, "dropped": dropped}
         ),
         f"The cache ran out: {preemptions:.0f} preemptions": preemptions > 0,
-        "No sequence is left, and all blocks are free": left == 0,
+        "No sequence is left, and all blocks are free": idle,
         f"Memory is flat: at most {early:.0f} MiB in the first half, {late:.0f} in the second": (
             late <= early * (1 + MOST_GROWTH)
         ),
@@ -124,31 +162,89 @@ async def soak(url: str, server: psutil.Process, clients: int, requests: int) ->
     }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--kv-cache-memory-bytes", default="64M")
-    parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--requests", type=int, default=2000)
-    arguments, flags = parser.parse_known_args()
-    flags += ["--kv-cache-memory-bytes", arguments.kv_cache_memory_bytes]
-    flags += ["--max-model-len", str(CONTEXT), "--host", "127.0.0.1", "--port", "0"]
+async def heavy(url: str, cap: MemoryCap, arguments: argparse.Namespace) -> dict[str, bool]:
+    wrong, lost, longest_gap = [], 0, 0.0
+    print("| Beside the bystander | Seconds | Longest gap, s | Slowest /health, s | Peak MiB |")
+    print("|---|---|---|---|---|")
+    async with connect(url) as http, connect(url) as own:
+        context = (await http.get("/v1/models")).json()["data"][0]["max_model_len"]
+        for name, client in CLIENTS.items():
+            bystander, start, cap.recent_peak = Bystander(own), time.monotonic(), 0
+            watching = asyncio.create_task(bystander.run())
+            try:
+                right = await client(Heavy(http, context, arguments.long_prompt))
+                seconds = time.monotonic() - start
+                await asyncio.sleep(0.5)  # Hanging up has its own cost.
+            finally:
+                bystander.done = True
+            await watching
+            wrong += [] if right and await is_idle(http) else [name]
+            lost, longest_gap = lost + bystander.lost, max(longest_gap, bystander.longest_gap)
+            waits = f"{bystander.longest_gap:.2f} | {bystander.slowest_health:.2f}"
+            print(f"| {name} | {seconds:.1f} | {waits} | {cap.recent_peak:.0f} |", flush=True)
+    return {
+        f"Each heavy client got its answer and left no block; all but {wrong}": not wrong,
+        f"The bystander lost {lost} answers, and its longest gap was {longest_gap:.2f} s": not lost,
+    }
 
+
+Part = Callable[[str, MemoryCap, argparse.Namespace], Coroutine[Any, Any, dict[str, bool]]]
+
+
+def run(part: Part, arguments: argparse.Namespace, flags: list[str]) -> dict[str, bool]:
+    command = [sys.executable, "-m", "engine", "serve", arguments.model, *flags]
+    command += ["--platform", arguments.platform, "--host", "127.0.0.1", "--port", "0"]
     with tempfile.NamedTemporaryFile() as file:
-        log, command = Path(file.name), [sys.executable, "-m", "engine", "serve", arguments.model]
-        server = subprocess.Popen([*command, *flags], stderr=file)
+        log = Path(file.name)
+        limited = ["sh", "-c", f'ulimit -n {OPEN_FILES} && exec "$@"', "sh", *command]
+        server = subprocess.Popen(limited, stderr=file)
         try:
+            deadline = time.monotonic() + arguments.timeout
             while not (found := re.search(r"Serving on (\S+)\n", log.read_text())):
-                if server.poll() is not None:
-                    sys.exit(log.read_text())
+                if server.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(f"The server did not start:\n{log.read_text()}")
                 time.sleep(0.2)
-            process = psutil.Process(server.pid)
-            checks = asyncio.run(soak(found[1], process, arguments.clients, arguments.requests))
+            cap = MemoryCap(server.pid, arguments.memory_cap)
+            try:
+                work = part(found[1], cap, arguments)
+                checks = asyncio.run(asyncio.wait_for(work, arguments.timeout))
+            except (httpx.TransportError, OSError) as error:
+                checks = {f"The {part.__name__} part ran to its end: {error!r}": False}
         finally:
             server.terminate()
             status = server.wait()
         clean = status == 0 and "Traceback" not in log.read_text()
-    checks["The server logged no traceback, and exited 0"] = clean
+    within_cap = cap.peak <= arguments.memory_cap
+    return {
+        **checks,
+        f"Memory peaked at {cap.peak:.0f} MiB, of a cap of {arguments.memory_cap}": within_cap,
+        f"The {part.__name__} part's server logged no traceback, and exited 0": clean,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--platform", default="cpu")
+    add("--only", choices=("mixed", "heavy"), help="run one part")
+    add("--memory-cap", type=int, default=4096, metavar="MIB", help="of server and workers")
+    add("--timeout", type=float, default=3600, help="seconds for each part")
+    add("--kv-cache-memory-bytes", default="64M", help="of the mixed part")
+    add("--clients", type=int, default=64)
+    add("--requests", type=int, default=2000)
+    add("--heavy-kv-cache-memory-bytes", default="1G", help="must hold the model's whole context")
+    add("--long-prompt", type=int, default=32768, help="tokens, as far as the context holds them")
+    arguments, flags = parser.parse_known_args()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * SILENT_CONNECTIONS), hard))
+
+    checks, cache = {}, "--kv-cache-memory-bytes"
+    if arguments.only != "heavy":
+        own = [cache, arguments.kv_cache_memory_bytes, "--max-model-len", str(CONTEXT)]
+        checks |= run(mixed, arguments, [*flags, *own])
+    if arguments.only != "mixed":
+        checks |= run(heavy, arguments, [*flags, cache, arguments.heavy_kv_cache_memory_bytes])
     for text, holds in checks.items():
         print("ok    " if holds else "FAILED", text)
     return 0 if all(checks.values()) else 1
