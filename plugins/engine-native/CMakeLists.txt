@@ -37,7 +37,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_FLAGS "-mavx2 -mfma -mf16c")
   set_source_files_properties(
     csrc/isa/avx512.cpp PROPERTIES COMPILE_FLAGS
-    "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c")
+    "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mprfchw -mfma -mf16c")
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   target_sources(kernels PRIVATE csrc/isa/neon.cpp)
   set_source_files_properties(csrc/isa/neon.cpp PROPERTIES COMPILE_FLAGS "-march=armv8.2-a+dotprod")
@@ -62,7 +62,7 @@ if(NATIVE_MODULE)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+  nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS NOSTRIP csrc/bindings.cpp)
   target_link_libraries(_kernels PRIVATE kernels)
   install(TARGETS _kernels LIBRARY DESTINATION engine_native)
 endif()

@@ -8,7 +8,10 @@
 namespace native {
 namespace {
 
-constexpr int kStepTokens = 512;
+// Few enough for the buffers to stay in the caches, and enough to pay for reading the weights.
+constexpr int kStepTokens = 256;
+// An expert sees only a small share of a step's tokens.
+constexpr int kStepTokensWithExperts = 1024;
 
 int count_of(Axis axis, const Step& step) {
   return static_cast<int>(axis == Axis::tokens ? step.token_ids.size() : step.logit_tokens.size());
@@ -30,10 +33,13 @@ bool all_below(Indices values, std::size_t limit) {
 }  // namespace
 
 Program::Program(Backend& backend, int max_logit_rows)
-    : backend_(backend), kernels_(backend.kernels), max_logit_rows_(max_logit_rows) {}
+    : backend_(backend),
+      kernels_(backend.kernels),
+      max_logit_rows_(max_logit_rows),
+      step_tokens_(kStepTokens) {}
 
 void Program::add_buffer(int width, Axis axis) {
-  const std::size_t capacity = axis == Axis::tokens ? kStepTokens : max_logit_rows_;
+  const std::size_t capacity = axis == Axis::tokens ? kStepTokensWithExperts : max_logit_rows_;
   const int stride = row_stride(width);
   buffers_.push_back(
       {.axis = axis, .stride = stride, .memory = Scratch(capacity * stride * sizeof(float))});
@@ -67,7 +73,7 @@ void Program::logit_rows(View out, View x) {
 
 void Program::linear(View out, View x, const Matrix& matrix, const float* bias) {
   const PackedInput unplaced = backend_.input_for(matrix.layout);
-  packed_input_.reserve<std::byte>(kStepTokens * unplaced.token_bytes());
+  packed_input_.reserve<std::byte>(kStepTokensWithExperts * unplaced.token_bytes());
   const auto input_for = [=, this, axis = axis_of(x)](const Step& step) {
     PackedInput input = unplaced;
     input.tokens = count_of(axis, step);
@@ -77,7 +83,10 @@ void Program::linear(View out, View x, const Matrix& matrix, const float* bias) 
   for_each_row(x, [=, this](const Step& step, int row) {
     kernels_.pack_input(rows(x, step)[row], matrix.layout, input_for(step), row);
   });
-  stages_.back().last = [=, this](const Step& step, int /*rows*/) {
+  matrices_.push_back(matrix);
+  stages_.back().last = [=, this, next = matrices_.size()](const Step& step, int /*rows*/) {
+    const Matrix& upcoming = matrices_[next % matrices_.size()];
+    backend_.pool.read_ahead({upcoming.data, upcoming.layout.bytes()});
     const Product product{
         .matrix = matrix, .input = input_for(step), .bias = bias, .out = rows(out, step)};
     multiply(backend_, {&product, 1});
@@ -155,6 +164,7 @@ void Program::attention(View out, View q, View k, View v, int layer) {
 }
 
 void Program::experts(View out, View x, View router_logits, const Experts& experts) {
+  step_tokens_ = kStepTokensWithExperts;
   open_stage(axis_of(out)).last = [=, this](const Step& step, int count) {
     mix_experts(backend_, experts, count, rows(x, step), rows(router_logits, step), rows(out, step),
                 expert_scratch_);
@@ -170,7 +180,7 @@ void Program::run(const Batch& batch) {
   check(batch);
   const int tokens = static_cast<int>(batch.token_ids.size());
   // Equal parts: a short last one would read all the weights for a few tokens.
-  const int part = round_up(ceil_div(tokens, ceil_div(tokens, kStepTokens)), kMostTileTokens);
+  const int part = round_up(ceil_div(tokens, ceil_div(tokens, step_tokens_)), kMostTileTokens);
   for (int first = 0; first < tokens; first += part) {
     const Step step(batch, first, std::min(tokens, first + part));
     for (const Stage& stage : stages_) {

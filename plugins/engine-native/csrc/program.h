@@ -28,8 +28,9 @@ struct View {
   int width = 0;
 };
 
-// The operations are those of `engine.contract.Ops`. Each writes to `out`, a buffer that none of
-// its inputs is in. Weights stay the caller's, and must outlive the program.
+// The operations are those of `engine.contract.Ops`. Each writes to `out`: a buffer of its own or,
+// for a norm or an elementwise operation, its first input. Weights stay the caller's, and must
+// outlive the program.
 class Program {
  public:
   Program(Backend& backend, int max_logit_rows);
@@ -89,6 +90,9 @@ class Program {
   Backend& backend_;
   const Kernels& kernels_;
   int max_logit_rows_;
+  int step_tokens_;
+  // In the order in which they are read.
+  std::vector<Matrix> matrices_;
   std::vector<Buffer> buffers_;
   std::vector<Stage> stages_;
   std::vector<PagedLayer> layers_;

@@ -4,8 +4,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <climits>
+#include <utility>
 
 namespace native {
 namespace {
@@ -13,6 +15,8 @@ namespace {
 // Longer than the gaps between the loops of a step, and too short to matter to an idle server.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 constexpr int kSpinsBetweenClockReads = 32;
+// No more than an L2 cache holds.
+constexpr std::size_t kReadAheadBytes = 384 << 10;
 
 void relax() {
 #ifdef __x86_64__
@@ -84,27 +88,37 @@ void ThreadPool::run(int count, const void* context, Call call) {
     Share& share = shares_[thread];
     share.call = call;
     share.context = context;
+    share.upcoming = upcoming_;
     share.tasks.store({.next = boundary(thread), .end = boundary(thread + 1)},
                       std::memory_order_release);
   }
   // The shares must be visible before `wake` looks for sleepers.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   idle_.wake();
-  work(0);
+  std::span<const std::byte> unused;
+  work(0, unused);
   while (unfinished_ != 0) caller_.wait_until([&] { return unfinished_ == 0; });
 }
 
 void ThreadPool::serve(int thread) {
+  const auto has_work = [&] {
+    const Range own = shares_[thread].tasks;
+    return own.next < own.end || stopping_;
+  };
+  std::span<const std::byte> upcoming;
+  const std::byte* fetching = nullptr;
+  std::size_t next = 0;
   while (!stopping_) {
-    idle_.wait_until([&] {
-      const Range own = shares_[thread].tasks;
-      return own.next < own.end || stopping_;
-    });
-    work(thread);
+    const std::size_t start = upcoming.size() / size() * thread;
+    if (std::exchange(fetching, upcoming.data()) != upcoming.data()) next = start;
+    const std::size_t end = std::min(upcoming.size(), start + kReadAheadBytes);
+    for (; next < end && !has_work(); next += 64) __builtin_prefetch(&upcoming[next], 0, 2);
+    idle_.wait_until(has_work);
+    work(thread, upcoming);
   }
 }
 
-void ThreadPool::work(int thread) {
+void ThreadPool::work(int thread, std::span<const std::byte>& upcoming) {
   int finished = 0;
   for (int distance = 0; distance < size(); ++distance) {
     Share& share = shares_[(thread + distance) % size()];
@@ -114,6 +128,7 @@ void ThreadPool::work(int thread) {
       const int index = distance == 0 ? rest.next++ : --rest.end;
       if (!share.tasks.compare_exchange_weak(range, rest)) continue;
       // Only now is `call` sure to be this loop's: it cannot end while the task is unfinished.
+      upcoming = share.upcoming;
       share.call(share.context, index, thread);
       ++finished;
       range = share.tasks;

@@ -5,7 +5,9 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -30,6 +32,10 @@ class ThreadPool {
     });
   }
 
+  // Names memory that the loop after the next will read. A thread with nothing to do fetches the
+  // start of its share, so that memory is not left idle between two loops.
+  void read_ahead(std::span<const std::byte> memory) { upcoming_ = memory; }
+
  private:
   using Call = void (*)(const void* context, int index, int thread);
   static constexpr int kCacheLine = 128;  // Neighbouring lines of 64 bytes are fetched in pairs.
@@ -44,6 +50,7 @@ class ThreadPool {
     std::atomic<Range> tasks;
     Call call = nullptr;
     const void* context = nullptr;
+    std::span<const std::byte> upcoming;
   };
 
   // Lets a thread wait for a condition: first spinning, and then asleep until `wake`.
@@ -60,10 +67,11 @@ class ThreadPool {
 
   void run(int count, const void* context, Call call);
   void serve(int thread);
-  void work(int thread);
+  void work(int thread, std::span<const std::byte>& upcoming);
   void stop();
 
   std::vector<Share> shares_;
+  std::span<const std::byte> upcoming_;
   alignas(kCacheLine) std::atomic<int> unfinished_ = 0;
   alignas(kCacheLine) std::atomic<bool> stopping_ = false;
   Waiters idle_;

@@ -24,6 +24,13 @@ void narrow_to_float16(Floats values, std::byte* to) {
   store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+void narrow_to_int8(Ints values, std::int8_t* to) {
+  const auto wide = std::bit_cast<__m256i>(values);
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
 __m256i raw(Words words) { return std::bit_cast<__m256i>(words); }
 
 Ints add_pairs(Ints sum, __m256i pairs) {

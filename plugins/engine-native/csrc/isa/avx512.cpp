@@ -29,6 +29,10 @@ void narrow_to_float16(Floats values, std::byte* to) {
   store(to, _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+void narrow_to_int8(Ints values, std::int8_t* to) {
+  store(to, _mm512_maskz_cvtepi32_epi8(0xffff, std::bit_cast<__m512i>(values)));
+}
+
 struct Int8Weights {
   Words levels;
   static Int8Weights from(Words levels) { return {levels}; }

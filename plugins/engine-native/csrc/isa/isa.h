@@ -6,6 +6,7 @@
 //   kFloatTile, kIntTile   the tokens whose sums fit the registers
 //   fma, load_float16      a * b + c; kLanes float16 values as floats
 //   narrow_to_float16      the reverse
+//   narrow_to_int8         kLanes integers that fit, as bytes
 //   Int8Weights, dot_int8  4 levels in each lane, times 4 activations
 //   kCentersInt8           whether dot_int8 subtracts the middle level itself
 //   dot_int4               two sets of 4 levels below 16 in each lane, times 4 activations each

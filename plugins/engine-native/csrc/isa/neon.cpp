@@ -22,6 +22,11 @@ Floats load_float16(const std::byte* from) { return vcvt_f32_f16(load<float16x4_
 
 void narrow_to_float16(Floats values, std::byte* to) { store(to, vcvt_f16_f32(values)); }
 
+void narrow_to_int8(Ints values, std::int8_t* to) {
+  const int16x4_t shorts = vmovn_s32(values);
+  store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
+}
+
 Ints dot_signed(Ints sum, Words a, Words b) {
   return vdotq_s32(sum, vreinterpretq_s8_u32(a), vreinterpretq_s8_u32(b));
 }

@@ -27,6 +27,10 @@ void narrow_to_float16(Floats values, std::byte* to) {
   for (int i = 0; i < kLanes; ++i) store(to + (2 * i), to_float16(values[i]));
 }
 
+void narrow_to_int8(Ints values, std::int8_t* to) {
+  for (int i = 0; i < kLanes; ++i) to[i] = static_cast<std::int8_t>(values[i]);
+}
+
 // Even and odd bytes apart, since one product of bytes just fits 16 bits.
 struct Int8Weights {
   Shorts even;

@@ -15,7 +15,6 @@ constexpr int chunks_per_scale(const Layout& layout) {
 template <int kChunks>
 NATIVE_INLINE void quantize_group(const float* values, int size, int uncancelled_level,
                                   Int8Chunk* chunks, int stride) {
-  using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
   constexpr int kVectors = kChunks * kChunkVectors;
   Floats x[kVectors];
   Ints largest{};  // Compared as integers, so that NaN wins and spoils the result as it should.
@@ -31,8 +30,8 @@ NATIVE_INLINE void quantize_group(const float* values, int size, int uncancelled
   for (int v = 0; v < kVectors; ++v) {
     const Ints levels = nearest(x[v] * inverse);
     sums += std::bit_cast<Words>(levels);
-    store(chunks[v / kChunkVectors * stride].levels + (v % kChunkVectors * kLanes),
-          __builtin_convertvector(levels, Bytes));
+    narrow_to_int8(levels,
+                   chunks[v / kChunkVectors * stride].levels + (v % kChunkVectors * kLanes));
   }
   const auto sum = static_cast<std::int16_t>(reduce_sum(sums)[0]);
   chunks->scale = magnitude[0] * (1.0F / 127);

@@ -15,21 +15,29 @@ struct TileOutput {
   const float* bias;
   int rows;
 
+  // Asked for as a tile begins, so that its stores do not hold up the next tile.
+  void prefetch(int tokens) const {
+    for (int t = 0; t < tokens; ++t) {
+      for (int row = 0; row < kPanelRows; row += 16) __builtin_prefetch(out[t] + row, 1);
+    }
+  }
+
   template <int kTokens>
   NATIVE_INLINE void write(const Sums<kTokens>& sums) const {
+    const Rows to = out;
     NATIVE_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       const Span at{.first = v * kLanes, .count = rows - (v * kLanes)};
       const Floats offset = bias != nullptr ? at.read(bias) : Floats{};
       NATIVE_UNROLL
-      for (int t = 0; t < kTokens; ++t) at.write(out[t], sums[t][v] + offset);
+      for (int t = 0; t < kTokens; ++t) at.write(to[t], sums[t][v] + offset);
     }
   }
 };
 
 template <class Product, int kTokens>
 __attribute__((noinline)) void float_tile(const std::byte* panel, const std::byte* x, int chunks,
-                                          Prefetcher prefetcher, TileOutput output) {
+                                          Prefetcher prefetcher, const TileOutput& output) {
   Sums<kTokens> sums = {};
   for (int chunk = 0; chunk < chunks; ++chunk) {
     multiply_floats<Product, kTokens>(sums, panel, x, kChunk / 2, prefetcher);
@@ -56,9 +64,9 @@ struct GroupScales {
 };
 
 template <int kBits, int kTokens>
-__attribute__((noinline)) void integer_tile(const Layout layout, const std::byte* panel,
+__attribute__((noinline)) void integer_tile(const Layout& layout, const std::byte* panel,
                                             const Int8Chunk* x, Prefetcher prefetcher,
-                                            TileOutput output) {
+                                            const TileOutput& output) {
   const int chunks = chunks_per_scale(layout);
   const std::size_t header_bytes = layout.header_bytes();
   Sums<kTokens> totals = {};
@@ -152,6 +160,7 @@ void multiply_panel(const Matrix& matrix, int panel, const PackedInput& input, c
     const TileOutput output{.out = {.data = out[first] + row, .stride = out.stride},
                             .bias = bias != nullptr ? bias + row : nullptr,
                             .rows = layout.rows - row};
+    output.prefetch(count);
     // Several tiles each fetch a part of the next panel, so that memory is busy all along.
     const std::size_t ahead = panel_bytes + (panel_bytes / 64 * bytes_per_line * tile);
     const Prefetcher prefetcher(stored, tiles == 1 ? kPrefetchDistance : ahead, bytes_per_line);

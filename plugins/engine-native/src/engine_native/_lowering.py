@@ -10,6 +10,9 @@ from engine_native._kernels import Axis
 Argument = list[Any]
 """A kind, and then its fields: `view`, `parameter`, `plain`, or the name of an enum."""
 
+# These may overwrite their first input, whose row is in the cache just then.
+_IN_PLACE = {"activation", "add", "gated_activation", "layer_norm", "rms_norm", "scale", "softcap"}
+
 
 class Plan(TypedDict):
     buffers: list[tuple[int, str]]
@@ -53,12 +56,15 @@ def _assign_buffers(nodes: list[Node]) -> tuple[dict[Node, int], list[tuple[int,
     free: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
     for node in nodes:
         shape = node.width, node.axis.name
-        if free[shape]:
+        first = node.arguments[0]
+        if node.op in _IN_PLACE and first.offset == 0 and last_reader[first.node] is node:
+            buffer_of[node] = buffer_of[first.node]
+        elif free[shape]:
             buffer_of[node] = free[shape].pop()
         else:
             buffer_of[node] = len(buffers)
             buffers.append(shape)
         for source in dict.fromkeys(node.inputs):
-            if last_reader[source] is node:
+            if last_reader[source] is node and buffer_of[source] != buffer_of[node]:
                 free[buffers[buffer_of[source]]].append(buffer_of[source])
     return buffer_of, buffers
