@@ -183,7 +183,7 @@ async def heavy(url: str, cap: MemoryCap, arguments: argparse.Namespace) -> dict
             waits = f"{bystander.longest_gap:.2f} | {bystander.slowest_health:.2f}"
             print(f"| {name} | {seconds:.1f} | {waits} | {cap.recent_peak:.0f} |", flush=True)
     return {
-        f"Each heavy client got its answer and left no block. Those that failed: {wrong}": not wrong,
+        f"Each heavy client got its answer and left no block. Failed: {wrong}": not wrong,
         f"The bystander lost {lost} answers, and its longest gap was {longest_gap:.2f} s": not lost,
     }
 
