@@ -1,6 +1,9 @@
 """Every development task. `./dev TASK` sets up the one environment that they share."""
 
+import json
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -10,6 +13,7 @@ nox.options.default_venv_backend = "none"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHONS = ["3.11", "3.13"]
 OLDEST_TORCH = "2.9.1"
+CPP_SUFFIXES = (".cpp", ".h")
 PROJECTS = [
     path.parent
     for pattern in ("conformance/pyproject.toml", "plugins/*/pyproject.toml")
@@ -37,12 +41,13 @@ def slow(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, mypy on the source, and the direction of imports."""
+    """ruff, clang-format and clang-tidy on all code, mypy on the source, and imports' direction."""
     session.run("ruff", "check", ".", "dev")
     session.run("ruff", "format", "--check", ".", "dev")
     sources = [str(project / "src") for project in PROJECTS]
     session.run("mypy", "core/engine", "conformance/snapshot", *sources)
     session.run("lint-imports")
+    _lint_cpp(session)
 
 
 @nox.session(default=False)
@@ -85,6 +90,30 @@ def neuron_xla(session: nox.Session) -> None:
         # Without these, torch-xla asks a cloud's metadata address which device it has.
         env={"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"},
     )
+
+
+def _lint_cpp(session: nox.Session) -> None:
+    plugin, build = Path("plugins/engine-native"), Path(".nox/clang-tidy")
+    folders = plugin / "csrc", plugin / "tests"
+    files = [
+        path for folder in folders for path in folder.rglob("*") if path.suffix in CPP_SUFFIXES
+    ]
+    session.run("clang-format", "--dry-run", "--Werror", *files)
+    session.run(
+        *("cmake", "-S", plugin, "-B", build, "-GNinja", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"),
+        *("-DNATIVE_TESTS=ON", f"-DPython_EXECUTABLE={shutil.which('python')}"),
+        silent=True,
+    )
+    # Those that are built for this CPU's architecture.
+    built = {
+        Path(item["file"]) for item in json.loads((build / "compile_commands.json").read_text())
+    }
+
+    def tidy(path: Path) -> None:
+        session.run("clang-tidy", "--quiet", "-p", build, path, silent=True)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(tidy, [path for path in files if path.resolve() in built]))
 
 
 def _environment(session: nox.Session, name: str, version: str, *requirements: str) -> str:

@@ -34,6 +34,8 @@ jobs:
           init-shell: none
       - if: matrix.session != 'slow'
         run: ./dev ${{ matrix.session }}
+      - if: matrix.session == 'slow'
+        run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user
       # The Ray tests make network namespaces, which needs root.
       - if: matrix.session == 'slow'
         run: sudo --preserve-env env "PATH=$PATH" ./dev slow

@@ -11,7 +11,7 @@ from engine.cli import main
 from engine.platforms.discovery import plugin_named
 
 from support.hosts import Machine
-from support.plugins import cpu_variant, install_plugin
+from support.plugins import HAS_NATIVE, cpu_variant, install_plugin
 
 BROKEN_TORCH = """
 try:
@@ -47,13 +47,14 @@ def test_a_plain_machine(doctor, plugin_folder, monkeypatch):
         monkeypatch.setenv(name, "s3cret")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, found = doctor("--json")
-    assert (status, found["selected"]) == (0, "openvino")
+    best = "native" if HAS_NATIVE else "openvino"
+    assert (status, found["selected"]) == (0, best)
     rows = {row["name"]: row for row in found["platforms"]}
     assert rows["cpu"]["status"] == "ready" and rows["cpu"]["devices"][0]["name"] == "CPU"
     assert rows["rocm"]["status"] == "absent" and "/dev/kfd" in rows["rocm"]["reason"]
     assert found["environment"]["CUDA_VISIBLE_DEVICES"] == "" and "torch" in found["versions"]
     status, text = doctor()
-    assert status == 0 and "1 x CPU" in text and "Selected: openvino" in text
+    assert status == 0 and "1 x CPU" in text and f"Selected: {best}" in text
     assert "s3cret" not in text + json.dumps(found)
 
 

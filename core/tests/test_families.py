@@ -21,6 +21,7 @@ from engine.runtime.planning import plan_worker
 
 from support.families import FAMILIES, PROMPT, SCORED, rope, save_family
 from support.models import assert_matches, byte_tokenizer, load_reference, save_tiny_model
+from support.plugins import NATIVE
 from support.ranks import reused_processes
 
 SIMULATED = {
@@ -175,7 +176,7 @@ def test_a_setting_that_is_not_implemented_is_named(tmp_path, family, name, valu
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("platform", ["cpu", "openvino"])
+@pytest.mark.parametrize("platform", ["cpu", NATIVE, "openvino"])
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
 def test_a_real_model_matches(name, platform):
     params = SamplingParams(temperature=0, max_tokens=8, logprobs=3, prompt_logprobs=1)
@@ -196,11 +197,13 @@ def test_the_table_in_the_docs_is_what_the_plugins_declare(saved):
     text = (Path(__file__).parents[2] / "docs/models.md").read_text()
     table = re.search(r"^\| Model \| `model_type` .*?\n\n", text, re.M | re.S)[0]
     head, _, *rows = (re.split(r"\s*\|\s*", line)[2:-1] for line in table.strip().splitlines())
-    assert sorted(head[1:]) == list(SIMULATED)
+    assert set(head[1:]) == {*SIMULATED, "native"}
     assert set(re.findall(r"`(\w+)`", table)) - {"model_type"} == registry.FAMILIES.keys()
     cases = {f"`{family}`": (family, 1) for family in FAMILIES}
     cases |= {"any other": (FALLBACK, 1), "all but those": ("llama", 2)}
     assert len(rows) == len(cases)
     for kind, *cells in rows:
         family, ranks = cases[kind.split(",")[0]]
-        assert cells == [offered(family, name, tensor_parallel_size=ranks) for name in head[1:]]
+        stated = dict(zip(head[1:], cells, strict=True))
+        for name in SIMULATED:
+            assert stated[name] == offered(family, name, tensor_parallel_size=ranks)

@@ -81,11 +81,13 @@ def assert_doctor_shows(environment, platforms):
 @pytest.mark.parametrize("name", PROJECTS)
 def test_a_distribution_is_complete(dist, name):
     stem = f"{name.replace('-', '_')}-{declared(name)['project']['version']}"
-    (source,) = declared(name)["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-    package, licence = Path(source).name, (ROOT / "LICENSE").read_bytes()
+    package = "engine" if name == "core" else name.replace("-", "_")
+    licence = (ROOT / "LICENSE").read_bytes()
+    (wheel_file,) = dist.glob(f"{stem}-*.whl")
+    assert wheel_file.name.endswith("-py3-none-any.whl") == (name != "engine-native")
     with tarfile.open(dist / f"{stem}.tar.gz") as sdist:
         assert sdist.extractfile(f"{stem}/LICENSE").read() == licence
-    with zipfile.ZipFile(dist / f"{stem}-py3-none-any.whl") as wheel:
+    with zipfile.ZipFile(wheel_file) as wheel:
         assert {file.split("/")[0] for file in wheel.namelist()} == {package, f"{stem}.dist-info"}
         assert f"{package}/py.typed" in wheel.namelist()
         assert wheel.read(f"{stem}.dist-info/licenses/LICENSE") == licence
@@ -116,20 +118,23 @@ def test_all_install_together(environment, dist):
     assert "usage: engine-conformance" in run(environment, "engine-conformance", "--help")
 
 
-def from_wheels(dist):
-    return ["--find-links", dist, "core", "engine-openvino"]
+def from_wheels(dist, plugin):
+    return ["--find-links", dist, "core", plugin]
 
 
-def from_git(_):
+def from_git(_, plugin):
     url = f"git+{ROOT.as_uri()}"
-    return [url, f"{url}#subdirectory=plugins/engine-openvino"]
+    return [url, f"{url}#subdirectory=plugins/{plugin}"]
 
 
 @pytest.mark.parametrize("source", [from_wheels, from_git])
-def test_openvino_streams_to_16_chats(environment, dist, source):
-    install(environment, *source(dist))
+@pytest.mark.parametrize(
+    ("platform", "flags"), [("native", ["--quantization=int8"]), ("openvino", [])]
+)
+def test_a_platform_streams_to_16_chats(environment, dist, source, platform, flags):
+    install(environment, *source(dist, f"engine-{platform}"))
     command = [environment / "bin" / "engine"]
-    with running_server(SMOL, "--platform", "openvino", command=command) as server:
+    with running_server(SMOL, "--platform", platform, *flags, command=command) as server:
         client = server.client()
 
         def ask(number):

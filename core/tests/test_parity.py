@@ -5,6 +5,7 @@ import pytest
 from engine import LLM, SamplingParams
 
 from support.models import SMOL, assert_matches, load_reference
+from support.plugins import NATIVE
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, logprobs=3, ignore_eos=True)
 STORY = (
@@ -20,7 +21,7 @@ def reference():
     return load_reference(SMOL)
 
 
-@pytest.fixture(scope="module", params=["cpu", "openvino"])
+@pytest.fixture(scope="module", params=["cpu", NATIVE, "openvino"])
 def llm(request):
     # Steps of 48 tokens, and a cache of a few hundred: the story is chunked, and crowds preempt.
     small = {"max_model_len": 128, "max_num_batched_tokens": 48, "kv_cache_memory_bytes": 12 << 20}

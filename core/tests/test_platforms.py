@@ -16,9 +16,10 @@ from engine.platforms.selection import select_platform
 
 from support.families import save_family
 from support.hosts import Machine
-from support.plugins import cpu_variant, install_plugin
+from support.plugins import HAS_NATIVE, cpu_variant, install_plugin
 
 HOST = Host(root=Path("/no-such-root"), packages={"torch": "2.13.0"})
+BEST_ON_HOST = "native" if HAS_NATIVE else "cpu"
 NO_DRIVER = """
 def probe(self, host):
     return Probe(status=Status.UNUSABLE, reason="no driver", remedy="modprobe toy")
@@ -32,9 +33,9 @@ def accelerator(body=""):
 def test_a_plain_machine_runs_on_its_cpu_quietly(tmp_path, caplog):
     machine = Machine(tmp_path).packages(torch="2.13.0", openvino="2026.4").env(PATH="/usr/bin/x")
     machine.write("/usr/bin/x/nvcc").write("/.dockerenv").env(APPTAINER_CACHEDIR="/scratch")
-    assert select_platform(machine.host).name == "openvino"
+    assert select_platform(machine.host).name == ("native" if HAS_NATIVE else "openvino")
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
-    assert select_platform(HOST).name == "cpu"
+    assert select_platform(HOST).name == BEST_ON_HOST
 
 
 def test_the_flag_beats_the_variable():
@@ -85,7 +86,7 @@ def test_an_accelerator_in_trouble_is_no_reason_to_use_the_cpu(plugin_folder, so
 
 def test_trouble_that_is_not_in_the_way_is_a_warning(plugin_folder, caplog):
     install_plugin(plugin_folder, "aaa", cpu_variant("def probe(self, host): 1 / 0"))
-    assert select_platform(HOST).name == "cpu"
+    assert select_platform(HOST).name == BEST_ON_HOST
     assert "ZeroDivisionError" in caplog.text
     install_plugin(plugin_folder, "bbb", "import toy_sdk")
     install_plugin(plugin_folder, "ccc", accelerator())
@@ -106,7 +107,7 @@ def test_a_negative_priority_runs_only_if_named(plugin_folder):
     shy = "def probe(self, host): return replace(super().probe(host), priority=-1{})"
     install_plugin(plugin_folder, "aaa", accelerator(shy.format("")))
     install_plugin(plugin_folder, "bbb", accelerator(shy.format(", status=Status.UNUSABLE")))
-    assert select_platform(HOST).name == "cpu"
+    assert select_platform(HOST).name == BEST_ON_HOST
     assert select_platform(HOST, "aaa").name == "aaa"
     with pytest.raises(PlatformError, match="granted no device"):
         select_platform(replace(HOST, environ={"SLURM_JOB_ID": "7"}))
@@ -116,7 +117,7 @@ def test_a_negative_priority_runs_only_if_named(plugin_folder):
 def test_malformed_entry_points_hide_no_platform(plugin_folder, caplog, text):
     install_plugin(plugin_folder, "aaa", "")
     (plugin_folder / "engine_aaa-0.3.dist-info/entry_points.txt").write_bytes(text)
-    assert select_platform(HOST).name == "cpu"
+    assert select_platform(HOST).name == BEST_ON_HOST
     assert "entry_points.txt of engine-aaa" in caplog.text
 
 

@@ -62,7 +62,7 @@ if(NATIVE_MODULE)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS NOSTRIP csrc/bindings.cpp)
+  nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
   target_link_libraries(_kernels PRIVATE kernels)
   install(TARGETS _kernels LIBRARY DESTINATION engine_native)
 endif()

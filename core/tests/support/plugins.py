@@ -1,6 +1,14 @@
-"""Plugins that exist only for one test."""
+"""Plugins that exist only for one test, and the one that may be missing."""
 
 import textwrap
+
+import pytest
+
+from engine.platforms.discovery import installed_plugins
+
+# It is left out where there is no C++ compiler.
+HAS_NATIVE = "native" in installed_plugins()
+NATIVE = pytest.param("native", marks=pytest.mark.skipif(not HAS_NATIVE, reason="it is not built"))
 
 
 def install_plugin(folder, name, source, requires="core>=1.0,<2", distribution=None):

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "kernels.h"
-#include "memory.h"
+#include "scratch.h"
 #include "thread_pool.h"
 
 namespace native {

@@ -84,7 +84,6 @@ void bind_records(nb::module_& module) {
 
 void bind_backend(nb::module_& module) {
   module.attr("CHUNK") = kChunk;
-  module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Kernels& kernels : supported_kernels()) names.push_back(kernels.name);

@@ -41,8 +41,8 @@ Program::Program(Backend& backend, int max_logit_rows)
 void Program::add_buffer(int width, Axis axis) {
   const std::size_t capacity = axis == Axis::tokens ? kStepTokensWithExperts : max_logit_rows_;
   const int stride = row_stride(width);
-  buffers_.push_back(
-      {.axis = axis, .stride = stride, .memory = Scratch(capacity * stride * sizeof(float))});
+  buffers_.push_back({.axis = axis, .stride = stride, .memory = {}});
+  buffers_.back().memory.reserve<float>(capacity * stride);
 }
 
 void Program::add_layer(const AttentionLayer& layer) {

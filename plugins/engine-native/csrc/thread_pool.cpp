@@ -1,6 +1,7 @@
 #include "thread_pool.h"
 
 #include <linux/futex.h>
+#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -101,6 +102,7 @@ void ThreadPool::run(int count, const void* context, Call call) {
 }
 
 void ThreadPool::serve(int thread) {
+  pthread_setname_np(pthread_self(), "engine-native");
   const auto has_work = [&] {
     const Range own = shares_[thread].tasks;
     return own.next < own.end || stopping_;

@@ -39,7 +39,7 @@ NATIVE_INLINE Vector max(Vector a, Vector b) {
 
 template <int kDistance, class Vector, int... kLane>
 NATIVE_INLINE Vector swap_lanes(Vector x, std::integer_sequence<int, kLane...> /*lanes*/) {
-  return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+  return Vector{x[kLane ^ kDistance]...};
 }
 
 // All lanes combined, in every lane.

@@ -25,6 +25,7 @@ from engine.contract import (
 
 __all__ = ["NativePlatform", "engine_platform"]
 
+# kBlockTokens of csrc/kernels.h
 _BLOCK_SIZE = 32
 _MOST_THREADS = 1024
 _ISAS = ("auto", "avx512_bf16", "avx512", "avx2", "neon", "portable")
@@ -40,6 +41,10 @@ class NativePlatform(PlatformInterface):
     )
 
     def probe(self, host: Host) -> Probe:
+        if "torch" not in host.packages:
+            return Probe(
+                status=Status.UNUSABLE, reason="torch is not installed", remedy="pip install torch"
+            )
         return Probe(status=Status.READY, devices=(Device(name="CPU"),), priority=20)
 
     def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:

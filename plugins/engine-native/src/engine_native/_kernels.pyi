@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 CHUNK: int
-BLOCK_TOKENS: int
 
 class FloatType(Enum):
     float32 = ...

@@ -1,0 +1,110 @@
+#include <numeric>
+
+#include "attention.h"
+#include "testing.h"
+
+namespace native::testing {
+namespace {
+
+using enum FloatType;
+
+// Past one segment, and odd.
+constexpr int kLength = kSegmentTokens + kBlockTokens + 3;
+constexpr int kBlocks = ceil_div(kLength, kBlockTokens);
+
+struct Text {
+  std::vector<Row> q, k, v;
+};
+
+// Values that every type of cache holds exactly.
+std::vector<Row> coarse_rows(int width) {
+  std::vector<Row> rows = random_rows(kLength, width);
+  for (Row& row : rows) {
+    for (float& value : row) value = std::round(value * 16) / 16;
+  }
+  return rows;
+}
+
+// The text in steps that end at `ends`, on scattered blocks that start out full of NaN.
+Row attended(Backend& backend, const AttentionLayer& layer, const Text& text,
+             const std::vector<int>& ends) {
+  std::vector<std::byte> cache(kBlocks * layer.block_bytes(), std::byte{0xff});
+  const PagedLayer paged{.layer = layer, .cache = cache.data()};
+  std::vector<std::int32_t> table(kBlocks);
+  std::iota(table.rbegin(), table.rend(), 0);
+  const int width = layer.heads * layer.head_size;
+  Row queries = flattened(text.q);
+  Row out(queries.size());
+  Scratch partials;
+  std::int32_t past = 0;
+  for (const int end : ends) {
+    const std::vector<std::int32_t> ids(end - past);
+    const std::vector<std::int32_t> query_start{0, end - past};
+    const Step step({.token_ids = ids,
+                     .positions = ids,
+                     .logit_rows = {},
+                     .query_start = query_start,
+                     .past_lens = {&past, 1},
+                     .block_tables = table},
+                    0, end - past);
+    // Backwards, since threads write tokens in any order.
+    for (int at = end - 1; at >= past; --at) {
+      write_kv(backend.kernels, paged, step, at - past, text.k[at].data(), text.v[at].data());
+    }
+    attend(backend, paged, step, {.data = &queries[past * width], .stride = width},
+           {.data = &out[past * width], .stride = width}, partials);
+    past = end;
+  }
+  return out;
+}
+
+Row expected(const AttentionLayer& layer, const Text& text) {
+  const auto head_of = [&](const std::vector<Row>& rows, int head) {
+    std::vector<Row> part;
+    for (const Row& row : rows) {
+      const auto first = row.begin() + (head * layer.head_size);
+      part.emplace_back(first, first + layer.head_size);
+    }
+    return part;
+  };
+  std::vector<Row> out(kLength * layer.heads);
+  for (int head = 0; head < layer.heads; ++head) {
+    const int kv_head = head / (layer.heads / layer.kv_heads);
+    const auto q = head_of(text.q, head);
+    const auto k = head_of(text.k, kv_head);
+    const auto v = head_of(text.v, kv_head);
+    for (int at = 0; at < kLength; ++at) {
+      out[(at * layer.heads) + head] = reference::attention(layer, q[at], k, v, at);
+    }
+  }
+  return flattened(out);
+}
+
+}  // namespace
+
+void test_attention(const Kernels& kernels) {
+  for (AttentionLayer layer : std::initializer_list<AttentionLayer>{
+           {.heads = 3, .kv_heads = 1, .head_size = 35, .scale = 0.3F},
+           {.heads = 2, .kv_heads = 2, .head_size = 6, .scale = 9, .window = 37},
+           {.heads = 11, .kv_heads = 1, .head_size = 3, .scale = 1, .window = 1},
+           {.heads = 1, .kv_heads = 1, .head_size = 32, .scale = 1, .softcap = 1.5F}}) {
+    const Text text{.q = coarse_rows(layer.heads * layer.head_size),
+                    .k = coarse_rows(layer.kv_heads * layer.head_size),
+                    .v = coarse_rows(layer.kv_heads * layer.head_size)};
+    const Row wanted = expected(layer, text);
+    for (const FloatType type : {float32, float16, bfloat16}) {
+      layer.cache_type = type;
+      const std::string what = "attention with " + std::to_string(layer.heads) + " heads";
+      Backend alone(kernels, 1, true);
+      const Row whole = attended(alone, layer, text, {kLength});
+      const bool rounds = type == bfloat16 && kernels.multiplies_bfloat16;
+      expect_near(whole, wanted, rounds ? 8e-3 : 2e-5, what);
+      // The last steps are short enough to be split among the threads.
+      Backend shared(kernels, 3, true);
+      const std::vector<int> ends{1, 2, 5, 31, 32, 33, 250, 259, 260, 262, kLength - 1, kLength};
+      expect(attended(shared, layer, text, ends) == whole, what + " depends on the steps");
+    }
+  }
+}
+
+}  // namespace native::testing

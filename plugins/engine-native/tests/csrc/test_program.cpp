@@ -1,0 +1,109 @@
+#include <atomic>
+#include <chrono>
+#include <numeric>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+
+#include "program.h"
+#include "testing.h"
+
+namespace native::testing {
+
+// Two sequences, with more tokens than run at a time, and logit rows in each part.
+void test_program(const Kernels& kernels) {
+  constexpr int kVocabulary = 21;
+  constexpr int kWidth = 10;
+  constexpr int kTokens = 601;
+  constexpr int kBlocks = 20;
+  Backend backend(kernels, 3, false);
+  const Layout layout{.rows = kVocabulary, .columns = kWidth, .panel_rows = kernels.panel_rows};
+  const std::vector<Row> table = random_rows(kVocabulary, kWidth);
+  const std::vector<std::byte> data = packed(backend, flattened(table), layout);
+  const Matrix matrix{.layout = layout, .data = data.data()};
+  const AttentionLayer layer{.heads = 1, .kv_heads = 1, .head_size = kWidth, .scale = 0.2F};
+
+  Program program(backend, 4);
+  program.add_layer(layer);
+  program.add_buffer(kWidth, Axis::tokens);
+  program.add_buffer(kWidth, Axis::tokens);
+  program.add_buffer(kWidth, Axis::logit_rows);
+  program.add_buffer(kVocabulary, Axis::logit_rows);
+  const View x{.buffer = 0, .width = kWidth};
+  const View attended{.buffer = 1, .width = kWidth};
+  const View last{.buffer = 2, .width = kWidth};
+  const View logits{.buffer = 3, .width = kVocabulary};
+  program.embedding(x, Index::token_ids, matrix);
+  program.attention(attended, x, x, x, 0);
+  program.logit_rows(last, attended);
+  program.linear(logits, last, matrix, nullptr);
+  std::vector<std::byte> cache(kBlocks * layer.block_bytes());
+  program.set_cache(0, cache);
+
+  std::vector<std::int32_t> ids(kTokens);
+  for (std::int32_t& id : ids) id = random_below(kVocabulary);
+  std::vector<std::int32_t> rows{5, 299, 300, 600};
+  std::vector<std::int32_t> query_start{0, 300, kTokens};
+  std::vector<std::int32_t> past{0, 0};
+  std::vector<std::int32_t> blocks(kBlocks);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  const Batch batch{.token_ids = ids,
+                    .positions = ids,
+                    .logit_rows = rows,
+                    .query_start = query_start,
+                    .past_lens = past,
+                    .block_tables = blocks};
+  program.run(batch);
+  for (int i = 0; i < 4; ++i) {
+    std::vector<Row> seen;
+    for (int at = query_start[i / 2]; at <= rows[i]; ++at) seen.push_back(table[ids[at]]);
+    const Row mixed =
+        reference::attention(layer, seen.back(), seen, seen, static_cast<int>(seen.size()) - 1);
+    expect_near({program.result(logits)[i], kVocabulary}, reference::linear(mixed, table), 2e-5,
+                "a program");
+  }
+
+  for (const auto& [place, wrong] : {std::pair{&ids[9], kVocabulary},
+                                     {&ids[9], -1},
+                                     {&rows[3], kTokens},
+                                     {&rows[1], 5},
+                                     {&blocks[3], kBlocks},
+                                     {&past[1], 20},
+                                     {&query_start[1], 0},
+                                     {&query_start[2], 600}}) {
+    const std::int32_t right = std::exchange(*place, wrong);
+    try {
+      program.run(batch);
+      expect(false, "a batch with " + std::to_string(wrong) + " out of range was run");
+    } catch (const std::invalid_argument&) {
+      *place = right;
+    }
+  }
+}
+
+void test_thread_pool(const Kernels& /*kernels*/) {
+  ThreadPool pool(5);
+  bool once_each = true;
+  for (int loop = 0; loop < 400; ++loop) {
+    // Long enough for the threads, or the caller, to fall asleep.
+    const auto nap = [&](int every) {
+      if (loop % every == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    };
+    std::vector<std::atomic<int>> calls(loop % 23);
+    pool.run(static_cast<int>(calls.size()), [&](int index, int /*thread*/) {
+      if (index == 3) nap(17);
+      ++calls[index];
+    });
+    once_each = once_each && std::ranges::all_of(calls, [](const auto& n) { return n == 1; });
+    nap(29);
+  }
+  expect(once_each, "each task runs once");
+
+  // These tasks can end only if all five threads are awake at once.
+  std::atomic<int> arrived = 0;
+  pool.run(5, [&](int /*index*/, int /*thread*/) {
+    for (++arrived; arrived < 5;) std::this_thread::yield();
+  });
+}
+
+}  // namespace native::testing
