@@ -44,31 +44,31 @@ const Kernels& kernels_named(const std::string& name) {
   return *found;
 }
 
-void bind_enums(nb::module_& module) {
-  nb::enum_<FloatType>(module, "FloatType")
+void bind_enums(nb::module_& scope) {
+  nb::enum_<FloatType>(scope, "FloatType")
       .value("float32", FloatType::float32)
       .value("float16", FloatType::float16)
       .value("bfloat16", FloatType::bfloat16);
-  nb::enum_<Activation>(module, "Activation")
+  nb::enum_<Activation>(scope, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
-  nb::enum_<Axis>(module, "Axis")
+  nb::enum_<Axis>(scope, "Axis")
       .value("tokens", Axis::tokens)
       .value("logit_rows", Axis::logit_rows);
-  nb::enum_<Index>(module, "Index")
+  nb::enum_<Index>(scope, "Index")
       .value("token_ids", Index::token_ids)
       .value("positions", Index::positions);
 }
 
-void bind_records(nb::module_& module) {
-  nb::class_<View>(module, "View").def(nb::init<int, int, int>());
-  nb::class_<Layout>(module, "Layout")
+void bind_records(nb::module_& scope) {
+  nb::class_<View>(scope, "View").def(nb::init<int, int, int>());
+  nb::class_<Layout>(scope, "Layout")
       .def(nb::init<int, int, int, FloatType, int, int, bool>(), "rows"_a, "columns"_a,
            "panel_rows"_a, "type"_a, "integer_bits"_a, "group"_a, "zero_points"_a)
       .def_prop_ro("bytes", &Layout::bytes);
-  nb::class_<Matrix>(module, "Matrix")
+  nb::class_<Matrix>(scope, "Matrix")
       .def(
           "__init__",
           [](Matrix* self, const Layout& layout, const Bytes& data, int count) {
@@ -76,20 +76,20 @@ void bind_records(nb::module_& module) {
             new (self) Matrix{.layout = layout, .data = std::as_bytes(span_of(data)).data()};
           },
           "layout"_a, "data"_a.noconvert(), "count"_a);
-  nb::class_<AttentionLayer>(module, "AttentionLayer")
+  nb::class_<AttentionLayer>(scope, "AttentionLayer")
       .def(nb::init<int, int, int, float, int, float, FloatType>(), "heads"_a, "kv_heads"_a,
            "head_size"_a, "scale"_a, "window"_a, "softcap"_a, "cache_type"_a)
       .def_prop_ro("block_bytes", &AttentionLayer::block_bytes);
 }
 
-void bind_backend(nb::module_& module) {
-  module.attr("CHUNK") = kChunk;
-  module.def("supported_isas", [] {
+void bind_backend(nb::module_& scope) {
+  scope.attr("CHUNK") = kChunk;
+  scope.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Kernels& kernels : supported_kernels()) names.push_back(kernels.name);
     return names;
   });
-  nb::class_<Backend>(module, "Backend")
+  nb::class_<Backend>(scope, "Backend")
       .def(
           "__init__",
           [](Backend* self, const std::string& isa, int threads, bool round_activations) {
@@ -113,8 +113,8 @@ void bind_backend(nb::module_& module) {
 }
 
 // Arrays that the program keeps pointers into are never converted, since a copy would not last.
-void bind_program(nb::module_& module) {
-  nb::class_<Program>(module, "Program")
+void bind_program(nb::module_& scope) {
+  nb::class_<Program>(scope, "Program")
       .def(nb::init<Backend&, int>(), nb::keep_alive<1, 2>())
       .def("add_buffer", &Program::add_buffer)
       .def("add_layer", &Program::add_layer)
@@ -193,11 +193,11 @@ void bind_program(nb::module_& module) {
 
 }  // namespace
 
-NB_MODULE(_kernels, module) {
+NB_MODULE(_kernels, scope) {
   // A worker on a daemon thread may still hold its objects as the interpreter ends.
   nb::set_leak_warnings(false);
-  bind_enums(module);
-  bind_records(module);
-  bind_backend(module);
-  bind_program(module);
+  bind_enums(scope);
+  bind_records(scope);
+  bind_backend(scope);
+  bind_program(scope);
 }

@@ -15,7 +15,7 @@ constexpr int kInner = 19;
 Row expected(const Experts& experts, const Row& x, const Row& logits) {
   std::vector<int> order(kExperts);
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, [&](int a, int b) { return logits[a] > logits[b]; });
+  std::ranges::sort(order, {}, [&](int expert) { return std::pair{-logits[expert], expert}; });
   double total = 0;
   for (int i = 0; i < (experts.renormalize ? experts.top_k : kExperts); ++i) {
     total += std::exp(logits[order[i]]);
