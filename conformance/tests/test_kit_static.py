@@ -248,6 +248,12 @@ def shadows(sdk, contract):
     assert [each for each in report.tiers[0].checks if each.status != "passed"] == []
 
 
+def test_kernels_named_after_the_ops_are_not_taken_for_them(acme_wheel):
+    names = [op for op in ALL_BUT_ROPE.split() if op not in ("constant", "matrix")]
+    kernels = "class Kernels:\n" + "".join(f"    def {op}(self, out): return 1\n" for op in names)
+    assert not findings(acme_wheel(in_parts(kernels)))
+
+
 def test_a_crash_hides_no_other_finding(acme_wheel):
     crash = "a_first.py", None, "import os; os._exit(3)"
     found = findings(acme_wheel(crash, ("parts.py", "Batch, bucket)", "Batch)")))

@@ -135,7 +135,8 @@ def _interfaces(cls: type) -> list[type]:
         names = _public_methods(protocol)
         return sum(hasattr(cls, name) for name in names) / len(names)
 
-    if share(contract.Ops) > 0.5:
+    # Kernels are often named after the ops that they serve, but they place no weights.
+    if share(contract.Ops) > 0.5 and (hasattr(cls, "constant") or hasattr(cls, "matrix")):
         found += [protocol for protocol in _OPS if share(protocol) > 0]
     if issubclass(cls, contract.PlatformInterface) and share(contract.SupportsSimulation):
         found.append(contract.SupportsSimulation)
