@@ -26,6 +26,17 @@ def test_guessing_saves_steps_and_changes_no_output(tiny_model, tiny_llm, platfo
             assert output.cumulative_logprob == pytest.approx(wanted.cumulative_logprob, abs=0.01)
 
 
+def test_speculation_changes_no_logprob_with_an_int8_cache(tiny_model, caplog):
+    params = SamplingParams(seed=3, max_tokens=60, logprobs=0, logit_bias={40: 7, 41: 7})
+    outputs = []
+    for config in (None, NGRAM):
+        settings = {"kv_cache_dtype": "int8", "speculative_config": config}
+        with LLM(tiny_model, platform="openvino", **settings) as llm:
+            outputs += llm.generate("ab", params)[0].outputs
+    assert outputs[0] == outputs[1]
+    assert caplog.text.count("Speculation is off") == 1
+
+
 def test_it_guesses_what_followed_before():
     drafter = Drafter(Speculation())
     assert drafter.propose([1, 2, 3, 4, 5, 6, 9, 2, 3], most=8) == [4, 5, 6, 9, 2, 3, 4, 5]

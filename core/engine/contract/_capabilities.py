@@ -62,3 +62,6 @@ class Capabilities:
     """The values of `Config.quantization` that the worker applies."""
     kv_cache_dtypes: tuple[str, ...] = ()
     """The values of `Config.kv_cache_dtype` that the attention backend stores."""
+    speculation: bool = True
+    """Unset it if more tokens in a step would change the results of those before them, as with a
+    cache whose blocks share a scale. Core then drafts none. Since 1.1."""

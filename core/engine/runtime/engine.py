@@ -13,7 +13,7 @@ from engine.runtime.executors.rank import SMALLER_CACHE, Job
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
 from engine.runtime.model_reader import ModelReader
-from engine.runtime.planning import plan_cache
+from engine.runtime.planning import plan_cache, plan_speculation
 from engine.runtime.platform_choice import first_that_fits
 from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
@@ -62,6 +62,6 @@ class Engine:
                 num_blocks=plan.num_blocks,
                 vocab_size=config.model.vocab_size,
                 prefix_caching=settings.enable_prefix_caching,
-                speculation=settings.speculation(),
+                speculation=plan_speculation(settings, config.capabilities),
             )
         self.loop = StepLoop(scheduler, executor)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast
 
 from engine._errors import ConfigError
 from engine._settings import Settings
+from engine._speculation import Speculation
 from engine.contract import (
     CacheBudget,
     CachePlan,
@@ -56,7 +57,7 @@ def plan_worker(settings: Settings, selection: Selection, definition: "Definitio
         _check_devices(selection, asked)
     capabilities = selection.platform.capabilities(selection.probe, model, asked)
     _check_support(selection.name, capabilities, model, asked)
-    if settings.speculation():
+    if settings.speculation() and capabilities.speculation:
         _check_speculation(selection.name, capabilities)
     dtype = asked.dtype or capabilities.dtypes[0]
     return WorkerConfig(
@@ -67,6 +68,19 @@ def plan_worker(settings: Settings, selection: Selection, definition: "Definitio
         max_logit_rows=max(settings.max_num_seqs, _SCORED_ROWS),
         cache_dir=cache_root() / selection.name,
     )
+
+
+def plan_speculation(settings: Settings, capabilities: Capabilities) -> Speculation | None:
+    if (speculation := settings.speculation()) and not capabilities.speculation:
+        # It is only there for speed, so doing without changes no result.
+        cause = "" if settings.kv_cache_dtype == "auto" else ", or try without --kv-cache-dtype"
+        logger.warning(
+            "Speculation is off: on this platform with these settings it would change the output. "
+            "Drop --speculative-config%s.",
+            cause,
+        )
+        return None
+    return speculation
 
 
 def plan_cache(

@@ -76,6 +76,9 @@ class OpenVinoPlatform(PlatformInterface):
             quantizations=("int8", "int4"),
             kv_cache_dtypes=_KV_CACHE_DTYPES[device],
             features=frozenset({Feature.OVERLAP}),
+            # A block's keys share a scale for each channel, so a draft rounds earlier ones anew.
+            # With a scale for each token, 8 bits still magnify the noise between kernels.
+            speculation=config.kv_cache_dtype != "int8",
         )
 
     def create_worker(self, config: WorkerConfig) -> Worker:
