@@ -23,6 +23,7 @@ class SamplingParams:
     temperature: float = 1.0
     """0 is greedy."""
     top_p: float = 1.0
+    """0 is greedy."""
     top_k: int = 0
     """0 or -1 is off."""
     min_p: float = 0.0
@@ -50,7 +51,8 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
+        stops = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
+        self.stop = [stop for stop in stops if stop != ""]  # What clients send for a blank field.
         self.stop_token_ids = _listed("stop_token_ids", self.stop_token_ids)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             self.structured_outputs = structure_from(self.structured_outputs)
@@ -91,7 +93,7 @@ class SamplingParams:
                 f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
             )
         _check_number("temperature", self.temperature, 0, 1e6)
-        _check_number("top_p", self.top_p, 0, 1, above=True)
+        _check_number("top_p", self.top_p, 0, 1)
         _check_number("min_p", self.min_p, 0, 1)
         _check_number("presence_penalty", self.presence_penalty, -2, 2)
         _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
@@ -101,8 +103,8 @@ class SamplingParams:
         for token_id, bias in (self.logit_bias or {}).items():
             _check_integer("Each key of logit_bias", token_id, 0)
             _check_number("Each value of logit_bias", bias, -100, 100)
-        if not all(isinstance(s, str) and 0 < len(s) <= _MAX_STOP_LENGTH for s in self.stop):
-            raise RequestError(f"Each of stop must have from 1 to {_MAX_STOP_LENGTH} characters.")
+        if not all(isinstance(s, str) and len(s) <= _MAX_STOP_LENGTH for s in self.stop):
+            raise RequestError(f"Each of stop must be text of up to {_MAX_STOP_LENGTH} characters.")
 
 
 def _token_key(key: Any) -> Any:
@@ -122,8 +124,7 @@ def _check_integer(name: str, value: object, least: int) -> None:
         raise RequestError(f"{name} must be an integer of at least {least}, not {value!r}.")
 
 
-def _check_number(name: str, value: object, low: float, high: float, above: bool = False) -> None:
+def _check_number(name: str, value: object, low: float, high: float) -> None:
     number = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not low <= number <= high or (above and number == low):  # type: ignore[operator]
-        start = f"above {low:g} and at most" if above else f"from {low:g} to"
-        raise RequestError(f"{name} must be a number {start} {high:g}, not {value!r}.")
+    if not low <= number <= high:  # type: ignore[operator]
+        raise RequestError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")

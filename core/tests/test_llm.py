@@ -95,9 +95,9 @@ def test_output_ends_with_the_context(tiny_llm):
         ("x", {"logit_bias": {VOCAB_SIZE: 1}}, "logit_bias"),
         ("x", {"top_k": 0.01}, "top_k must be an integer"),
         ("x", {"temperature": float("nan")}, "temperature"),
-        ("x", {"top_p": 0}, "top_p"),
+        ("x", {"top_p": -0.1}, "top_p"),
         ("x", {"logprobs": 21}, "--max-logprobs"),
-        ("x", {"stop": ""}, "stop"),
+        ("x", {"stop": [1]}, "stop"),
     ],
 )
 def test_a_bad_request_is_refused_and_the_next_is_served(tiny_llm, prompt, changes, message):
@@ -209,3 +209,9 @@ def test_use_tqdm_may_be_positional_and_may_make_the_bar(tiny_llm, capsys):
 def test_a_cache_salt_must_be_text(tiny_llm, salt):
     with pytest.raises(RequestError, match="cache_salt must be a string"):
         tiny_llm.generate({"prompt": "Once", "cache_salt": salt}, GREEDY)
+
+
+def test_a_top_p_of_zero_is_greedy_and_an_empty_stop_is_none(tiny_llm):
+    asked = [{"temperature": 0}, {"top_p": 0, "stop": ""}, {"top_p": 0.0, "stop": ["", "never"]}]
+    results = tiny_llm.generate(["x"] * 3, [SamplingParams(**fields) for fields in asked])
+    assert results[0].outputs == results[1].outputs == results[2].outputs

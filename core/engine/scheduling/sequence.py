@@ -15,6 +15,8 @@ from engine.scheduling.prompt import Prompt, chain
 
 # Dividing by less overflows, and the outcome is the greedy one anyway.
 _LEAST_TEMPERATURE = 1e-5
+# The likeliest token alone holds more, and workers need a top-p above 0.
+_LEAST_TOP_P = 1e-9
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -66,7 +68,11 @@ class Sequence:
     def __post_init__(self) -> None:
         params = self.params
         self.length = self.prompt_len = len(self.prompt.tokens)
-        self.is_random = params.temperature >= _LEAST_TEMPERATURE and params.top_k != 1
+        self.is_random = (
+            params.temperature >= _LEAST_TEMPERATURE
+            and params.top_k != 1
+            and params.top_p >= _LEAST_TOP_P
+        )
         self.is_scoring = params.prompt_logprobs is not None and self.prompt_len > 1
         penalized = params.presence_penalty or params.frequency_penalty
         self.needs_last_token = bool(
