@@ -17,6 +17,7 @@ from engine._settings import Settings
 from engine.runtime.blocking import updates
 from engine.runtime.start import start_engine
 from engine.text.chat import Message, render_chat
+from engine.text.output import OutputFormat
 
 if TYPE_CHECKING:
     from engine.runtime.loop import StepLoop
@@ -72,6 +73,7 @@ class LLM:
         conversations = cast(Sequence[Sequence[Message]], messages if several else [messages])
         intake, requests = self._engine.intake, []
         all_params = self._params_for(len(conversations), sampling_params)
+        form = OutputFormat(new_message=not continue_final_message)
         for conversation, params in zip(conversations, all_params, strict=True):
             text = render_chat(
                 intake.tokenizer,
@@ -81,7 +83,7 @@ class LLM:
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
             )
-            requests.append(intake.request(text, params, add_special_tokens=False))
+            requests.append(intake.request(text, params, add_special_tokens=False, form=form))
         return self._run(requests, use_tqdm)
 
     def get_tokenizer(self) -> Any:

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from engine.text.reasoning import ReasoningSplitter, Thinking
-from engine.text.tool_calls import FORMATS, LISTED, ToolCallParser
+from engine.text.call_formats import FORMATS, LISTED
+from engine.text.reasoning import REASONING_FORMATS, ReasoningSplitter
+from engine.text.tool_calls import ToolCallParser
 
 ARGUMENTS = r'{"city": "a \"}\" </tool_call>", "days": [1, {}]}'
 CALL = '{"name": "weather", "arguments": ' + ARGUMENTS + "}"
@@ -68,12 +69,11 @@ def test_tool_calls(form, text, content, calls):
         ("qwen3", "Q<think>\n", "hm</think>Yes", ("hm", "Yes")),
         ("deepseek_r1", "Q", "hm</think>Yes", ("hm", "Yes")),
         ("deepseek_r1", "Q", "<think>hm</think>Yes", ("hm", "Yes")),
-        ("deepseek_r1", "Q<think></think>\n", "Yes", ("", "Yes")),
-        (None, "Q", "<think>hm</think>", ("", "<think>hm</think>")),
+        ("deepseek_r1", "Q", "<thi", ("<thi", "")),
     ],
 )
 def test_reasoning(parser, prompt, text, expected):
     for pieces in cuttings(text):
-        splitter = ReasoningSplitter(Thinking.after(prompt, parser))
-        parts = [splitter.push(piece, n == len(pieces)) for n, piece in enumerate(pieces, start=1)]
+        splitter = ReasoningSplitter(REASONING_FORMATS[parser].start(prompt))
+        parts = [*map(splitter.push, pieces), splitter.flush(cut_short=False)]
         assert tuple(map("".join, zip(*parts, strict=True))) == expected

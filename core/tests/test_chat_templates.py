@@ -80,3 +80,50 @@ def test_each_kind_of_text_part_is_read(tokenizer):
     content = ["plain", *parts, {"type": "refusal", "refusal": "no"}]
     text = render_chat(tokenizer, [{"role": "user", "content": content}])
     assert text == "<s>[user]plain\ntext\ninput_text\noutput_text\nno[assistant]"
+
+
+def calls_template(shown):
+    return (
+        "{% for m in messages %}{% if m.tool_calls %}"
+        "{% for c in m.tool_calls %}{% set a = c.function.arguments %}" + shown + "{% endfor %}"
+        "{% endif %}{{ m.tool_call_id }}{% endfor %}"
+    )
+
+
+def history(arguments, call_id=""):
+    call = {"id": call_id, "function": {"name": "f", "arguments": arguments}}
+    result = {"role": "tool", "content": "1", "tool_call_id": call_id}
+    return [*HI, {"role": "assistant", "content": None, "tool_calls": [call]}, result]
+
+
+LOOPS = calls_template("({% for k, v in a | items %}{{ k }}={{ v }}{% endfor %})")
+JOINS = calls_template("{{ c['type'] + ':' + a }}")
+
+
+@pytest.mark.parametrize(
+    ("template", "arguments", "expected"),
+    [
+        *((LOOPS, nothing, "()") for nothing in ("null", " ", None, "[]")),
+        (LOOPS, '{"a": "cut', '(arguments={"a": "cut)'),
+        (JOINS, '{"a":1}', 'function:{"a":1}'),
+        (JOINS, {"a": "é"}, 'function:{"a": "é"}'),
+        (JOINS, "null", "function:{}"),
+        (calls_template("{{ a }}"), '{"a": true}', '{"a": true}'),
+        (calls_template("{{ a | tojson }}"), "null", "{}"),
+    ],
+)
+def test_past_arguments_come_as_the_template_takes_them(tokenizer, template, arguments, expected):
+    use_chat_template(tokenizer, template)
+    assert render_chat(tokenizer, history(arguments)) == expected
+
+
+def test_call_ids_are_shortened_only_for_a_template_that_insists(tokenizer):
+    long_id = "call_" + "0" * 32
+    use_chat_template(tokenizer, calls_template("{{ a | tojson }} {{ c.id }} "))
+    assert render_chat(tokenizer, history("", long_id)).split() == ["{}", long_id, long_id]
+    insists = "{% if c.id | length != 9 %}{{ raise_exception('length 9!') }}{% endif %}"
+    use_chat_template(tokenizer, calls_template(insists + "{{ a | tojson }} {{ c.id }} "))
+    _, of_call, of_result = render_chat(tokenizer, history("", long_id)).split()
+    assert of_call == of_result and of_call.isalnum()
+    assert of_call not in render_chat(tokenizer, history("", long_id + "1"))
+    assert render_chat(tokenizer, history("", "abcDEF123")) == "{} abcDEF123 abcDEF123"

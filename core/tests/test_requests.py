@@ -144,7 +144,7 @@ def test_scores_are_taken_before_filtering(server):
 def test_offsets_point_into_the_echoed_text(server):
     body = {"prompt": "Hé!", "echo": True, "logprobs": 0, "max_tokens": 0}
     (choice,) = httpx.post(f"{server.url}/v1/completions", json=body, timeout=60).json()["choices"]
-    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("Hé!", [0, 0, 1, 2, 2])
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("Hé!", [0, 0, 1, 1, 2])
 
 
 @pytest.mark.parametrize(

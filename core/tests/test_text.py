@@ -1,42 +1,21 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, normalizers
-from transformers import PreTrainedTokenizerFast
 
 from engine.text.detokenizer import Detokenizer, detokenizer_for
 from engine.text.stops import StopStrings
 from engine.text.tokenizer import Tokenizer
 
-from support.models import SMOL
+from support.models import SMOL, sentencepiece_tokenizer
 
 TEXT = "Naïve café: 日本語のテキスト 🙂👩‍👩‍👧 and  two spaces, a \ufffd inside, the end"
-
-
-def sentencepiece_like(folder):
-    """As Llama 2's: bytes for what it does not know, and the text's first space is stripped."""
-    pieces = ["<s>", "▁", *"abcdefghijklmnopqrstuvwxyz", *(f"<0x{b:02X}>" for b in range(256))]
-    backend = Backend(models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True))
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ]
-    )
-    PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>").save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="module", params=["bytes", "merged bytes", "sentencepiece"])
 def tokenizer(request, tiny_model, tmp_path_factory):
     if request.param == "sentencepiece":
-        return Tokenizer(sentencepiece_like(tmp_path_factory.mktemp("pieces")))
+        sentencepiece_tokenizer().save_pretrained(folder := tmp_path_factory.mktemp("pieces"))
+        return Tokenizer(str(folder))
     return Tokenizer(tiny_model if request.param == "bytes" else SMOL)
 
 

@@ -17,6 +17,7 @@ from engine.cli.batch_files import COPIED_KEYS, Record, input_hash, parse_line
 from engine.contract import EngineError
 from engine.runtime.request import Request, Update
 from engine.text.chat import render_chat
+from engine.text.output import NEW_MESSAGE
 
 if TYPE_CHECKING:
     from engine.runtime.engine import Engine
@@ -87,7 +88,7 @@ class BatchRun:
                 return intake.request(prompt, params)
             case [("messages", list(messages))]:
                 text = render_chat(intake.tokenizer, messages)
-                return intake.request(text, params, add_special_tokens=False)
+                return intake.request(text, params, add_special_tokens=False, form=NEW_MESSAGE)
         raise RequestError(
             "A line needs one of: prompt (text), prompt_token_ids or messages (lists)."
         )

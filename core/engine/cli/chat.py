@@ -16,6 +16,7 @@ from engine.cli.flags import (
 from engine.cli.printing import print_as_generated
 from engine.runtime.start import start_engine
 from engine.text.chat import render_chat
+from engine.text.output import NEW_MESSAGE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
             question = {"role": "user", "content": line}
             try:
                 text = render_chat(intake.tokenizer, [*messages, question])
-                request = intake.request(text, params, add_special_tokens=False)
+                request = intake.request(text, params, add_special_tokens=False, form=NEW_MESSAGE)
             except RequestError as error:
                 print(f"engine: error: {error}", file=sys.stderr)
                 refused = True

@@ -18,8 +18,8 @@ from engine.runtime.request import Choice, Request
 from engine.scheduling.prompt import Prompt
 from engine.scheduling.sequence import Sequence
 from engine.text.chat import use_chat_template
-from engine.text.grammar import Grammars
-from engine.text.reasoning import Thinking
+from engine.text.grammar import Constraint, Grammars
+from engine.text.output import CONTINUATION, OutputFormat
 from engine.text.tokenizer import Tokenizer, prompt_too_long
 
 # A tokenizer takes some 150 bytes of memory for each byte of text. So a text with more bytes than
@@ -56,7 +56,7 @@ class Intake:
         try:
             self.params()
         except RequestError as error:
-            raise ModelError(f"In generation_config.json: {error} Mend the file.") from error
+            raise ModelError(f"In generation_config.json: {error} Fix the file.") from error
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -80,14 +80,16 @@ class Intake:
         *,
         add_special_tokens: bool = True,
         cache_salt: str | None = None,
-        thinking: Thinking = Thinking.OFF,
+        form: OutputFormat = CONTINUATION,
+        alternative: str | None = None,
     ) -> Request:
         (request,) = self.requests(
             [prompt],
             params,
             add_special_tokens=add_special_tokens,
             cache_salt=cache_salt,
-            thinking=thinking,
+            form=form,
+            alternative=alternative,
         )
         return request
 
@@ -98,17 +100,21 @@ class Intake:
         *,
         add_special_tokens: bool = True,
         cache_salt: str | None = None,
-        thinking: Thinking = Thinking.OFF,
+        form: OutputFormat = CONTINUATION,
+        alternative: str | None = None,
     ) -> Iterator[Request]:
-        """One for each prompt. They share the parameters, and a grammar with its time budget."""
+        """One for each prompt. They share the parameters, and a grammar with its time budget.
+
+        `alternative` is a Lark grammar that a structured output may follow instead of its own.
+        """
         params = replace(params)  # Checked again, and safe from the caller's later changes.
         self._check_params(params)
         stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_ids)}
-        constraints = None
+        constraints, unenforced = list[Constraint](), list[str]()
         if params.structured_outputs is not None and self._grammars is not None:
             count = len(prompts) * params.n
-            constraints = iter(
-                self._grammars.constraints(params.structured_outputs, count, thinking)
+            constraints, unenforced = self._grammars.constraints(
+                params.structured_outputs, count, form.thinking, alternative
             )
         for given in prompts:
             text = str(given) if isinstance(given, str) else None
@@ -121,7 +127,7 @@ class Intake:
                 prompt_token_ids=prompt.tokens,
                 outputs=[],
             )
-            request = Request(params, output, self.optional_tokenizer)
+            request = Request(params, output, self.optional_tokenizer, unenforced=unenforced)
             seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
             for index in range(params.n):
                 sequence = Sequence(
@@ -131,8 +137,8 @@ class Intake:
                     stop_ids=stop_ids,
                     seed=int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:8]),
                 )
-                constraint = next(constraints) if constraints else None
-                request.choices.append(Choice(request, sequence, constraint))
+                constraint = constraints.pop() if constraints else None
+                request.choices.append(Choice(request, sequence, constraint, form))
             yield request
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -9,9 +9,8 @@ from engine.contract import EngineError, StepResult
 from engine.runtime.logprobs import Packed, chosen_logprob, pack, unpack
 from engine.scheduling.scheduler import Progress
 from engine.scheduling.sequence import Sequence
-from engine.text.detokenizer import detokenizer_for
 from engine.text.grammar import Constraint
-from engine.text.stops import StopStrings
+from engine.text.output import CONTINUATION, OutputFormat, OutputText
 from engine.text.tokenizer import Tokenizer
 
 
@@ -25,6 +24,8 @@ class Request:
     choices: list["Choice"] = field(default_factory=list)
     prompt_logprobs: list[Packed] = field(default_factory=list)
     """From the prompt's second token on."""
+    unenforced: list[str] = field(default_factory=list)
+    """JSON pointers to what its schema asks and its grammar does not."""
 
     def unpack_logprobs(self) -> None:
         """Once it has finished."""
@@ -47,6 +48,8 @@ class Delta:
     logprobs: list[Packed] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    reasoning: str = ""
+    """With `OutputFormat.thinking`. `text` is then the answer alone."""
 
 
 Update = Delta | EngineError
@@ -59,7 +62,11 @@ class Choice:
     """Turns the tokens of one sequence into text and logprobs."""
 
     def __init__(
-        self, request: Request, sequence: Sequence, constraint: Constraint | None = None
+        self,
+        request: Request,
+        sequence: Sequence,
+        constraint: Constraint | None = None,
+        form: OutputFormat = CONTINUATION,
     ) -> None:
         params = request.params
         self.sequence, self._constraint = sequence, constraint
@@ -72,18 +79,17 @@ class Choice:
         self._output = CompletionOutput(index=len(request.output.outputs))
         request.output.outputs.append(self._output)
         self._pieces: list[str] = []
-        self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
-        self._detokenizer = None
+        self._reasoning: list[str] = []
+        self._text = None
         if request.tokenizer and params.detokenize:
-            self._detokenizer = detokenizer_for(
-                request.tokenizer, sequence.prompt.tokens, params.skip_special_tokens
-            )
+            self._text = OutputText(request.tokenizer, sequence.prompt.tokens, params, form)
 
     def whole(self) -> Delta:
         """Once it has finished."""
         output, logprobs = self._output, None if self._params.logprobs is None else self.logprobs
         ending = output.finish_reason, output.stop_reason
-        return Delta(output.index, output.text, output.token_ids, logprobs, *ending)
+        reasoning = "".join(self._reasoning)
+        return Delta(output.index, output.text, output.token_ids, logprobs, *ending, reasoning)
 
     def advance(self, progress: Progress, result: StepResult) -> Delta | None:
         """Take in a step's result. Returns what is new, or None while still in the prompt."""
@@ -98,31 +104,37 @@ class Choice:
         if not output.token_ids:
             self._finish_prompt()
 
-        new = Delta(output.index, "", [])
+        new, text = Delta(output.index, "", []), self._text
         for token_id in token_ids:
             new.token_ids.append(token_id)
             output.token_ids.append(token_id)
             shown = token_id not in sequence.stop_ids or params.include_stop_str_in_output
-            if self._detokenizer and shown:
-                text = self._detokenizer.push(token_id)
-                if params.stop:
-                    text = self._stops.push(text, len(output.token_ids) > params.min_tokens)
-                new.text += text
-            if self._stops.matched or (self._constraint and self._completes_structure(token_id)):
-                new.finish_reason, new.stop_reason = "stop", self._stops.matched
+            if text and shown:
+                reasoning, answer = text.push(token_id, len(output.token_ids) > params.min_tokens)
+                new.reasoning += reasoning
+                new.text += answer
+            if (text and text.stop) or (self._constraint and self._completes_structure(token_id)):
+                new.finish_reason = "stop"
                 break
         else:
             new.finish_reason = sequence.finish_reason
             if new.finish_reason == "stop" and token_ids[-1] in (params.stop_token_ids or ()):
                 new.stop_reason = token_ids[-1]
-        if new.finish_reason:
-            new.text += self._stops.flush()
+        if new.finish_reason and text:
+            may_stop = len(output.token_ids) > params.min_tokens
+            reasoning, answer = text.flush(new.finish_reason == "length", may_stop)
+            new.reasoning += reasoning
+            new.text += answer
+            if text.stop:
+                new.finish_reason, new.stop_reason = "stop", text.stop
         if params.logprobs is not None:
             rows = token_rows[: len(new.token_ids)]
             new.logprobs = [pack(result, row, params.logprobs) for row in rows]
 
         if not self.streamed:
             self._pieces.append(new.text)
+            if new.reasoning:
+                self._reasoning.append(new.reasoning)
             self.logprobs += new.logprobs or ()
         if new.finish_reason:
             output.text, self._pieces, self._constraint = "".join(self._pieces), [], None
@@ -132,7 +144,7 @@ class Choice:
     def _completes_structure(self, token_id: int) -> bool:
         if self._constraint is None or self.sequence.finish_reason == "stop":
             return False
-        self._constraint.accept(token_id)
+        self._constraint.accept(token_id, self._text is not None and self._text.is_reasoning)
         self.sequence.allowed = self._constraint.allowed
         return self._constraint.is_complete
 

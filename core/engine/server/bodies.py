@@ -8,6 +8,7 @@ from engine._errors import RequestError
 from engine._params import SamplingParams
 from engine._structured import StructuredOutputsParams, structure_from
 from engine.text.chat import render_chat
+from engine.text.schemas import enforceable
 from engine.text.tokenizer import Tokenizer
 
 _Item = TypeVar("_Item")
@@ -65,6 +66,7 @@ class StreamOptions(_Fields):
 
 class JsonSchema(_Fields):
     definition: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(_Fields):
@@ -130,7 +132,7 @@ class Body(_Sampled):
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.")
         keywords = {name: getattr(self, name) for name in _Sampled.model_fields}
-        return {**keywords, "stop": self.stop or None, "structured_outputs": self._structure()}
+        return {**keywords, "structured_outputs": self._structure()}
 
     def _structure(self) -> StructuredOutputsParams | None:
         older = {
@@ -148,7 +150,11 @@ class Body(_Sampled):
                 raise RequestError("response_format of type json_schema needs json_schema.schema.")
         if len(asked) > 1:
             raise RequestError("Give only one of response_format, structured_outputs and guided_*.")
-        return structure_from(asked[0]) if asked else None
+        structure = structure_from(asked[0]) if asked else None
+        match self.response_format:
+            case ResponseFormat(type="json_schema", json_schema=JsonSchema(strict=True) as given):
+                enforceable(given.definition, strict=True)
+        return structure
 
 
 class CompletionBody(Body):
@@ -178,6 +184,7 @@ class Function(_Fields):
     name: str = Field(pattern=r"^[\w.:/ -]+$", max_length=256)
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(_Fields):

@@ -1,6 +1,9 @@
 """`/v1/chat/completions`."""
 
-import uuid
+import copy
+import json
+import random
+import string
 from collections.abc import Iterable
 
 from engine._errors import RequestError
@@ -9,9 +12,13 @@ from engine.server import logprobs
 from engine.server.bodies import ChatBody
 from engine.server.responding import Json
 from engine.server.service import Service
-from engine.server.tools import ToolUse
-from engine.text.reasoning import ReasoningSplitter, Thinking
-from engine.text.tool_calls import CallPiece
+from engine.server.tools import NamedCall, ToolUse
+from engine.text.chat import content_of
+from engine.text.history import CALL_ID_LENGTH
+from engine.text.output import OutputFormat
+from engine.text.reasoning import REASONING_FORMATS
+from engine.text.schemas import not_enforced
+from engine.text.tool_calls import CallPiece, ToolCallParser, is_cut_short
 
 
 class ChatCompletion:
@@ -26,24 +33,33 @@ class ChatCompletion:
         tools = ToolUse(body, service.tool_call_parser, keywords["structured_outputs"] is not None)
         if tools.structure:
             keywords["structured_outputs"] = tools.structure
-        elif tools.parser() and body.skip_special_tokens is None:
-            keywords["skip_special_tokens"] = False  # Some models have their tags as such.
         params = intake.params(
             **keywords, usual_max_tokens=None, logprobs=body.top_logprobs if body.logprobs else None
         )
         text = body.render(intake.tokenizer, body.messages)
-        thinking = Thinking.after(text, service.reasoning_parser)
+        continued = content_of(body.messages[-1]) if body.continue_final_message else ""
+        thinking = None
+        if service.reasoning_parser:
+            reasoning = REASONING_FORMATS[service.reasoning_parser]
+            thinking = reasoning.start(text, continued)
+            continued = "" if thinking else continued.rpartition(reasoning.closer)[2]
+        form = OutputFormat(
+            new_message=not body.continue_final_message, thinking=thinking, calls=tools.own_format
+        )
         request = intake.request(
             text,
             params,
             add_special_tokens=body.add_special_tokens,
             cache_salt=body.cache_salt,
-            thinking=thinking,
+            form=form,
+            alternative=tools.alternative(intake.tokenizer),
         )
         service.check_fits(request, keywords["max_tokens"])
         self.requests = [request]
         self._body, self._tokenizer = body, intake.tokenizer
-        self._messages = [_Message(body, thinking, tools) for _ in range(params.n)]
+        self._unenforced = request.unenforced + tools.unenforced
+        parser = tools.parser(continued)
+        self._messages = [_Message(body, copy.deepcopy(parser)) for _ in range(params.n)]
         self._started: set[int] = set()
 
     def extras(self) -> Json:
@@ -52,6 +68,8 @@ class ChatCompletion:
             extras["prompt_logprobs"] = logprobs.of_prompt(request)
         if self._body.return_token_ids:
             extras["prompt_token_ids"] = request.output.prompt_token_ids
+        if self._unenforced:
+            extras["warnings"] = [not_enforced(self._unenforced)]
         return extras
 
     def whole(self, request: Request, output: Delta) -> Json:
@@ -71,38 +89,45 @@ class ChatCompletion:
         yield {**self._choice(update), "delta": delta}
 
     def _choice(self, output: Delta) -> Json:
-        called = output.finish_reason == "stop" and self._messages[output.index].chose_tools
         choice = {
             "index": output.index,
             "logprobs": logprobs.of_chat(self._tokenizer, output, self._body.top_logprobs),
-            "finish_reason": "tool_calls" if called else output.finish_reason,
+            "finish_reason": self._messages[output.index].finish_reason(output),
             "stop_reason": output.stop_reason,
         }
         return {**choice, "token_ids": output.token_ids} if self._body.return_token_ids else choice
 
 
 class _Message:
-    """Sorts one choice's text into reasoning, content and tool calls."""
+    """One choice's reasoning, content and tool calls."""
 
-    def __init__(self, body: ChatBody, thinking: Thinking, tools: ToolUse) -> None:
-        self._body, self._named = body, tools.named
-        self._reasoning, self._calls = ReasoningSplitter(thinking), tools.parser()
+    def __init__(self, body: ChatBody, calls: ToolCallParser | NamedCall | None) -> None:
+        self._body, self._calls = body, calls
+        self._arguments: dict[int, list[str]] = {}
 
-    @property
-    def chose_tools(self) -> bool:
-        """As with OpenAI, the call of a tool that the request named ends with a plain "stop"."""
-        return self._calls is not None and self._calls.calls > 0 and not self._named
+    def finish_reason(self, output: Delta) -> str | None:
+        """Clients run the calls on "tool_calls", so it needs arguments that they can read."""
+        if output.finish_reason != "stop" or not self._arguments:
+            return output.finish_reason
+        for arguments in map("".join, self._arguments.values()):
+            try:
+                json.loads(arguments)
+            except (ValueError, RecursionError):
+                return "length" if is_cut_short(arguments) else "stop"
+        # As with OpenAI, the call of a tool that the request named ends with a plain "stop".
+        return "stop" if isinstance(self._calls, NamedCall) else "tool_calls"
 
     def read(self, output: Delta) -> Json:
-        last, fields = output.finish_reason is not None, Json()
-        reasoning, content = self._reasoning.push(output.text, last)
-        if reasoning and self._body.include_reasoning:
+        content, fields = output.text, Json()
+        if output.reasoning and self._body.include_reasoning:
             # vLLM renamed this field, and clients read one name or the other.
-            fields["reasoning"] = fields["reasoning_content"] = reasoning
+            fields["reasoning"] = fields["reasoning_content"] = output.reasoning
         if self._calls is not None:
-            content, pieces = self._calls.push(content, last)
+            content, pieces = self._calls.push(content, output.finish_reason is not None)
             if kept := [p for p in pieces if p.index == 0 or self._body.parallel_tool_calls]:
                 fields["tool_calls"] = list(map(_tool_call, kept))
+            for piece in kept:
+                self._arguments.setdefault(piece.index, []).append(piece.arguments)
         if content or not fields:
             fields["content"] = content
         return fields
@@ -113,7 +138,7 @@ def _tool_call(piece: CallPiece) -> Json:
         return {"index": piece.index, "function": {"arguments": piece.arguments}}
     return {
         "index": piece.index,
-        "id": f"call_{uuid.uuid4().hex}",
+        "id": "".join(random.choices(string.ascii_letters + string.digits, k=CALL_ID_LENGTH)),
         "type": "function",
         "function": {"name": piece.name, "arguments": piece.arguments},
     }

@@ -9,6 +9,8 @@ from engine.server import logprobs
 from engine.server.bodies import CompletionBody
 from engine.server.responding import Json
 from engine.server.service import Service
+from engine.text.offsets import TextOffsets
+from engine.text.schemas import not_enforced
 
 _MAX_PROMPT_LOGPROBS = 2_000_000
 
@@ -50,11 +52,19 @@ class Completion:
         token_ids = output.token_ids
         entries: list[Packed | None] = [*(output.logprobs or ())]
         if index not in self._tables:
-            self._tables[index] = table = logprobs.CompletionTable(self._tokenizer)
-            if body.echo:
-                choice["text"] = self._prompt_text(request) + output.text
+            echoed = self._prompt_text(request) if body.echo else None
+            offsets = None
+            if self._tokenizer and output.logprobs is not None:
+                offsets = TextOffsets(
+                    self._tokenizer,
+                    result.prompt_token_ids,
+                    echoed,
+                    request.params.skip_special_tokens,
+                )
+            self._tables[index] = logprobs.CompletionTable(self._tokenizer, offsets)
+            if echoed is not None:
+                choice["text"] = echoed + output.text
                 token_ids = result.prompt_token_ids + token_ids
-                table.align(token_ids[0], choice["text"])
                 entries = [None, *request.prompt_logprobs, *entries]
             if body.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = logprobs.of_prompt(request)
@@ -70,7 +80,8 @@ class Completion:
         return [self.whole(request, update)]
 
     def extras(self) -> Json:
-        return {}
+        unenforced = self.requests[0].unenforced
+        return {"warnings": [not_enforced(unenforced)]} if unenforced else {}
 
     def _prompt_text(self, request: Request) -> str:
         result = request.output

@@ -8,6 +8,7 @@ from engine._outputs import Logprob
 from engine.runtime.logprobs import Packed, chosen_logprob, unpack
 from engine.runtime.request import Delta, Request
 from engine.server.encoding import lazily
+from engine.text.offsets import TextOffsets
 from engine.text.tokenizer import Tokenizer
 
 
@@ -40,14 +41,8 @@ def of_chat(tokenizer: Tokenizer, output: Delta, top: int) -> dict[str, Any] | N
 class CompletionTable:
     """One choice's logprobs, in as many parts as it is sent in."""
 
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
-        self._tokenizer, self._offset = tokenizer, 0
-
-    def align(self, first_id: int, text: str) -> None:
-        """Count no characters for a first token that the text lacks, such as an added BOS."""
-        if self._tokenizer is not None and first_id in self._tokenizer.special_ids:
-            first = self._tokenizer.token_text(first_id)
-            self._offset = 0 if text.startswith(first) else -len(first)
+    def __init__(self, tokenizer: Tokenizer | None, offsets: TextOffsets | None) -> None:
+        self._tokenizer, self._offsets = tokenizer, offsets
 
     def part(self, token_ids: list[int], logprobs: Sequence[Packed | None]) -> dict[str, Any]:
         """Write each part before asking for the next: the offsets advance as it is written."""
@@ -68,8 +63,4 @@ class CompletionTable:
         return {self._label(token_id): other.logprob for token_id, other in ordered}
 
     def _next_offset(self, token_id: int) -> int:
-        offset = max(0, self._offset)
-        if self._tokenizer is not None:
-            # Offsets count characters, and so the bytes that begin one.
-            self._offset += sum(b & 0xC0 != 0x80 for b in self._tokenizer.token_bytes(token_id))
-        return offset
+        return self._offsets.push(token_id) if self._offsets else 0

@@ -1,15 +1,15 @@
 """A conversation as a prompt. transformers renders the template, in Jinja's sandbox."""
 
 import inspect
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from engine._errors import ConfigError, RequestError
+from engine.text.history import CallStyle
 from engine.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -66,6 +66,9 @@ def render_chat(
     for message in conversation:
         if message["role"] not in _TRUSTED_ROLES:
             message["content"] = tokenizer.escape(message["content"])
+    if any("tool_calls" in message or "tool_call_id" in message for message in conversation):
+        style = _call_style(tokenizer, str(pretrained.chat_template))
+        conversation = list(map(style.adapt, conversation))
     try:
         text = pretrained.apply_chat_template(
             conversation,
@@ -80,25 +83,33 @@ def render_chat(
     return tokenizer.with_escapes(text)
 
 
-def _for_template(tokenizer: Tokenizer, message: Message) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
-        raise RequestError('Each message needs a role, as in {"role": "user", "content": "Hi"}.')
-    if not re.fullmatch("[a-z][a-z0-9_-]{0,63}", role):
-        raise RequestError(f"The role {role[:64]!r} is not one word in lower case, such as user.")
+def content_of(message: Message) -> str:
     content = message.get("content")
     if isinstance(content, list):
         content = "\n".join(map(_text_of, content))
     if not isinstance(content, str | None):
         raise RequestError("A message's content must be a string or a list of text parts.")
+    return content or ""
+
+
+@lru_cache(maxsize=1)
+def _call_style(tokenizer: Tokenizer, template: str) -> CallStyle:
+    """`template` is the tokenizer's, and is here for the cache's key."""
+    return CallStyle.found_by(tokenizer.pretrained.apply_chat_template)
+
+
+def _for_template(tokenizer: Tokenizer, message: Message) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+        raise RequestError('Each message needs a role, as in {"role": "user", "content": "Hi"}.')
+    if not re.fullmatch("[a-z][a-z0-9_-]{0,63}", role):
+        raise RequestError(f"The role {role[:64]!r} is not one word in lower case, such as user.")
     if role == "developer" and role not in str(tokenizer.pretrained.chat_template):
         role = "system"
     # Templates test whether a key is there, and clients send back the nulls that they were given.
     plain = {key: value for key, value in message.items() if value not in (None, [])}
-    if isinstance(calls := plain.get("tool_calls"), list):
-        plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
     if role == "assistant" and (thought := plain.get("reasoning", plain.get("reasoning_content"))):
         plain["reasoning"] = plain["reasoning_content"] = thought  # Templates read either.
-    return {**plain, "role": role, "content": content or ""}
+    return {**plain, "role": role, "content": content_of(message)}
 
 
 def _text_of(part: object) -> str:
@@ -108,13 +119,3 @@ def _text_of(part: object) -> str:
         case {"type": "refusal", "refusal": str(text)}:
             return text
     raise RequestError('Content parts must be text, as in {"type": "text", "text": "Hi"}.')
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's clients hold arguments as JSON text, and templates expect an object."""
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            # A call that was cut short is no JSON, and is shown to the model as it was.
-            with suppress(ValueError, RecursionError):
-                return {**call, "function": {**function, "arguments": json.loads(text or "{}")}}
-    return call

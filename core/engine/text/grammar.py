@@ -2,28 +2,27 @@
 
 import copy
 import json
+import logging
 import threading
 import time
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from functools import lru_cache
 
 import llguidance
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from engine._errors import RequestError
 from engine._structured import StructuredOutputsParams
-from engine.text.reasoning import CLOSE, OPEN, Thinking
+from engine.text.reasoning import Thinking
+from engine.text.schemas import JSON_STYLE, enforceable
 from engine.text.tokenizer import Tokenizer
 
-# Given free whitespace, a model that is at a loss writes it until it runs out of tokens.
-JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,  # As anyOf. pydantic writes its tagged unions with oneOf.
-}
+logger = logging.getLogger(__name__)
+
+# Ten times the defaults. An object takes four items in a row for each optional property.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000)
 # Masks are computed between steps, so every request waits for them. Most take about 1 ms.
 _SECONDS_A_STEP, _LEAST_SECONDS_A_TOKEN, _SECONDS_SAVED_UP = 0.02, 0.001, 0.5
 
@@ -43,51 +42,57 @@ class _TimeBudget:
 
 
 class Constraint:
-    """The tokens that one sequence may choose next. Its reasoning, if any, is left free.
+    """The tokens that one sequence may choose next. Its answer must fit one of the matchers.
 
-    Until its first token, `copy.copy` makes another. The matcher is copied only when it is needed.
+    Until its first token, `copy.copy` makes another. The matchers are copied only when needed.
     """
 
     def __init__(
-        self, matcher: LLMatcher, tokenizer: Tokenizer, thinking: Thinking, budget: _TimeBudget
+        self,
+        matchers: list[LLMatcher],
+        budget: _TimeBudget,
+        in_reasoning: NDArray[np.int32],
+        is_reasoning: bool,
+        opener: int | None,
     ) -> None:
-        self._matcher, self._tokenizer = matcher, tokenizer
-        self._thought = "" if thinking is Thinking.OPEN else None
-        self._opener = None
-        self._budget, self._shares_matcher = budget, True
-        self.allowed = None if thinking is Thinking.OPEN else self._mask()
+        """`in_reasoning` is the mask there, and `opener` a first token that would lead there."""
+        self._matchers, self._budget, self._opener = matchers, budget, opener
+        self._in_reasoning, self._is_reasoning = in_reasoning, is_reasoning
+        self._shares_matchers = True
+        self._masks: list[NDArray[np.uint32]] = []
+        self.allowed = in_reasoning if is_reasoning else self._mask()
         """As `Adjustment.allowed`."""
-        opener = tokenizer.encode(OPEN, add_special_tokens=False)
-        if thinking is Thinking.POSSIBLE and self.allowed is not None and len(opener) == 1:
-            (self._opener,) = opener
-            self.allowed.view(np.uint32)[self._opener // 32] |= 1 << self._opener % 32
+        if not is_reasoning and opener is not None:
+            self.allowed.view(np.uint32)[opener // 32] |= 1 << opener % 32
 
     @property
     def is_complete(self) -> bool:
-        return self.allowed is not None and self._matcher.is_stopped()
+        return not self._is_reasoning and all(m.is_stopped() for m in self._matchers)
 
-    def accept(self, token_id: int) -> None:
+    def accept(self, token_id: int, is_reasoning: bool) -> None:
+        """`is_reasoning` is how the output stands after that token."""
         opener, self._opener = self._opener, None
-        if token_id == opener:
-            self._thought, self.allowed = "", None
+        if is_reasoning and (token_id == opener or self._is_reasoning):
+            self.allowed, self._is_reasoning = self._in_reasoning, True
             return
         start = time.thread_time()
-        if self._shares_matcher:
-            self._matcher, self._shares_matcher = self._matcher.deep_copy(), False
-        if self._thought is None:
-            self._matcher.consume_token(token_id)
-        else:
-            self._thought = self._thought[-len(CLOSE) :] + self._tokenizer.token_text(token_id)
-            if CLOSE not in self._thought:
-                return
-            self._thought = None
-        self.allowed = self._mask()
+        if self._shares_matchers:
+            self._matchers, self._shares_matchers = [m.deep_copy() for m in self._matchers], False
+        if not self._is_reasoning:
+            pairs = zip(self._matchers, self._masks, strict=True)
+            fitting = [m for m, mask in pairs if mask[token_id // 32] >> token_id % 32 & 1]
+            self._matchers = fitting or self._matchers  # If none fits, they say so.
+            for matcher in self._matchers:
+                matcher.consume_token(token_id)
+        self.allowed, self._is_reasoning = self._mask(), False
         self._budget.spend(time.thread_time() - start)
 
     def _mask(self) -> NDArray[np.int32]:
-        mask = self._matcher.compute_bitmask()
-        _check(self._matcher)
-        return np.frombuffer(mask, np.int32).copy()
+        self._masks = [np.frombuffer(m.compute_bitmask(), np.uint32) for m in self._matchers]
+        for matcher in self._matchers:
+            _check(matcher)
+        either: NDArray[np.uint32] = np.bitwise_or.reduce(self._masks)
+        return either.view(np.int32)
 
 
 class Grammars:
@@ -97,16 +102,42 @@ class Grammars:
         self._lock = threading.Lock()
 
     def constraints(
-        self, wanted: StructuredOutputsParams, count: int, thinking: Thinking
-    ) -> list[Constraint]:
+        self,
+        wanted: StructuredOutputsParams,
+        count: int,
+        thinking: Thinking | None,
+        alternative: str | None,
+    ) -> tuple[list[Constraint], list[str]]:
+        """Also the parts of a schema that they do not enforce.
+
+        `alternative` is a Lark grammar that the answer may follow instead.
+        """
+        schema, unenforced = {"type": "object"}, list[str]()
+        if wanted.json is not None:
+            schema, unenforced = enforceable(wanted.json)
         try:
-            grammar = _grammar(wanted)
+            grammars = [_grammar(wanted, json.dumps(schema))]
         except Exception as error:  # Its GBNF reader raises a bare Exception.
             raise _refusal(str(error)) from error
-        matcher = LLMatcher(self._indexed_vocabulary(), grammar, log_level=0)
-        _check(matcher)
-        first = Constraint(matcher, self._tokenizer, thinking, _TimeBudget(count))
-        return [copy.copy(first) for _ in range(count)]
+        if alternative:
+            grammars.append(LLMatcher.grammar_from_lark(alternative))
+        vocabulary = self._indexed_vocabulary()
+        matchers = [LLMatcher(vocabulary, g, log_level=0, limits=_LIMITS) for g in grammars]
+        for matcher in matchers:
+            _check(matcher)
+        for pointer in unenforced:
+            _warn_once(pointer.rpartition("/")[2])
+        tag = self._tokenizer.encode(thinking.form.opener, False) if thinking else []
+        opener = tag[0] if len(tag) == 1 else None
+        is_open = thinking is not None and thinking.is_open
+        first = Constraint(matchers, _TimeBudget(count), self._all_but_ends(), is_open, opener)
+        return [copy.copy(first) for _ in range(count)], unenforced
+
+    def _all_but_ends(self) -> NDArray[np.int32]:
+        """Reasoning is free, but may not end the output before it has its answer."""
+        allowed = np.ones(-(-self._indexed_vocabulary().vocab_size // 32) * 32, np.bool_)
+        allowed[self._end_ids] = False
+        return np.packbits(allowed, bitorder="little").view(np.int32)
 
     def _indexed_vocabulary(self) -> LLTokenizer:
         # This takes about a second, so it waits for the first request that needs it.
@@ -124,17 +155,21 @@ class Grammars:
             raise RequestError(f"This tokenizer cannot do structured output: {error}") from error
 
 
-def _grammar(wanted: StructuredOutputsParams) -> str:
+@lru_cache
+def _warn_once(keyword: str) -> None:
+    logger.warning("A schema's %s cannot be enforced. Check the output against it.", keyword)
+
+
+def _grammar(wanted: StructuredOutputsParams, schema: str) -> str:
     if wanted.regex is not None:
         return LLMatcher.grammar_from_regex(wanted.regex)
     if wanted.choice is not None:
         literals = (json.dumps(choice, ensure_ascii=False) for choice in wanted.choice)
-        return LLMatcher.grammar_from_lark("start: " + " | ".join(literals))
+        # As one lexeme, since the parser would hold an item for each alternative of a rule.
+        return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(literals))
     if wanted.grammar is not None:
         return llguidance.grammar_from("grammar", wanted.grammar)
-    schema = {"type": "object"} if wanted.json is None else wanted.json
-    text = json.dumps(schema) if isinstance(schema, Mapping) else schema
-    return LLMatcher.grammar_from_json_schema(text, defaults=JSON_STYLE)
+    return LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
 
 
 def _check(matcher: LLMatcher) -> None:
@@ -144,4 +179,6 @@ def _check(matcher: LLMatcher) -> None:
 
 def _refusal(cause: str) -> RequestError:
     brief = " ".join(cause.partition("<state>")[0].split())[:300]
-    return RequestError(f"The schema or grammar cannot be followed: {brief}. Mend or simplify it.")
+    if "Current row has" in brief:  # Its own advice, on recursion, seldom fits.
+        brief = "too many alternatives are open at one place"
+    return RequestError(f"The schema or grammar cannot be followed: {brief}. Fix or simplify it.")

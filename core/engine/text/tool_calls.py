@@ -1,52 +1,19 @@
-"""Tool calls in a model's text: the grammar that forces them, and the parser that finds them."""
+"""Finds the tool calls in a model's answer."""
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
-from engine.text.grammar import JSON_STYLE
+from engine.text.call_formats import CallFormat
 
-
-@dataclass(frozen=True)
-class CallFormat:
-    """A call is a JSON object with a name and arguments. Formats differ in what surrounds it."""
-
-    opener: str
-    """The tag before a call."""
-    untagged: bool
-    """Whether an answer may begin with a call that has no tag."""
-    separators: tuple[str, ...]
-    """What may stand between and after calls."""
-
-
-FORMATS = {
-    "hermes": CallFormat("<tool_call>", untagged=False, separators=("</tool_call>",)),
-    "llama3_json": CallFormat("<|python_tag|>", untagged=True, separators=(";", ",")),
-}
-LISTED = CallFormat("[", untagged=True, separators=(",", "]"))
-"""What `listed_calls_grammar` produces."""
-
+_FIRST_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
+# How far back in a continued message a call may have begun.
+_MOST_CONTINUED = 32_768
 _HEADER = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
-
-
-def arguments_schema(parameters: Mapping[str, Any] | None) -> dict[str, Any]:
-    no_arguments = {"properties": {}, "additionalProperties": False}
-    return {"type": "object", **(parameters or no_arguments)}
-
-
-def listed_calls_grammar(schemas: Mapping[str, Mapping[str, Any]], several: bool) -> str:
-    """A JSON list of calls. Each schema is a document of its own, so that its `$ref`s hold."""
-    calls = []
-    for name, schema in schemas.items():
-        header = json.dumps(f'{{"name": "{name}", "arguments": ', ensure_ascii=False)
-        calls.append(f'{header} %json {json.dumps({**schema, "x-guidance": JSON_STYLE})} "}}"')
-    more = '(", " call)*' if several else ""
-    return f'start: "[" call {more} "]"\ncall: ' + "\n    | ".join(calls)
 
 
 @dataclass
@@ -61,86 +28,146 @@ class ToolCallParser:
     """Reads a character at a time, so the result does not depend on how the text is cut.
 
     Arguments are passed on as they come. What turns out to be no call is passed on as content.
+    After prose, a call with no tag counts only if it ends its line, and is held back until then.
     """
 
-    def __init__(self, form: CallFormat, tool_names: Collection[str]) -> None:
-        self._form, self._tool_names = form, tool_names
+    def __init__(self, form: CallFormat, tool_names: Collection[str], mixed: bool = True) -> None:
+        """Unless `mixed`, an answer is either calls or content."""
+        self._form, self._tool_names, self._mixed = form, tool_names, mixed
         self.calls = 0
         self._content = ""
         self._pieces: list[CallPiece] = []
         self._held = ""
-        """Whitespace and tags that may lead up to a call."""
+        """Whitespace and tags that may lead up to a call, and the text of `_unconfirmed`."""
         self._tag = ""
         """The end of `_held`, while it is the beginning of a tag."""
-        self._at_start, self._after_call = True, False
+        self._unconfirmed: list[tuple[str, str]] = []
+        self._gap = ""
+        """What will part the content before the calls from that after them."""
+        self._from_prompt = 0
+        """Characters that are held back, but are no part of the output."""
+        self._has_content = self._after_call = self._tagged = False
         self._object: _JsonObject | None = None
-        self._named = self._in_arguments = False
+        self._named = self._in_arguments = self._is_content = False
+
+    def resume(self, continued: str) -> None:
+        """Start behind that text. A call that is open at its end is given whole."""
+        _, pieces = self.push(continued[-_MOST_CONTINUED:], last=False)
+        self.calls, self._unconfirmed = 0, []
+        if self._named:
+            self._begin_call(str(pieces[-1].name), pieces[-1].arguments)
+        elif not self._after_call:
+            self._from_prompt = len(self._held + self._held_object())
+        self._gap = ""
 
     def push(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
         """What is new of the content, and of the calls."""
         for character in text:
-            if self._object and self._named and character == "<" and self._object.lacks_only_end:
-                self._within_call(self._object, "}")  # The model went straight to its closing tag.
+            if self._has_content and not self._mixed:
+                self._content += character
+                continue
+            if self._object and self._named and character == "<" and not self._object.in_string:
+                self._end_call()  # The model went straight to its closing tag.
             if self._object is None:
                 self._between_calls(character)
             else:
-                self._within_call(self._object, character)
+                self._within_object(self._object, character)
         if last and not self._named:
-            self._release(self._object.text if self._object else "")
+            if self._object is None:
+                self._confirm()
+            self._release(self._held_object())
         new = self._content, self._pieces
         self._content, self._pieces = "", []
         return new
 
     def _between_calls(self, character: str) -> None:
-        form = self._form
-        tags = (form.opener, *form.separators) if self._after_call else (form.opener,)
-        if any(tag.startswith(self._tag + character) for tag in tags):
+        form, tag = self._form, self._tag + character
+        follows_call = self._after_call or self._unconfirmed
+        tags = (form.opener, *form.separators) if follows_call else (form.opener,)
+        if any(whole.startswith(tag) for whole in tags):
             self._held += character
-            self._tag = "" if self._tag + character in tags else self._tag + character
+            self._tag = "" if tag in tags else tag
+            self._tagged |= tag == form.opener
         elif self._tag:
             self._release("")
             self._between_calls(character)
         elif character.isspace():
+            if character == "\n" and not self._tagged:
+                self._confirm()
             self._held += character
-        elif character == "{" and (
-            form.opener in self._held or (form.untagged and (self._at_start or self._after_call))
-        ):
+        elif character == "{" and (self._tagged or form.untagged):
+            if self._tagged:
+                self._confirm()
             self._object = _JsonObject()
         else:
             self._release(character)
 
-    def _within_call(self, call: "_JsonObject", character: str) -> None:
+    def _within_object(self, call: "_JsonObject", character: str) -> None:
         depth_before = call.depth
         call.push(character)
-        if self._in_arguments:
+        in_prose = self._has_content and not (self._tagged or self._after_call)
+        if self._is_content:
+            self._release(character)
+            if call.depth == 0:
+                self._object, self._is_content = None, False
+        elif self._in_arguments:
             self._add_arguments(character)
             self._in_arguments = call.depth > 1
-        elif call.depth > depth_before == 1 and (name := self._name_in_header(call.text)):
-            self._begin_call(name, "{")
-            self._named = self._in_arguments = True
-        elif call.depth == 0:
-            is_call = self._named or self._take_whole(call.text)
-            self._object, self._named = None, False
-            if is_call:
-                self._held, self._after_call = "", True
-            else:
+        elif self._named:
+            if call.depth == 0:
+                self._end_call()
+        elif (in_prose or not self._mixed) and not call.may_be_call():
+            # Let it flow. Other JSON is followed to its end, since no part of it is a call.
+            self._is_content = '"' in call.text
+            if self._is_content:
                 self._release(call.text)
+            else:
+                self._object = None
+                self._release(call.text[:-1])
+                self._between_calls(character)
+        elif call.depth == 0:
+            self._take_whole(call.text, in_prose)
+        elif call.depth > depth_before == 1 and not in_prose:
+            self._take_header(call.text)
 
-    def _name_in_header(self, text: str) -> str | None:
-        header = _HEADER.fullmatch(text)
-        return header[1] if header and header[1] in self._tool_names else None
+    def _take_header(self, text: str) -> None:
+        if (header := _HEADER.fullmatch(text)) and header[1] in self._tool_names:
+            self._begin_call(header[1], "{")
+            self._named = self._in_arguments = True
 
-    def _take_whole(self, text: str) -> bool:
-        """A call whose keys came in another order, or that has no arguments."""
+    def _take_whole(self, text: str, in_prose: bool) -> None:
+        """A call that follows prose, has its keys in another order, or has no arguments."""
+        self._object = None
         try:
             call = json.loads(text)
         except (ValueError, RecursionError):
-            return False
-        name, arguments = call.get("name"), call.get("arguments") or call.get("parameters") or {}
-        if not isinstance(name, str) or name not in self._tool_names:
-            return False
-        self._begin_call(name, arguments if isinstance(arguments, str) else json.dumps(arguments))
-        return True
+            call = {}
+        name, given = call.get("name"), call.get("arguments") or call.get("parameters") or {}
+        arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        is_call = isinstance(name, str) and name in self._tool_names
+        if is_call and not in_prose:
+            self._begin_call(name, arguments)
+            self._end_call()
+        elif is_call and call.keys() & {"arguments", "parameters"}:
+            self._unconfirmed.append((name, arguments))
+            self._held += text
+        else:
+            self._release(text)
+
+    def _confirm(self) -> None:
+        if self._unconfirmed:
+            for name, arguments in self._unconfirmed:
+                self._begin_call(name, arguments)
+            tagged = self._tagged
+            self._end_call()
+            self._unconfirmed, self._tagged = [], tagged
+
+    def _end_call(self) -> None:
+        if self._has_content and not self._after_call:
+            self._gap = self._held[: -len(self._held.lstrip()) or None] or "\n"
+        self._object, self._held, self._tag, self._from_prompt = None, "", "", 0
+        self._named = self._in_arguments = self._tagged = False
+        self._after_call = True
 
     def _begin_call(self, name: str, arguments: str) -> None:
         self._pieces.append(CallPiece(self.calls, name, arguments))
@@ -151,10 +178,27 @@ class ToolCallParser:
             self._pieces.append(CallPiece(self.calls - 1, None))
         self._pieces[-1].arguments += text
 
+    def _held_object(self) -> str:
+        return self._object.text if self._object and not self._is_content else ""
+
     def _release(self, text: str) -> None:
-        self._content += (self._tag if self._after_call else self._held) + text
-        self._held = self._tag = ""
-        self._at_start = self._after_call = False
+        held = self._held
+        if self._after_call:  # Whitespace and separators go with the call.
+            held = held[held.find(self._form.opener) :] if self._tagged else self._tag
+        if text := held + text:
+            self._content += self._gap + text[self._from_prompt :]
+            self._has_content = True
+        self._held = self._tag = self._gap = ""
+        self._unconfirmed, self._from_prompt = [], 0
+        self._after_call = self._tagged = False
+
+
+def is_cut_short(arguments: str) -> bool:
+    """Whether they end before their object does."""
+    followed = _JsonObject()
+    for character in arguments[1:]:
+        followed.follow(character)
+    return arguments.startswith("{") and followed.depth > 0
 
 
 class _JsonObject:
@@ -162,19 +206,26 @@ class _JsonObject:
 
     def __init__(self) -> None:
         self.text, self.depth = "{", 1
-        self._in_string = self._escaped = False
+        self.in_string = self._escaped = self._has_call_key = False
 
-    @property
-    def lacks_only_end(self) -> bool:
-        return self.depth == 1 and not self._in_string
+    def may_be_call(self) -> bool:
+        """By as much of its first key as has come. Ask after each character."""
+        if self._has_call_key:
+            return True
+        first = self.text[1:].lstrip()
+        self._has_call_key = first in _FIRST_KEYS
+        return any(key.startswith(first) for key in _FIRST_KEYS)
 
     def push(self, character: str) -> None:
         self.text += character
+        self.follow(character)
+
+    def follow(self, character: str) -> None:
         if self._escaped:
             self._escaped = False
         elif character == '"':
-            self._in_string = not self._in_string
-        elif self._in_string:
+            self.in_string = not self.in_string
+        elif self.in_string:
             self._escaped = character == "\\"
         else:
             self.depth += (character in "{[") - (character in "}]")
