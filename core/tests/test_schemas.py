@@ -91,6 +91,13 @@ def test_the_same_holds_for_a_forced_call(model, tool_choice):
         model.start(tools=[{"function": {**function, "strict": True}}], tool_choice=tool_choice)
 
 
+def test_the_log_names_a_keyword_once_and_no_property(model, caplog):
+    function = {"name": "f", "parameters": {"properties": {"private": {"contains": STRING}}}}
+    for _ in range(2):
+        model.start(tools=[{"function": function}], tool_choice="required")
+    assert caplog.text.count("contains") == 1 and "private" not in caplog.text
+
+
 def test_nested_records_do_not_multiply(model):
     schema, value = INTEGER, 1
     for _ in range(25):

@@ -2,11 +2,9 @@
 
 import copy
 import json
-import logging
 import threading
 import time
 from collections.abc import Collection
-from functools import lru_cache
 
 import llguidance
 import numpy as np
@@ -18,8 +16,6 @@ from engine._structured import StructuredOutputsParams
 from engine.text.reasoning import Thinking
 from engine.text.schemas import JSON_STYLE, enforceable
 from engine.text.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 # Ten times the defaults. An object takes four items in a row for each optional property.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000)
@@ -125,8 +121,6 @@ class Grammars:
         matchers = [LLMatcher(vocabulary, g, log_level=0, limits=_LIMITS) for g in grammars]
         for matcher in matchers:
             _check(matcher)
-        for pointer in unenforced:
-            _warn_once(pointer.rpartition("/")[2])
         tag = self._tokenizer.encode(thinking.form.opener, False) if thinking else []
         opener = tag[0] if len(tag) == 1 else None
         is_open = thinking is not None and thinking.is_open
@@ -153,11 +147,6 @@ class Grammars:
             return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self._end_ids or None)
         except ValueError as error:
             raise RequestError(f"This tokenizer cannot do structured output: {error}") from error
-
-
-@lru_cache
-def _warn_once(keyword: str) -> None:
-    logger.warning("A schema's %s cannot be enforced. Check the output against it.", keyword)
 
 
 def _grammar(wanted: StructuredOutputsParams, schema: str) -> str:

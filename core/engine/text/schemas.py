@@ -1,15 +1,19 @@
 """The part of a JSON Schema that a grammar can enforce."""
 
 import json
+import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
 from engine._errors import RequestError
+
+logger = logging.getLogger(__name__)
 
 # Given free whitespace, a model that is at a loss writes it until it runs out of tokens.
 JSON_STYLE: Any = {
@@ -74,11 +78,18 @@ def enforceable(
             f"The schema is strict, but this cannot be enforced: {_listing(dropped)}. "
             "Remove that, or set strict to false."
         )
+    for pointer in dropped:
+        _warn_once(pointer.rpartition("/")[2])
     return root, dropped
 
 
 def not_enforced(pointers: list[str]) -> str:
     return f"The output may break these parts of the schema: {_listing(pointers)}."
+
+
+@cache
+def _warn_once(keyword: str) -> None:
+    logger.warning("A schema's %s cannot be enforced. Check the output against it.", keyword)
 
 
 def _listing(pointers: list[str]) -> str:
