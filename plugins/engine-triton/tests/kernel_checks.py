@@ -148,6 +148,11 @@ def test_windows_and_capped_scores(limits):
     check_attention(device_of("float32", layer_of(2, 1, **limits)), MIXED)
 
 
+def test_the_largest_tile_with_a_window_and_capped_scores():
+    layer = layer_of(2, 1, 256, window=130, softcap=1.5)
+    check_attention(device_of("bfloat16", layer, "sm_90"), MIXED)
+
+
 def test_contexts_at_the_edges_of_splits():
     lengths = [(past, 1) for past in (127, 128, 255, 256, 1200)]
     device = device_of("float16", layer_of(2, 1))

@@ -1,6 +1,7 @@
 """The shapes of attention's tiles, for each family of GPUs.
 
-They fit each family's registers and shared memory, as the compile tests show. None has been timed.
+They fit each family's registers and shared memory, as the compile tests show. Only Hopper's have
+been timed, on an H100.
 """
 
 import re
@@ -39,8 +40,8 @@ _RDNA = {
 }
 _HOPPER = {
     64: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
-    128: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
-    256: Tiles(Tile(64, 32, 8, 2), Tile(16, 64, 8, 3)),
+    128: Tiles(Tile(128, 32, 8, 5), Tile(16, 64, 4, 3)),
+    256: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 8, 3)),
 }
 # Sized for the 99 KiB of shared memory that the smaller cards have.
 _AMPERE = {
