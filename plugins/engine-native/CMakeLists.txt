@@ -47,8 +47,10 @@ target_link_libraries(kernels PUBLIC Threads::Threads)
 # Without contraction a token's result is the same in a tile of any size.
 target_compile_options(kernels PUBLIC -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno
                                       -fno-trapping-math -fopenmp-simd)
-# A user whose compiler knows newer warnings can set this to OFF.
-option(NATIVE_WERROR "Treat warnings as errors" ON)
+# Off in a user's pip install, whose compiler may know newer warnings.
+if(NOT SKBUILD)
+  set(NATIVE_WERROR ON)
+endif()
 if(NATIVE_WERROR)
   target_compile_options(kernels PUBLIC -Werror)
 endif()

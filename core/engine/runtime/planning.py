@@ -91,6 +91,9 @@ def plan_cache(
     per_request = -(-config.max_model_len // block_size)
     size = requested_bytes or max(0, min(budget.free_bytes for budget in budgets))
     usable = size // block_bytes - 1  # One is the scratch block.
+    if requested_bytes and size * block_size >= config.max_model_len * block_bytes:
+        # It holds a request's tokens, so it is rounded up to this platform's whole blocks.
+        usable = max(usable, per_request)
     if usable < per_request:
         shorter = f", or lower --max-model-len to {usable * block_size}" if usable > 0 else ""
         raise ConfigError(

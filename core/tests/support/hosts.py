@@ -14,6 +14,8 @@ from engine.platforms.hardware import missing_plugins
 from engine.platforms.selection import select_platform
 from engine.platforms.survey import survey
 
+from support.plugins import HAS_NATIVE
+
 
 class Machine:
     """Its user owns no file, and is in the group that the files have."""
@@ -107,7 +109,7 @@ class AcceleratorCases:
         probe = self.probe(machine)
         assert probe.status is Status.ABSENT and probe.remedy, probe
         assert re.search(reason, probe.reason), probe.reason
-        assert select_platform(machine.host).name == "cpu"
+        assert select_platform(machine.host).name == ("native" if HAS_NATIVE else "cpu")
         return probe
 
     def test_a_healthy_host_is_selected_also_in_a_job_or_a_container(self, healthy):

@@ -5,7 +5,7 @@ namespace {
 
 // The queries that share one pass over a segment's keys and values, while those are in the cache.
 constexpr int kQueriesInBlock = 64;
-// With fewer tasks than this for each thread, contexts are split among the threads too.
+// Contexts are split among the threads too if a task is more than this part of a thread's share.
 constexpr int kTasksPerThread = 4;
 // A split needs a partial result for each segment. Past this many floats it is not made.
 constexpr std::size_t kMostPartialFloats = 8 << 20;
@@ -18,7 +18,12 @@ struct QueryBlock {
   int tokens;
   int first_segment;
   int end_segment;
+
+  int segments() const { return end_segment - first_segment; }
 };
+
+// What a thread's scratch memory holds. Each part has room for the largest block.
+enum ScratchPart : std::uint8_t { kTotals, kPackedQueries, kPartials, kScratchParts };
 
 class Attention {
  public:
@@ -45,35 +50,46 @@ class Attention {
                              .tokens = tokens,
                              .first_segment = visible_from(position).first / kSegmentTokens,
                              .end_segment = ceil_div(position + tokens, kSegmentTokens)});
-          block_floats_ = std::max<std::size_t>(
-              block_floats_, static_cast<std::size_t>(tokens) * group_ * layer_.partial_floats());
+          block_floats_ = std::max(block_floats_, floats_of(blocks_.back()));
         }
       }
     }
-    backend.reserve_scratch(3 * block_floats_);
+    backend.reserve_scratch(kScratchParts * block_floats_);
   }
 
   void run(Scratch& partials) {
-    const int count = static_cast<int>(blocks_.size());
-    const int threads = backend_.pool.size();
-    if (threads > 1 && count < kTasksPerThread * threads) {
-      std::size_t segments = 0;
-      for (const QueryBlock& block : blocks_) segments += block.end_segment - block.first_segment;
-      if (segments > blocks_.size() && segments * block_floats_ <= kMostPartialFloats) {
-        return run_split(partials.reserve<float>(kMostPartialFloats));
-      }
-    }
-    backend_.pool.run(count, [&](int index, int thread) {
-      const Rows totals = scratch(thread, 0);
+    if (should_split()) return run_split(partials.reserve<float>(kMostPartialFloats));
+    backend_.pool.run(static_cast<int>(blocks_.size()), [&](int index, int thread) {
+      const Rows totals = scratch(thread, kTotals);
       accumulate(blocks_[index], totals, thread);
       finish(blocks_[index], totals);
     });
   }
 
  private:
+  // Of a partial result for each of its queries.
+  std::size_t floats_of(const QueryBlock& block) const {
+    return static_cast<std::size_t>(block.tokens) * group_ * layer_.partial_floats();
+  }
+
+  // A block's partial results, one for each segment, are also a measure of its work.
+  bool should_split() const {
+    std::size_t total = 0;
+    std::size_t largest = 0;
+    for (const QueryBlock& block : blocks_) {
+      const std::size_t floats = floats_of(block) * block.segments();
+      total += floats;
+      if (block.segments() > 1) largest = std::max(largest, floats);
+    }
+    const int threads = backend_.pool.size();
+    return threads > 1 && largest * kTasksPerThread * threads > total &&
+           total <= kMostPartialFloats;
+  }
+
   // The segments are merged in the order in which `accumulate` would, so the result is the same.
   void run_split(float* partials) {
     std::vector<QueryBlock> pieces;
+    std::vector<Rows> results;
     std::vector<int> first_piece;
     for (const QueryBlock& block : blocks_) {
       first_piece.push_back(static_cast<int>(pieces.size()));
@@ -81,19 +97,18 @@ class Attention {
         QueryBlock& piece = pieces.emplace_back(block);
         piece.first_segment = segment;
         piece.end_segment = segment + 1;
+        results.push_back({.data = partials, .stride = layer_.partial_floats()});
+        partials += floats_of(block);
       }
     }
-    const auto result_of = [&](int piece) {
-      return Rows{.data = partials + (piece * block_floats_), .stride = layer_.partial_floats()};
-    };
     backend_.pool.run(static_cast<int>(pieces.size()), [&](int piece, int thread) {
-      accumulate(pieces[piece], result_of(piece), thread);
+      accumulate(pieces[piece], results[piece], thread);
     });
     backend_.pool.run(static_cast<int>(blocks_.size()), [&](int index, int /*thread*/) {
       const QueryBlock& block = blocks_[index];
-      const Rows totals = result_of(first_piece[index]);
-      for (int later = 1; later < block.end_segment - block.first_segment; ++later) {
-        merge(result_of(first_piece[index] + later), block.tokens * group_, totals);
+      const Rows totals = results[first_piece[index]];
+      for (int later = 1; later < block.segments(); ++later) {
+        merge(results[first_piece[index] + later], block.tokens * group_, totals);
       }
       finish(block, totals);
     });
@@ -102,16 +117,16 @@ class Attention {
   void accumulate(const QueryBlock& block, Rows totals, int thread) const {
     PackedInput packed = backend_.input_for(key_layout_);
     packed.tokens = block.tokens * group_;
-    packed.data = reinterpret_cast<std::byte*>(scratch(thread, 1).data);
+    packed.data = reinterpret_cast<std::byte*>(scratch(thread, kPackedQueries).data);
     for (int query = 0; query < packed.tokens; ++query) {
       kernels_.pack_input(place_of(block, query, queries_), key_layout_, packed, query);
-      totals[query][layer_.padded_head_size() + 1] = 0;
+      totals[query][layer_.sum_index()] = 0;
     }
 
     const Sequence& sequence = *block.sequence;
     const int position = sequence.past + block.first_token - sequence.first_token;
     const PagedHead head = paged_.head(sequence, block.kv_head);
-    const Rows partials = scratch(thread, 2);
+    const Rows partials = scratch(thread, kPartials);
     for (int segment = block.first_segment; segment < block.end_segment; ++segment) {
       for (int first = 0; first < packed.tokens; first += packed.tile_tokens) {
         const int count = packed.tokens_in_tile(first);
@@ -132,7 +147,7 @@ class Attention {
 
   void finish(const QueryBlock& block, Rows totals) const {
     for (int query = 0; query < block.tokens * group_; ++query) {
-      const float sum = totals[query][layer_.padded_head_size() + 1];
+      const float sum = totals[query][layer_.sum_index()];
       kernels_.scale(totals[query], 1 / sum, layer_.head_size, place_of(block, query, out_));
     }
   }
@@ -147,7 +162,7 @@ class Attention {
     return rows[block.first_token + (query / group_)] + (head * layer_.head_size);
   }
 
-  Rows scratch(int thread, int part) const {
+  Rows scratch(int thread, ScratchPart part) const {
     return {.data = backend_.scratch[thread].as<float>() + (part * block_floats_),
             .stride = layer_.partial_floats()};
   }

@@ -5,6 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <unistd.h>
+
 #include <optional>
 #include <stdexcept>
 
@@ -22,7 +24,28 @@ using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Bytes = Array<const std::uint8_t>;
 using Floats = Array<const float>;
 using Ints = Array<const std::int32_t>;
-using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  // Python ends a daemon thread that asks for the GIL as the interpreter exits, by unwinding its
+  // stack. Through a destructor that would abort the process, so the thread waits for the exit.
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+using ReleaseGil = nb::call_guard<WithoutGil>;
 
 template <class T>
 std::span<T> span_of(const Array<T>& array) {
@@ -184,7 +207,7 @@ void bind_program(nb::module_& scope) {
       .def(
           "result",
           [](const Program& self, View view, std::size_t count) {
-            const Rows rows = self.result(view);
+            const Rows rows = self.all_rows(view);
             return nb::ndarray<nb::numpy, float>(
                 rows.data, {count, static_cast<std::size_t>(view.width)}, {}, {rows.stride, 1});
           },

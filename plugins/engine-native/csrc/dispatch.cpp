@@ -57,12 +57,13 @@ std::vector<Kernels> vector_kernels() { return {}; }
 }  // namespace
 
 const std::vector<Kernels>& supported_kernels() {
-  static const std::vector<Kernels> supported = [] {
-    std::vector<Kernels> found = vector_kernels();
-    found.push_back(portable_kernels());
+  // Never freed, since a step may still be running as the process exits.
+  static const auto* const supported = [] {
+    auto* found = new std::vector<Kernels>(vector_kernels());
+    found->push_back(portable_kernels());
     return found;
   }();
-  return supported;
+  return *supported;
 }
 
 }  // namespace native

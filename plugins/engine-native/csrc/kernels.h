@@ -1,6 +1,7 @@
 // What each instruction set provides. Kernels know nothing of threads or models.
 //
-// A token's result never depends on the other tokens of a call, down to the last bit.
+// A token's result never depends on the other tokens of a call, down to the last bit. The one
+// exception is a value that is not finite, which may spoil earlier tokens of its own sequence.
 #pragma once
 
 #include <algorithm>
@@ -94,6 +95,8 @@ struct AttentionLayer {
 
   // A partial softmax: the weighted sum of values, then the largest score and the weights' sum.
   int partial_floats() const { return padded_head_size() + 16; }
+  int largest_index() const { return padded_head_size(); }
+  int sum_index() const { return padded_head_size() + 1; }
 };
 
 // One KV head of one sequence.

@@ -12,6 +12,7 @@ namespace {
 constexpr int kStepTokens = 256;
 // An expert sees only a small share of a step's tokens.
 constexpr int kStepTokensWithExperts = 1024;
+constexpr int kMostStepTokens = std::max(kStepTokens, kStepTokensWithExperts);
 
 int count_of(Axis axis, const Step& step) {
   return static_cast<int>(axis == Axis::tokens ? step.token_ids.size() : step.logit_tokens.size());
@@ -39,7 +40,7 @@ Program::Program(Backend& backend, int max_logit_rows)
       step_tokens_(kStepTokens) {}
 
 void Program::add_buffer(int width, Axis axis) {
-  const std::size_t capacity = axis == Axis::tokens ? kStepTokensWithExperts : max_logit_rows_;
+  const std::size_t capacity = axis == Axis::tokens ? kMostStepTokens : max_logit_rows_;
   const int stride = row_stride(width);
   buffers_.push_back({.axis = axis, .stride = stride, .memory = {}});
   buffers_.back().memory.reserve<float>(capacity * stride);
@@ -73,7 +74,7 @@ void Program::logit_rows(View out, View x) {
 
 void Program::linear(View out, View x, const Matrix& matrix, const float* bias) {
   const PackedInput unplaced = backend_.input_for(matrix.layout);
-  packed_input_.reserve<std::byte>(kStepTokensWithExperts * unplaced.token_bytes());
+  packed_input_.reserve<std::byte>(kMostStepTokens * unplaced.token_bytes());
   const auto input_for = [=, this, axis = axis_of(x)](const Step& step) {
     PackedInput input = unplaced;
     input.tokens = count_of(axis, step);
@@ -194,7 +195,7 @@ void Program::run(const Batch& batch) {
   }
 }
 
-Rows Program::result(View view) const {
+Rows Program::all_rows(View view) const {
   const Buffer& buffer = buffers_[view.buffer];
   return {.data = buffer.memory.as<float>() + view.offset, .stride = buffer.stride};
 }
@@ -211,7 +212,7 @@ void Program::for_each_row(View view, RowOperation operation) {
 }
 
 Rows Program::rows(View view, const Step& step) const {
-  Rows found = result(view);
+  Rows found = all_rows(view);
   if (buffers_[view.buffer].axis == Axis::logit_rows) found.data = found[step.earlier_logit_rows];
   return found;
 }

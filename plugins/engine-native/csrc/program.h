@@ -61,8 +61,8 @@ class Program {
 
   // Throws std::invalid_argument for a batch that would reach outside a table or the cache.
   void run(const Batch& batch);
-  // For all of the last batch, if the view has a row for each logit row.
-  Rows result(View view) const;
+  // Of a view of logit rows, these are the whole of the last batch's.
+  Rows all_rows(View view) const;
 
  private:
   using RowOperation = std::function<void(const Step&, int row)>;

@@ -13,8 +13,13 @@
 namespace native {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // Longer than the gaps between the loops of a step, and too short to matter to an idle server.
-constexpr auto kSpinTime = std::chrono::microseconds(200);
+constexpr auto kSpinTime = std::chrono::microseconds(50);
+// A thread that shares its core gives it up between tasks. If its time slice ran out in the middle
+// of one, all others would wait for it.
+constexpr auto kTimeBetweenYields = std::chrono::microseconds(500);
 constexpr int kSpinsBetweenClockReads = 32;
 // No more than an L2 cache holds.
 constexpr std::size_t kReadAheadBytes = 384 << 10;
@@ -34,16 +39,42 @@ void futex(std::atomic<int>& word, int operation, int value) {
 
 }  // namespace
 
+// One thread's way through the start of its share of some memory.
+class ThreadPool::ReadAhead {
+ public:
+  ReadAhead(int thread, int threads) : thread_(thread), threads_(threads) {}
+
+  void aim_at(std::span<const std::byte> memory) {
+    if (std::exchange(start_, memory.data()) == memory.data()) return;
+    const auto share = memory.subspan(memory.size() / threads_ * thread_);
+    left_ = share.first(std::min(share.size(), kReadAheadBytes));
+  }
+
+  // Whether there was one left.
+  bool fetch_line() {
+    if (left_.size() < 64) return false;
+    __builtin_prefetch(left_.data(), 0, 2);
+    left_ = left_.subspan(64);
+    return true;
+  }
+
+ private:
+  int thread_;
+  int threads_;
+  const std::byte* start_ = nullptr;
+  std::span<const std::byte> left_;
+};
+
 template <class Condition>
 void ThreadPool::Waiters::wait_until(const Condition& holds) {
   if (holds()) return;
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  const auto deadline = Clock::now() + kSpinTime;
   do {
     for (int spin = 0; spin < kSpinsBetweenClockReads; ++spin) {
       relax();
       if (holds()) return;
     }
-  } while (std::chrono::steady_clock::now() < deadline);
+  } while (Clock::now() < deadline);
 
   ++sleeping_;
   const int seen = wakeups_;
@@ -96,7 +127,7 @@ void ThreadPool::run(int count, const void* context, Call call) {
   // The shares must be visible before `wake` looks for sleepers.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   idle_.wake();
-  std::span<const std::byte> unused;
+  ReadAhead unused(0, size());  // The caller is never idle.
   work(0, unused);
   while (unfinished_ != 0) caller_.wait_until([&] { return unfinished_ == 0; });
 }
@@ -107,20 +138,20 @@ void ThreadPool::serve(int thread) {
     const Range own = shares_[thread].tasks;
     return own.next < own.end || stopping_;
   };
-  std::span<const std::byte> upcoming;
-  const std::byte* fetching = nullptr;
-  std::size_t next = 0;
+  ReadAhead read_ahead(thread, size());
+  auto yielded = Clock::now();
   while (!stopping_) {
-    const std::size_t start = upcoming.size() / size() * thread;
-    if (std::exchange(fetching, upcoming.data()) != upcoming.data()) next = start;
-    const std::size_t end = std::min(upcoming.size(), start + kReadAheadBytes);
-    for (; next < end && !has_work(); next += 64) __builtin_prefetch(&upcoming[next], 0, 2);
+    while (!has_work() && read_ahead.fetch_line()) continue;
+    if (Clock::now() - yielded > kTimeBetweenYields) {
+      std::this_thread::yield();
+      yielded = Clock::now();
+    }
     idle_.wait_until(has_work);
-    work(thread, upcoming);
+    work(thread, read_ahead);
   }
 }
 
-void ThreadPool::work(int thread, std::span<const std::byte>& upcoming) {
+void ThreadPool::work(int thread, ReadAhead& read_ahead) {
   int finished = 0;
   for (int distance = 0; distance < size(); ++distance) {
     Share& share = shares_[(thread + distance) % size()];
@@ -130,7 +161,7 @@ void ThreadPool::work(int thread, std::span<const std::byte>& upcoming) {
       const int index = distance == 0 ? rest.next++ : --rest.end;
       if (!share.tasks.compare_exchange_weak(range, rest)) continue;
       // Only now is `call` sure to be this loop's: it cannot end while the task is unfinished.
-      upcoming = share.upcoming;
+      read_ahead.aim_at(share.upcoming);
       share.call(share.context, index, thread);
       ++finished;
       range = share.tasks;

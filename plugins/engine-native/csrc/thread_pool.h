@@ -41,8 +41,8 @@ class ThreadPool {
   static constexpr int kCacheLine = 128;  // Neighbouring lines of 64 bytes are fetched in pairs.
 
   struct alignas(8) Range {
-    std::int32_t next = 0;
-    std::int32_t end = 0;
+    std::int32_t next;
+    std::int32_t end;
   };
 
   // The tasks that a thread has yet to start. It takes from the front, and others from the back.
@@ -65,9 +65,11 @@ class ThreadPool {
     std::atomic<int> wakeups_ = 0;
   };
 
+  class ReadAhead;
+
   void run(int count, const void* context, Call call);
   void serve(int thread);
-  void work(int thread, std::span<const std::byte>& upcoming);
+  void work(int thread, ReadAhead& read_ahead);
   void stop();
 
   std::vector<Share> shares_;

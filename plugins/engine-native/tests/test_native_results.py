@@ -88,9 +88,9 @@ def test_int4_keeps_the_vocabulary_and_routers_at_8_bits(tmp_path):
     from engine_native import _store
 
     prompt_scores(save_family(tmp_path / "model", "mixtral"), quantization="int4")
-    (folder,) = (tmp_path / "cache/native").iterdir()
+    (entry,) = tmp_path.glob("cache/native/*/*")
     layouts = [
-        place["layout"] for place in _store.load(folder)[0]["parameters"] if "layout" in place
+        place["layout"] for place in _store.load(entry)[0]["parameters"] if "layout" in place
     ]
     assert sorted(x["rows"] for x in layouts if x["integer_bits"] == 8) == [4, 4, 260, 260]
     assert {x["integer_bits"] for x in layouts} == {4, 8}
@@ -104,7 +104,7 @@ def test_a_weight_past_float16_is_refused(tmp_path):
         EngineError, match=r"lm_head.weight overflows float16\. Use --dtype float32"
     ):
         LLM(tmp_path, platform="native")
-    assert not list(tmp_path.glob("cache/native/*/*"))
+    assert [path.name for path in tmp_path.glob("cache/native/*")] == ["lock"]
 
 
 def test_it_is_chosen_first_and_yields_a_model_that_it_cannot_run(tmp_path, caplog, monkeypatch):

@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -72,3 +74,40 @@ def test_the_four_most_recently_used_entries_are_kept(llama, tmp_path):
         logprobs(llama, max_model_len=length)
         logprobs(llama)
     assert len(entries(tmp_path)) == 4 and favourite.stat().st_ino == written
+
+
+def test_starts_at_one_time_pack_once_and_replace_a_killed_ones_draft(tmp_path):
+    from engine_native import _store
+
+    (tmp_path / "draft").write_bytes(bytes(100))
+    packed = []
+
+    def write(file):
+        packed.append(file.write(b"weights"))
+        time.sleep(0.1)
+        return {"calls": []}
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: _store.load_or_create(tmp_path / "key", write), range(4)))
+    assert [(plan, bytes(weights)) for plan, weights in found] == [({"calls": []}, b"weights")] * 4
+    assert len(packed) == 1
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["key", "lock"]
+
+
+def test_the_interpreter_may_exit_while_a_thread_is_in_the_kernels():
+    code = """
+import threading, time
+import numpy as np
+from engine_native._kernels import Backend, FloatType, Layout
+
+def pack():
+    backend = Backend("portable", 2, False)
+    layout = Layout(64, 512, 16, FloatType.float32, 8, 512, False)
+    source, out = np.zeros(64 * 512 * 4, np.uint8), np.zeros(layout.bytes, np.uint8)
+    while True:
+        backend.pack(source, FloatType.float32, layout, out)
+
+threading.Thread(target=pack, daemon=True).start()
+time.sleep(0.05)
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

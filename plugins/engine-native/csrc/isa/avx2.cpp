@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
-constexpr int kFloatTile = 6;
+constexpr int kFloatTile = 4;
 constexpr int kIntTile = 4;
 constexpr bool kCentersInt8 = true;
 

@@ -188,7 +188,7 @@ void attend_segment(const AttentionLayer& layer, const PagedHead& head, int segm
                         .end = visible[q].end - blocks.first_position};
       softmax<Product::input>(tile.scores + (q * kBlockTokens), count * kBlockTokens, blocks.count,
                               own, layer.softcap, tile.weights + (q * chunk_bytes(Product::input)),
-                              partials[q] + layer.padded_head_size());
+                              partials[q] + layer.largest_index());
     }
     with_constant<kFloatTile>(
         count, [&](auto n) { weigh_values<Product, n>(layer, blocks, tile.weights, partials); });
@@ -197,20 +197,21 @@ void attend_segment(const AttentionLayer& layer, const PagedHead& head, int segm
 
 // `total` is empty while its sum is zero.
 void merge_partial(const AttentionLayer& layer, const float* partial, float* total) {
-  const int channels = layer.padded_head_size();
-  if (partial[channels + 1] == 0) return;
-  if (total[channels + 1] == 0) {
+  const int top = layer.largest_index();
+  const int sum = layer.sum_index();
+  if (partial[sum] == 0) return;
+  if (total[sum] == 0) {
     for_each_vector(layer.partial_floats(), [&](Span at) { at.write(total, at.read(partial)); });
     return;
   }
-  const float largest = std::max(partial[channels], total[channels]);
-  const Floats kept = exp(splat(total[channels] - largest));
-  const Floats added = exp(splat(partial[channels] - largest));
-  for_each_vector(channels, [&](Span at) {
+  const float largest = std::max(partial[top], total[top]);
+  const Floats kept = exp(splat(total[top] - largest));
+  const Floats added = exp(splat(partial[top] - largest));
+  for_each_vector(layer.padded_head_size(), [&](Span at) {
     at.write(total, fma(at.read(total), kept, at.read(partial) * added));
   });
-  total[channels] = largest;
-  total[channels + 1] = (total[channels + 1] * kept[0]) + (partial[channels + 1] * added[0]);
+  total[top] = largest;
+  total[sum] = (total[sum] * kept[0]) + (partial[sum] * added[0]);
 }
 
 }  // namespace

@@ -46,8 +46,7 @@ class NativeCompiler(Compiler):
             plan["parameters"] = Packer(config, backend).write(parameters, file)
             return plan
 
-        entry = _store.load(cache_dir) or _store.save(cache_dir, write)
-        return CompiledStep(config, backend, *entry)
+        return CompiledStep(config, backend, *_store.load_or_create(cache_dir, write))
 
     def fingerprint(self) -> str:
         # The code decides the plan and the layouts, also between two releases.
@@ -68,23 +67,29 @@ class NativeCompiler(Compiler):
         config, isa, asked = self._config, self._isa(), self._config.options["threads"]
         available = thread_count(Host(environ=os.environ), os.sched_getaffinity(0))
         threads = available if asked == "auto" else int(asked)
-        rounds = config.dtype == "bfloat16" or (config.dtype == "float16" and config.quantization)
-        backend = _kernels.Backend(isa, threads, round_activations=bool(rounds))
+        backend = _kernels.Backend(isa, threads, _rounds_activations(config))
         _log.info("Native kernels: %s on %d threads. %s", isa, threads, _precision(config, backend))
         return backend
 
 
+def _rounds_activations(config: WorkerConfig) -> bool:
+    """The kernels round to the type of what they multiply by, where that is faster."""
+    return config.dtype == "bfloat16" or (config.dtype == "float16" and bool(config.quantization))
+
+
 def _precision(config: WorkerConfig, backend: _kernels.Backend) -> str:
-    plain = "as stored" if config.dtype == "float32" else "16-bit"
-    stored = f"Weights {config.quantization or plain}, KV cache "
-    stored += config.kv_cache_dtype or config.dtype
-    if config.dtype != "float32" and config.quantization:
-        rounding = "int8, with each token's own scales,"
-    elif config.dtype == "bfloat16" and backend.multiplies_bfloat16:
-        rounding = "bfloat16"
-    else:
-        return f"{stored}, activations float32."
+    cache = config.kv_cache_dtype or config.dtype
+    weights = config.quantization or ("as stored" if config.dtype == "float32" else "16-bit")
+    roundings = []
+    if config.quantization:
+        roundings.append("to int8 for matrices, with each token's own scales")
+    elif backend.multiplies_bfloat16 and config.model.stored_dtype != "float16":
+        roundings.append("to bfloat16 for matrices")
+    if backend.multiplies_bfloat16 and cache == "bfloat16":
+        roundings.append("to bfloat16 in attention")
+    if not roundings or not _rounds_activations(config):
+        return f"Weights {weights}, KV cache {cache}, activations float32."
     return (
-        f"{stored}. Activations are rounded to {rounding} in products; "
+        f"Weights {weights}, KV cache {cache}. Activations are rounded {', and '.join(roundings)}; "
         "--dtype float32 turns that off."
     )

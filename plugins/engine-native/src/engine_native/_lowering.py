@@ -10,7 +10,7 @@ from engine_native._kernels import Axis
 Argument = list[Any]
 """A kind, and then its fields: `view`, `parameter`, `plain`, or the name of an enum."""
 
-# These may overwrite their first input, whose row is in the cache just then.
+# These may overwrite their first argument, a value whose row is in the cache just then.
 _IN_PLACE = {"activation", "add", "gated_activation", "layer_norm", "rms_norm", "scale", "softcap"}
 
 

@@ -23,7 +23,7 @@ class CompiledStep:
         weights: NDArray[np.uint8],
     ) -> None:
         # The program has only the addresses of the weights and the caches.
-        self._weights = weights
+        self.weights = weights
         self._caches: Sequence[NDArray[np.uint8]] = ()
         self._program = program = _kernels.Program(backend, config.max_logit_rows)
         parameters = [_parameter(place, weights) for place in plan["parameters"]]

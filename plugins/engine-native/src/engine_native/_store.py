@@ -4,13 +4,15 @@ The file holds the weights, the plan as JSON, and then two 64-bit words: where t
 a checksum of all before it.
 """
 
+import fcntl
 import json
 import logging
 import os
-import tempfile
+import shutil
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
@@ -26,14 +28,29 @@ Writer = Callable[[IO[bytes]], Plan]
 
 _log = logging.getLogger("engine.native")
 _FILE = "model.native"
-# Each entry holds a model's weights.
-_KEPT_ENTRIES = 4
+# What is kept beside a new entry.
+_OLDER_ENTRIES, _OLDER_BYTES = 3, 64 << 30
 _WORD = 8
 _WORDS_IN_A_SUM = 512
 
 
-def load(cache_dir: Path) -> Entry | None:
+def load_or_create(cache_dir: Path, write: Writer) -> Entry:
+    """Where the folder cannot be written, the entry lives in memory."""
     path = cache_dir / _FILE
+    if entry := load(path):
+        return entry
+    try:
+        cache_dir.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(cache_dir.parent):
+            # Replicas that start together then share the first one's file, on disk and in memory.
+            return load(path, quiet=True) or _create(path, write)
+    except OSError as error:
+        _log.warning("The weights are not cached, since %s cannot be written: %s", cache_dir, error)
+    with open(os.memfd_create(_FILE), "w+b") as file:
+        return _fill(file, write)
+
+
+def load(path: Path, quiet: bool = False) -> Entry | None:
     try:
         with path.open("rb") as file:
             content = _memory.mapped(file)
@@ -43,7 +60,8 @@ def load(cache_dir: Path) -> Entry | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError) as error:
-        _log.warning("Packing the weights again, since %s is unusable: %s", path, error)
+        if not quiet:
+            _log.warning("Packing the weights again, since %s is unusable: %s", path, error)
         return None
     # Notes the use, for pruning. A read-only cache serves all the same.
     with suppress(OSError):
@@ -51,36 +69,43 @@ def load(cache_dir: Path) -> Entry | None:
     return _entry(content)
 
 
-def save(cache_dir: Path, write: Writer) -> Entry:
-    """Where the folder cannot be written, the entry lives in memory."""
-    try:
-        cache_dir.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError):  # Another process may be pruning too.
-            _prune(cache_dir.parent)
-        descriptor, draft = tempfile.mkstemp(prefix=_FILE, dir=cache_dir)
+@contextmanager
+def _locked(root: Path) -> Iterator[None]:
+    """One process packs at a time. It uses every core anyway."""
+    with (root / "lock").open("a") as file:
         try:
-            entry = _fill(descriptor, write)
-            # The entry is mapped, so it serves even if another process has pruned its draft.
-            with suppress(FileNotFoundError):
-                os.replace(draft, cache_dir / _FILE)
-            return entry
-        finally:
-            Path(draft).unlink(missing_ok=True)
-    except OSError as error:
-        _log.warning("The weights are not cached, since %s cannot be written: %s", cache_dir, error)
-    return _fill(os.memfd_create(_FILE), write)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _log.info("Waiting for another process, which is packing weights into %s.", root)
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
-def _fill(descriptor: int, write: Writer) -> Entry:
-    with open(descriptor, "w+b") as file:
-        plan = json.dumps(write(file)).encode()
-        start = file.tell()
-        file.write(plan + b" " * (-(start + len(plan)) % _WORD))
-        file.write(np.uint64(start).tobytes())
-        file.flush()
-        file.write(np.uint64(_checksum(_memory.mapped(file).view(np.uint64))).tobytes())
-        file.flush()
-        return _entry(_memory.mapped(file))
+def _create(path: Path, write: Writer) -> Entry:
+    root = path.parents[1]
+    _prune(root)
+    # It has one name, so that the draft of a process that was killed is replaced by the next.
+    draft = root / "draft"
+    draft.unlink(missing_ok=True)
+    try:
+        with draft.open("w+b") as file:
+            entry = _fill(file, write)
+        path.parent.mkdir(exist_ok=True)
+        draft.replace(path)
+        return entry
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _fill(file: IO[bytes], write: Writer) -> Entry:
+    plan = json.dumps(write(file)).encode()
+    start = file.tell()
+    file.write(plan + b" " * (-(start + len(plan)) % _WORD))
+    file.write(np.uint64(start).tobytes())
+    file.flush()
+    file.write(np.uint64(_checksum(_memory.mapped(file).view(np.uint64))).tobytes())
+    file.flush()
+    return _entry(_memory.mapped(file))
 
 
 def _entry(content: NDArray[np.uint8]) -> Entry:
@@ -94,9 +119,8 @@ def _checksum(words: NDArray[np.uint64]) -> int:
 
 
 def _prune(root: Path) -> None:
-    """Makes room for one more entry. The drafts of killed processes count as entries."""
-    files = sorted(root.glob(f"*/{_FILE}*"), key=lambda path: path.stat().st_mtime_ns)
-    for path in files[: 1 - _KEPT_ENTRIES]:
-        path.unlink()
-        with suppress(OSError):
-            path.parent.rmdir()
+    """Keeps the most recently used entries. A process that has mapped another is not disturbed."""
+    newest = sorted(root.glob(f"*/{_FILE}"), key=lambda path: -path.stat().st_mtime_ns)
+    sizes = accumulate(path.stat().st_size for path in newest[:_OLDER_ENTRIES])
+    for path in newest[sum(size <= _OLDER_BYTES for size in sizes) :]:
+        shutil.rmtree(path.parent, ignore_errors=True)

@@ -21,6 +21,7 @@ from engine.contract import (
     WorkerConfig,
 )
 from engine_native._ops import RecordingOps
+from engine_native._program import CompiledStep
 
 _NO_LOGITS = np.empty((0, 0), np.float32)
 
@@ -53,11 +54,11 @@ class NativeWorker(Worker):
         # These do not change what is packed. The compiler's fingerprint has the instruction set.
         packed_for = replace(config, options={}, kv_cache_dtype=None)
         folder = sdk.compile_cache_dir(packed_for, model, self._compiler)
-        self._step = self._compiler.compile(step, example, None, folder)
+        self._step = compiled = self._compiler.compile(step, example, None, folder)
+        assert isinstance(compiled, CompiledStep)
         block_bytes = sum(map(attention.block_bytes, layers))
-        return CacheBudget(
-            free_bytes=sdk.host_cache_bytes(config, block_bytes), block_bytes=block_bytes
-        )
+        free_bytes = sdk.host_cache_bytes(config, block_bytes, mapped_bytes=compiled.weights.nbytes)
+        return CacheBudget(free_bytes=free_bytes, block_bytes=block_bytes)
 
     def allocate(self, plan: CachePlan) -> None:
         layers = self._config.model.layers

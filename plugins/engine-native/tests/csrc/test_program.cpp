@@ -59,7 +59,7 @@ void test_program(const Kernels& kernels) {
     for (int at = query_start[i / 2]; at <= rows[i]; ++at) seen.push_back(table[ids[at]]);
     const Row mixed =
         reference::attention(layer, seen.back(), seen, seen, static_cast<int>(seen.size()) - 1);
-    expect_near({program.result(logits)[i], kVocabulary}, reference::linear(mixed, table), 2e-5,
+    expect_near({program.all_rows(logits)[i], kVocabulary}, reference::linear(mixed, table), 2e-5,
                 "a program");
   }
 
