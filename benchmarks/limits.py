@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -17,7 +18,11 @@ class Machine:
         # numpy asks for huge pages, and torch reads them on every core.
         large, square = torch.from_numpy(np.ones(1 << 27, np.float32)), torch.ones(2048, 2048)
         self.bytes_a_second = large.nbytes / _seconds(large.sum)
-        self.flops_a_second = 2 * 2048**3 / _seconds(lambda: square @ square)
+        # Which of torch's two libraries is the faster depends on the CPU's maker.
+        by_onednn = partial(
+            torch.ops.mkldnn._linear_pointwise, square, square, None, "none", [], ""
+        )
+        self.flops_a_second = 2 * 2048**3 / min(map(_seconds, (by_onednn, lambda: square @ square)))
 
     def limit(self, workload: Workload, config: Any, bits: int) -> float:
         """Output tokens a second, if each step took only as long as its slower resource.
