@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import torch
 
 from engine import sdk
+from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
 from engine.models.registry import define
-from engine.models.repository import Repository
 from engine.models.sharding import Shard
 from engine.models.source import model_source
 

@@ -12,8 +12,8 @@ from engine import LLM, EngineError, ModelError, SamplingParams
 from engine._settings import Settings
 from engine.contract import Feature, SupportsSimulation
 from engine.models import registry
+from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
-from engine.models.repository import Repository
 from engine.platforms.discovery import installed_plugins
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform

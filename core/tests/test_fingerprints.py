@@ -9,9 +9,9 @@ import pytest
 from engine import sdk
 from engine._settings import Settings
 from engine.contract import Feature
+from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
 from engine.models.registry import define
-from engine.models.repository import Repository
 from engine.models.source import model_source
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform

@@ -10,7 +10,7 @@ from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
 from engine import LLM, ModelError, SamplingParams
-from engine.models.repository import Repository
+from engine.models.checkpoints.repository import Repository
 
 OLD, NEW = "a" * 40, "b" * 40
 

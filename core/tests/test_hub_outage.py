@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub import constants, file_download
 
 from engine import ModelError
-from engine.models.repository import Repository
-from engine.models.weight_files import weight_files
+from engine.models.checkpoints.repository import Repository
+from engine.models.checkpoints.weight_files import weight_files
 
 COMMIT, ADVICE = "a" * 40, "generation_config.json"
 

@@ -71,7 +71,9 @@ def test_a_stored_head_wins_over_a_config_that_ties_it(folder):
 
 
 def test_a_head_that_differs_only_in_its_last_row_wins_too(folder, monkeypatch):
-    monkeypatch.setattr("engine.models.checkpoint._COMPARED_VALUES", 1000, raising=False)
+    monkeypatch.setattr(
+        "engine.models.checkpoints.checkpoint._COMPARED_VALUES", 1000, raising=False
+    )
     path = folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     tensors["lm_head.weight"][:-1] = tensors["model.embed_tokens.weight"][:-1]
@@ -165,7 +167,10 @@ def test_an_unknown_model_is_named(name):
 )
 @pytest.mark.slow
 def test_a_hub_that_is_out_of_reach_is_named(tmp_path, offline, message):
-    code = "import engine.models.repository as r; r.Repository('some/model').find('config.json')"
+    code = (
+        "from engine.models.checkpoints.repository import Repository;"
+        "Repository('some/model').find('config.json')"
+    )
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "HF_HOME": str(tmp_path)}

@@ -81,7 +81,7 @@ def test_a_file_that_cannot_be_mapped_is_not_called_damaged(tiny_model, monkeypa
     def fail(*_):
         raise OSError("Cannot allocate memory (os error 12)")
 
-    monkeypatch.setattr("engine.models.weight_files.safe_open", fail)
+    monkeypatch.setattr("engine.models.checkpoints.weight_files.safe_open", fail)
     with pytest.raises(ConfigError, match="not enough memory for the model"):
         LLM(tiny_model, platform="cpu")
 

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 
 from engine import ModelError
 from engine._settings import Settings
+from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
-from engine.models.repository import Repository
 from engine.runtime.model_reader import ModelReader
 
 ROOT = Path(__file__).parents[2]

@@ -9,26 +9,48 @@ from engine.contract._capabilities import Bucket, Capabilities, DType, Feature
 from engine.contract._config import Config, WorkerConfig
 from engine.contract._errors import EngineError, Unsupported
 from engine.contract._host import Host
-from engine.contract._model import Attend, Forward, LayerSpec, ModelSource, ModelSpec
+from engine.contract._model import (
+    Attend,
+    AttendWithSinks,
+    Forward,
+    LayerSpec,
+    ModelInputs,
+    ModelOutputs,
+    ModelSource,
+    ModelSpec,
+    ModelStep,
+)
 from engine.contract._ops import Activation, ExpertOps, Ops, ParallelOps, Weight
 from engine.contract._platform import Option, PlatformInterface, SupportsSimulation, hookimpl
+from engine.contract._primitives import Binary, LatentOps, PrimitiveOps, RoutedExpertOps, Unary
 from engine.contract._probe import Device, Probe, Status
+from engine.contract._recurrence import ConvSpec, Recur, RecurrenceSpec
 from engine.contract._step import SCRATCH_BLOCK, Adjustment, Batch, Sampling, StepResult
-from engine.contract._worker import AttentionBackend, CacheBudget, CachePlan, Compiler, Worker
+from engine.contract._worker import (
+    AttentionBackend,
+    CacheBudget,
+    CachePlan,
+    Compiler,
+    SupportsSinks,
+    Worker,
+)
 
 __all__ = [
     "SCRATCH_BLOCK",
     "Activation",
     "Adjustment",
     "Attend",
+    "AttendWithSinks",
     "AttentionBackend",
     "Batch",
+    "Binary",
     "Bucket",
     "CacheBudget",
     "CachePlan",
     "Capabilities",
     "Compiler",
     "Config",
+    "ConvSpec",
     "DType",
     "Device",
     "EngineError",
@@ -36,18 +58,28 @@ __all__ = [
     "Feature",
     "Forward",
     "Host",
+    "LatentOps",
     "LayerSpec",
+    "ModelInputs",
+    "ModelOutputs",
     "ModelSource",
     "ModelSpec",
+    "ModelStep",
     "Ops",
     "Option",
     "ParallelOps",
     "PlatformInterface",
+    "PrimitiveOps",
     "Probe",
+    "Recur",
+    "RecurrenceSpec",
+    "RoutedExpertOps",
     "Sampling",
     "Status",
     "StepResult",
     "SupportsSimulation",
+    "SupportsSinks",
+    "Unary",
     "Unsupported",
     "Weight",
     "Worker",

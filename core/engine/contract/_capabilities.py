@@ -19,7 +19,26 @@ class Feature(StrEnum):
     """The worker's ops have `ParallelOps`, and it joins the other ranks as `WorkerConfig` says."""
     TORCH_MODULES = "torch_modules"
     """The worker's tensors are torch's, and a model may run any torch code on them between ops.
-    Core needs that to run transformers' own classes."""
+    Core needs that to run transformers' own classes, and its reference for ops that are missing."""
+    PRIMITIVES = "primitives"
+    """The worker's ops have `PrimitiveOps`. This feature and those below are since 1.1."""
+    ROUTED_EXPERTS = "routed_experts"
+    """The worker's ops have `RoutedExpertOps`."""
+    LATENT_ATTENTION = "latent_attention"
+    """The worker honours `LayerSpec.latent_size`, and its ops have `LatentOps`."""
+    ATTENTION_SINKS = "attention_sinks"
+    """The worker fills in `ModelInputs.attend_with_sinks`."""
+    CACHE_GROUPS = "cache_groups"
+    """The worker honours `LayerSpec.cache_group`, and no block that is wholly before a layer's
+    window reaches its result. Core frees those, and puts `SCRATCH_BLOCK` in their place."""
+    ROPE_POSITIONS = "rope_positions"
+    """The worker passes `Batch.rope_positions` on in `ModelInputs`."""
+    CAUSAL_CONV = "causal_conv"
+    """The worker keeps slots of state for a `ConvSpec`, and has `Recur.causal_conv`."""
+    GATED_DELTA_RULE = "gated_delta_rule"
+    """It does so for a `RecurrenceSpec` of this kind, and has `Recur.gated_delta_rule`."""
+    SELECTIVE_SCAN = "selective_scan"
+    """It does so for a `RecurrenceSpec` of this kind, and has `Recur.selective_scan`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
 from engine.contract._capabilities import Feature
 from engine.contract._ops import Ops, Tensor
+from engine.contract._recurrence import ConvSpec, Recur, RecurrenceSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,14 @@ class LayerSpec:
     """A token sees this many tokens at most, itself included."""
     softcap: float | None = None
     """Scaled scores become `softcap * tanh(score / softcap)`."""
+    sinks: bool = False
+    """With `Feature.ATTENTION_SINKS`: the model calls `attend_with_sinks` for this layer."""
+    latent_size: int | None = None
+    """With `Feature.LATENT_ATTENTION`: a value is the first so many channels of its key, so only
+    keys need a cache. The heads of `v` and of the result have this size."""
+    cache_group: int = 0
+    """With `Feature.CACHE_GROUPS`: the layers of a group share block tables and a number of blocks.
+    Groups are numbered from 0, and the layers of one have the same window."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +44,12 @@ class ModelSpec:
     stored_dtype: str = "float32"
     """The precision that the checkpoint says its weights have."""
     requires: frozenset[Feature] = frozenset()
-    """Core refuses the model on a platform that does not declare all of these."""
+    """Core refuses the model on a platform that does not declare all of these.
+
+    A model may be offered to `PlatformInterface.capabilities` in several forms, which need
+    different features. A worker's has exactly those that the model will use."""
+    states: tuple[ConvSpec | RecurrenceSpec, ...] = ()
+    """Its recurrent layers, each behind the `Feature` of its kind. Since 1.1."""
 
 
 class Attend(Protocol[Tensor]):
@@ -43,11 +57,57 @@ class Attend(Protocol[Tensor]):
         """The worker's `AttentionBackend.attend` for that layer, with its cache and this step."""
 
 
+class AttendWithSinks(Protocol[Tensor]):
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+        """As `Attend`, where each head's softmax has one more score, whose value is zero.
+
+        `sinks` is a constant `[heads]`. It is neither scaled nor capped. Since 1.1.
+        """
+
+
 class Forward(Protocol[Tensor]):
     def __call__(
         self, token_ids: Tensor, positions: Tensor, logit_rows: Tensor, attend: Attend[Tensor]
     ) -> Tensor:
         """Logits `[R, vocab_size]` from the int32 vectors of a `Batch`. Never branches on them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInputs(Generic[Tensor]):
+    """The arguments of `Forward`, and then what a worker adds for the features that it declares.
+
+    It grows by fields, which a worker may leave out unless the model requires them. Since 1.1.
+    """
+
+    token_ids: Tensor
+    positions: Tensor
+    logit_rows: Tensor
+    attend: Attend[Tensor]
+    attend_with_sinks: AttendWithSinks[Tensor] | None = None
+    rope_positions: Tensor | None = None
+    """Int32 `[T]`, from `Batch.rope_positions`, or the positions where a batch has none."""
+    recur: Recur[Tensor] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOutputs(Generic[Tensor]):
+    logits: Tensor
+    """`[R, vocab_size]`"""
+
+
+@dataclass(frozen=True)
+class ModelStep(Generic[Tensor]):
+    """A `Forward` that can also take and give records. Since 1.1."""
+
+    run: Callable[[ModelInputs[Tensor]], ModelOutputs[Tensor]]
+
+    def __call__(
+        self, token_ids: Tensor, positions: Tensor, logit_rows: Tensor, attend: Attend[Tensor]
+    ) -> Tensor:
+        inputs = ModelInputs(
+            token_ids=token_ids, positions=positions, logit_rows=logit_rows, attend=attend
+        )
+        return self.run(inputs).logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,3 +119,12 @@ class ModelSource:
     """Hands each weight to `ops` once, and returns the model as a function over `ops`."""
     fingerprint: str
     """Changes whenever the weights or the function do."""
+
+    def build_step(self, ops: Ops[Tensor]) -> Callable[[ModelInputs[Tensor]], ModelOutputs[Tensor]]:
+        """As `build`, for a worker whose features need fields of `ModelInputs`. Since 1.1."""
+        forward = self.build(ops)
+        if isinstance(forward, ModelStep):
+            return forward.run
+        return lambda x: ModelOutputs(
+            logits=forward(x.token_ids, x.positions, x.logit_rows, x.attend)
+        )

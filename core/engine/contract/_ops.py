@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+    from numpy.typing import NDArray
 
 Tensor = TypeVar("Tensor")
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -21,6 +23,13 @@ class Weight:
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
     """Returns it on the CPU, in the precision it was stored in. Do not write to the result."""
+    role: Literal["embedding", "head", "router", "experts"] | None = None
+    """A hint for a plugin that rounds or packs weights by their use. A tied head is an
+    `embedding`. Later releases may add values. Since 1.1."""
+
+    def read_numpy(self) -> NDArray[np.float32]:
+        """As `read`, in float32 and contiguous, since numpy has no bfloat16. Since 1.1."""
+        return self.read().float().contiguous().numpy()
 
 
 class Ops(Protocol[Tensor]):

@@ -1,12 +1,13 @@
 """The data of one step. T counts tokens, S sequences and R rows of logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 SCRATCH_BLOCK = 0
-"""Never given to a sequence. Padding writes here, since a slot of -1 would hit real data."""
+"""Never given to a sequence. Padding writes here, since a slot of -1 would hit real data.
+Slot 0 of the recurrent state is scratch in the same way."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,22 @@ class Batch:
     carried_rows: NDArray[np.int32] | None = None
     """[T], with `Feature.OVERLAP`: where not -1, the token is what the previous step chose in
     that row, and `token_ids` holds a placeholder."""
+    group_tables: tuple[NDArray[np.int32], ...] = ()
+    """With `Feature.CACHE_GROUPS`: tables like `block_tables`, which is group 0's, for the groups
+    from 1 on. This field and those below are since 1.1."""
+    rope_positions: NDArray[np.int32] | None = None
+    """[T], with `Feature.ROPE_POSITIONS`, where they differ from `positions`."""
+    read_slots: NDArray[np.int32] | None = None
+    """[S], for a model with `states`: the slot that holds the state after the past tokens. Where
+    `past_lens` is 0 the state is zeros, and the slot is stale. Sequences may read the same one."""
+    write_slots: NDArray[np.int32] | None = None
+    """[S]: the slot for the state after the new tokens. It is the sequence's read slot, or else
+    one that no sequence of the batch reads, and then the read slot must stay as it is."""
+
+    def for_group(self, group: int) -> "Batch":
+        """The batch as the layers of one cache group see it, to hand to `AttentionBackend.plan`."""
+        tables = self.group_tables[group - 1] if group else self.block_tables
+        return replace(self, block_tables=tables, group_tables=())
 
     @property
     def query_lens(self) -> NDArray[np.int32]:

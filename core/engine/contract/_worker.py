@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from engine.contract._capabilities import Bucket
 from engine.contract._model import LayerSpec, ModelSource
@@ -23,13 +23,21 @@ class CacheBudget:
     free_bytes: int
     """What the cache may take, unless the user names a size."""
     block_bytes: int
-    """One block, over all layers."""
+    """One block, over all layers of cache group 0, which is all layers unless there are groups."""
+    group_block_bytes: tuple[int, ...] = ()
+    """With `Feature.CACHE_GROUPS`: the same for the groups from 1 on. Since 1.1."""
+    slot_bytes: int = 0
+    """One slot, over all of `ModelSpec.states`. Slots also come out of `free_bytes`. Since 1.1."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CachePlan:
     num_blocks: int
     """Block ids run from 0, which is `SCRATCH_BLOCK`, to one less than this."""
+    group_blocks: tuple[int, ...] = ()
+    """The same for the cache groups from 1 on. Each has ids of its own. Since 1.1."""
+    num_slots: int = 0
+    """For a model with `states`: slots run from 0, which is scratch. Since 1.1."""
 
 
 class Worker(ABC):
@@ -95,6 +103,22 @@ class AttentionBackend(ABC, Generic[Tensor, Cache, Meta]):
         `q` is `[T, heads, head_size]`; `k` and `v` are `[T, kv_heads, head_size]`. Only their last
         axis is sure to be contiguous. Returns `[T, heads * head_size]`.
         """
+
+
+class SupportsSinks(Protocol[Tensor]):
+    """What `Feature.ATTENTION_SINKS` adds to an `AttentionBackend`. Since 1.1."""
+
+    def attend_with_sinks(
+        self,
+        layer: LayerSpec,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor,
+        cache: Any,
+        meta: Any,
+    ) -> Tensor:
+        """As `attend`, with the sinks of `AttendWithSinks`."""
 
 
 class Compiler(ABC):

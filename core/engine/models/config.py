@@ -9,8 +9,8 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from engine._errors import ModelError
 from engine.contract import EngineError
-from engine.models.family import not_implemented
-from engine.models.repository import Repository
+from engine.models.checkpoints.repository import Repository
+from engine.models.definition import not_implemented
 
 
 def read_config(repository: Repository, trust_remote_code: bool = False) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from engine._errors import ConfigError
-from engine.models.repository import Repository
+from engine.models.checkpoints.repository import Repository
 
 _FILE = "generation_config.json"
 _SAMPLING_NAMES = {

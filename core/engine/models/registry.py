@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from engine._errors import ModelError
-from engine.models import gpt_decoder, rotary_families
+from engine.models.checkpoints.repository import Repository
 from engine.models.config import blaming_config
-from engine.models.family import Definition, refuse, stated_architectures
-from engine.models.repository import Repository
+from engine.models.definition import Definition, refuse, stated_architectures
+from engine.models.families import gpt_decoder, rotary_families
 
 FAMILIES: dict[str, tuple[str, Callable[[Any, str], Definition]]] = {
     "llama": ("LlamaForCausalLM", rotary_families.llama),
@@ -29,7 +29,7 @@ FAMILIES: dict[str, tuple[str, Callable[[Any, str], Definition]]] = {
 def define(config: Any, repository: Repository, trust_remote_code: bool = False) -> Definition:
     refuse(config, is_causal=True)
     if config.model_type not in FAMILIES:
-        from engine.models.fallback import through_transformers  # It is slow to import.
+        from engine.models.fallback.model import through_transformers  # It is slow to import.
 
         return through_transformers(config, repository, trust_remote_code)
     name, family = FAMILIES[config.model_type]

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from engine.contract import Forward, ModelSource, Ops
-from engine.models.checkpoint import DummyCheckpoint, StoredCheckpoint
-from engine.models.family import Definition
-from engine.models.parts import Parts
-from engine.models.repository import Repository
+from engine.models.checkpoints.checkpoint import DummyCheckpoint, StoredCheckpoint
+from engine.models.checkpoints.repository import Repository
+from engine.models.definition import Definition
+from engine.models.families.parts import Parts
 from engine.models.sharding import Shard, one_share
 
 _WHOLE = Shard()

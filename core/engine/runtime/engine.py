@@ -8,12 +8,13 @@ from engine.contract import Host
 from engine.models.generation import generation_defaults
 from engine.models.memory import allocating
 from engine.platforms.selection import Selection
+from engine.runtime.cache_plan import plan_cache
 from engine.runtime.executors.launch import Launcher
 from engine.runtime.executors.rank import SMALLER_CACHE, Job
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
 from engine.runtime.model_reader import ModelReader
-from engine.runtime.planning import plan_cache, plan_speculation
+from engine.runtime.planning import plan_speculation
 from engine.runtime.platform_choice import first_that_fits
 from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler

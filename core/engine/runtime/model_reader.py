@@ -11,8 +11,8 @@ from typing import Any
 
 from engine._settings import Settings
 from engine.contract import Feature
-from engine.models.family import Definition
-from engine.models.repository import DownloadError, Repository
+from engine.models.checkpoints.repository import DownloadError, Repository
+from engine.models.definition import Definition
 from engine.runtime.start_cache import load_record, store_record
 from engine.text.tokenizer import Tokenizer
 
@@ -25,7 +25,7 @@ _PACKAGES = (
     "tiktoken",
     "mistral-common",
 )
-_CODE = ("contract/*.py", "models/*.py", "text/tokenizer.py", "runtime/model_reader.py")
+_CODE = ("contract/*.py", "models/**/*.py", "text/tokenizer.py", "runtime/model_reader.py")
 # transformers does without one of these if it cannot download it.
 _OPTIONAL_FILES = (
     "tokenizer.json",

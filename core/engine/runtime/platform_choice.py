@@ -5,7 +5,7 @@ import logging
 from engine._errors import ConfigError
 from engine._settings import Settings
 from engine.contract import EngineError, Unsupported, WorkerConfig
-from engine.models.family import Definition
+from engine.models.definition import Definition
 from engine.platforms.selection import Selection
 from engine.runtime.planning import plan_worker
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from engine.contract import Activation, Weight
 from engine.sdk._device import TorchDevice
+from engine.sdk._primitives import TorchPrimitives
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -21,10 +22,11 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 _all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
-class TorchOps:
+class TorchOps(TorchPrimitives):
     """`engine.contract.Ops` in plain torch. A plugin overrides those that it has a kernel for."""
 
     def __init__(self, device: TorchDevice) -> None:
+        super().__init__(device)
         self.device = device
 
     def constant(self, weight: Weight) -> Tensor:

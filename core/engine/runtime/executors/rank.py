@@ -13,9 +13,9 @@ from engine.contract import (
     Worker,
     WorkerConfig,
 )
-from engine.models.family import Definition
+from engine.models.checkpoints.repository import Repository
+from engine.models.definition import Definition
 from engine.models.memory import allocating
-from engine.models.repository import Repository
 from engine.models.sharding import Shard
 from engine.models.source import model_source
 from engine.platforms.discovery import plugin_named

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from engine.contract import LayerSpec, Ops, ParallelOps, Weight
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoints.checkpoint import Checkpoint
+from engine.models.checkpoints.weights import concatenated, cut, filled, padded
 from engine.models.sharding import Shard
-from engine.models.weights import concatenated, cut, filled, padded
 
 Tensor = TypeVar("Tensor")
 

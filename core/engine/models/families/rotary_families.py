@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from engine.contract import Feature, LayerSpec
-from engine.models.experts import Experts
-from engine.models.family import activation_named, model_spec, not_implemented, refuse
-from engine.models.rope import Rope
-from engine.models.rotary_decoder import RotaryDecoder
+from engine.models.definition import activation_named, model_spec, not_implemented, refuse
+from engine.models.families.experts import Experts
+from engine.models.families.rope import Rope
+from engine.models.families.rotary_decoder import RotaryDecoder
 
 
 def llama(config: Any, name: str) -> RotaryDecoder:

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from engine.contract import Weight
-from engine.models.checkpoint import OTHER_HEADS, Checkpoint, StoredCheckpoint
-from engine.models.parts import Parts
-from engine.models.weights import filled
+from engine.models.checkpoints.checkpoint import OTHER_HEADS, Checkpoint, StoredCheckpoint
+from engine.models.checkpoints.weights import filled
+from engine.models.families.parts import Parts
 
 
 def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from engine._errors import ModelError
 from engine.contract import Weight
-from engine.models.repository import Repository
-from engine.models.weight_files import weight_files, weights_in
+from engine.models.checkpoints.repository import Repository
+from engine.models.checkpoints.weight_files import weight_files, weights_in
 
 if TYPE_CHECKING:
     import torch

@@ -13,12 +13,12 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from engine._errors import ModelError
 from engine.contract import Attend, EngineError, Feature, Forward, ModelSpec
+from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
-from engine.models.fallback_survey import SURVEY, Unfit, check_config, check_module, survey
-from engine.models.fallback_weights import place_weights
-from engine.models.family import model_spec, stated_architectures
-from engine.models.parts import Parts
-from engine.models.repository import Repository
+from engine.models.definition import model_spec, stated_architectures
+from engine.models.fallback.inspection import SURVEY, Unfit, check_config, check_module, survey
+from engine.models.fallback.weights import place_weights
+from engine.models.families.parts import Parts
 
 logger = logging.getLogger(__name__)
 

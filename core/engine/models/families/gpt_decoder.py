@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from engine.contract import Activation, Attend, Forward, LayerSpec, ModelSpec
-from engine.models.family import activation_named, model_spec, refuse
-from engine.models.parts import Parts, Projection
-from engine.models.weights import cut, filled, transposed
+from engine.models.checkpoints.weights import cut, filled, transposed
+from engine.models.definition import activation_named, model_spec, refuse
+from engine.models.families.parts import Parts, Projection
 
 Tensor = TypeVar("Tensor")
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from engine._errors import ModelError
 from engine.contract import Activation, Feature, Forward, LayerSpec, ModelSpec
-from engine.models.parts import Parts
+from engine.models.families.parts import Parts
 
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",

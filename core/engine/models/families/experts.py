@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from engine.contract import Activation, ExpertOps, Weight
-from engine.models.parts import Parts
-from engine.models.weights import concatenated, cut, derived, stacked
+from engine.models.checkpoints.weights import concatenated, cut, derived, stacked
+from engine.models.families.parts import Parts
 
 Tensor = TypeVar("Tensor")
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from engine.contract import Activation, Attend, Forward, ModelSpec
-from engine.models.experts import Experts
-from engine.models.parts import Parts, Projection
-from engine.models.rope import Rope
-from engine.models.weights import derived
+from engine.models.checkpoints.weights import derived
+from engine.models.families.experts import Experts
+from engine.models.families.parts import Parts, Projection
+from engine.models.families.rope import Rope
 
 Tensor = TypeVar("Tensor")
 

@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from engine._errors import ModelError
 from engine.contract import Weight
+from engine.models.checkpoints.repository import DownloadError, Repository
 from engine.models.memory import is_out_of_memory
-from engine.models.repository import DownloadError, Repository
 
 if TYPE_CHECKING:
     import torch

@@ -1,0 +1,1 @@
+"""Any other decoder, on transformers' own class."""

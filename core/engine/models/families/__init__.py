@@ -1,0 +1,1 @@
+"""The models that are written in the contract's ops."""
