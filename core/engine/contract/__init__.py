@@ -21,6 +21,7 @@ from engine.contract._model import (
     ModelStep,
 )
 from engine.contract._ops import Activation, ExpertOps, Ops, ParallelOps, Weight
+from engine.contract._packed import CodeType, PackedFormat, PackedRows, PackedSupport, PackedValues
 from engine.contract._platform import Option, PlatformInterface, SupportsSimulation, hookimpl
 from engine.contract._primitives import Binary, LatentOps, PrimitiveOps, RoutedExpertOps, Unary
 from engine.contract._probe import Device, Probe, Status
@@ -48,6 +49,7 @@ __all__ = [
     "CacheBudget",
     "CachePlan",
     "Capabilities",
+    "CodeType",
     "Compiler",
     "Config",
     "ConvSpec",
@@ -67,6 +69,10 @@ __all__ = [
     "ModelStep",
     "Ops",
     "Option",
+    "PackedFormat",
+    "PackedRows",
+    "PackedSupport",
+    "PackedValues",
     "ParallelOps",
     "PlatformInterface",
     "PrimitiveOps",

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
+from engine.contract._packed import PackedSupport
+
 DType = Literal["float32", "float16", "bfloat16"]
 
 
@@ -84,3 +86,5 @@ class Capabilities:
     speculation: bool = True
     """Unset it if more tokens in a step would change the results of those before them, as with a
     cache whose blocks share a scale. Core then drafts none. Since 1.1."""
+    packed: tuple[PackedSupport, ...] = ()
+    """The stored formats for which the worker uses `Weight.packed`. Since 1.1."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
+from engine.contract._packed import PackedRows
+
 if TYPE_CHECKING:
     import numpy as np
     import torch
@@ -22,10 +24,16 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
-    """Returns it on the CPU, in the precision it was stored in. Do not write to the result."""
+    """Returns it on the CPU, in the precision it was stored in. Do not write to the result.
+
+    One that is stored quantized is dequantized, to the precision of the activations."""
     role: Literal["embedding", "head", "router", "experts"] | None = None
     """A hint for a plugin that rounds or packs weights by their use. A tied head is an
     `embedding`. Later releases may add values. Since 1.1."""
+    packed: tuple[PackedRows, ...] | None = None
+    """If it is stored quantized in formats that `Capabilities.packed` covers: all its rows, in
+    order, for the plugin to take in place of `read`. `[E, out, in]` counts as `E * out` rows.
+    Several runs come from fusing matrices that differ in format or are permuted. Since 1.1."""
 
     def read_numpy(self) -> NDArray[np.float32]:
         """As `read`, in float32 and contiguous, since numpy has no bfloat16. Since 1.1."""

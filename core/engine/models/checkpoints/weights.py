@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 def derived(weight: Weight, change: Callable[[torch.Tensor], torch.Tensor], *shape: int) -> Weight:
-    return replace(weight, shape=shape or weight.shape, read=lambda: change(weight.read()))
+    """It has no packed form, which `change` would make untrue."""
+    return replace(
+        weight, shape=shape or weight.shape, read=lambda: change(weight.read()), packed=None
+    )
 
 
 def cut(weight: Weight, span: range, axis: int = 0) -> Weight:
