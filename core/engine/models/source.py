@@ -18,6 +18,7 @@ from engine.models.families.parts import Parts
 from engine.models.sharding import Shard, one_share
 
 _WHOLE = Shard()
+_VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 def model_source(
@@ -27,7 +28,7 @@ def model_source(
     checkpoint = DummyCheckpoint() if weights is None else StoredCheckpoint(weights)
 
     def build(ops: Ops[Any]) -> Forward[Any]:
-        with checkpoint.loading(quiet=shard.rank > 0):
+        with checkpoint.loading(shard.rank > 0, _VISION):
             return definition.build(Parts(ops, checkpoint, shard), max_model_len)
 
     identity = definition, checkpoint.fingerprint, max_model_len, shard

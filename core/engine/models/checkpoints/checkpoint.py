@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 # Buffers that older checkpoints saved, and that are computed here.
 _COMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".version")
-# Gemma 3 keeps its text model beside these.
-_VISION = ("vision_tower.", "multi_modal_projector.")
 # Heads that were trained beside the language model's. They read its output, and change no logit.
 OTHER_HEADS = ("v_head.", "value_head.", "score.", "multiple_choice_head.", "medusa_head.")
 _COMPARED_VALUES = 1 << 22
@@ -27,8 +25,12 @@ _COMPARED_VALUES = 1 << 22
 class Checkpoint(Protocol):
     fingerprint: str
 
-    def loading(self, quiet: bool) -> AbstractContextManager[None]:
-        """Surrounds the calls below. It shows progress, and fails if a tensor is left over."""
+    def loading(self, quiet: bool, unused: tuple[str, ...] = ()) -> AbstractContextManager[None]:
+        """Surrounds the calls below. It shows progress, and fails if a tensor is left over.
+
+        It passes over names that start with one of `unused`, after any `model.`. A multimodal
+        checkpoint's `language_model.` is left out of every name.
+        """
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -50,14 +52,18 @@ class StoredCheckpoint:
         self._weights: dict[str, Weight] = {}
 
     @contextmanager
-    def loading(self, quiet: bool) -> Iterator[None]:
+    def loading(self, quiet: bool, unused: tuple[str, ...] = ()) -> Iterator[None]:
         from tqdm.auto import tqdm
 
-        self._weights = {
+        stored = {
             weight.name.replace("language_model.", "", 1): weight
             for path in self._files
             for weight in weights_in(path)
-            if not weight.name.removeprefix("model.").startswith(_VISION)
+        }
+        self._weights = {
+            name: weight
+            for name, weight in stored.items()
+            if not name.removeprefix("model.").startswith(unused)
         }
         self._untaken = {
             name
@@ -130,7 +136,7 @@ class DummyCheckpoint:
 
     fingerprint = "dummy"
 
-    def loading(self, quiet: bool) -> AbstractContextManager[None]:
+    def loading(self, quiet: bool, unused: tuple[str, ...] = ()) -> AbstractContextManager[None]:
         return nullcontext()
 
     def __contains__(self, name: str) -> bool:

@@ -25,8 +25,20 @@ def cut(weight: Weight, span: range, axis: int = 0) -> Weight:
     return derived(weight, lambda whole: whole.narrow(axis, span.start, len(span)), *shape)
 
 
+def rows_at(weight: Weight, indices: Sequence[int]) -> Weight:
+    """A permutation or a selection along the first axis."""
+    return derived(weight, lambda whole: whole[list(indices)], len(indices), *weight.shape[1:])
+
+
+def reshaped(weight: Weight, *shape: int) -> Weight:
+    """With its axes regrouped. A matrix keeps its last axis."""
+    return derived(weight, lambda whole: whole.reshape(shape), *shape)
+
+
 def transposed(weight: Weight) -> Weight:
-    return derived(weight, lambda matrix: matrix.t(), *reversed(weight.shape))
+    """With its last two axes swapped."""
+    *leading, rows, columns = weight.shape
+    return derived(weight, lambda matrices: matrices.mT, *leading, columns, rows)
 
 
 def filled(name: str, value: float, *shape: int) -> Weight:
@@ -60,4 +72,4 @@ def concatenated(parts: Sequence[Weight]) -> Weight:
 
 
 def stacked(parts: Sequence[Weight]) -> Weight:
-    return concatenated([derived(part, lambda t: t[None], 1, *part.shape) for part in parts])
+    return concatenated([reshaped(part, 1, *part.shape) for part in parts])
