@@ -6,7 +6,7 @@ from pathlib import Path
 
 import importlib_metadata
 
-from engine.contract import Bucket, Compiler, ModelSource, WorkerConfig
+from engine.contract import Bucket, CachePlan, Compiler, ModelSource, WorkerConfig
 
 
 def compile_cache_dir(
@@ -16,10 +16,12 @@ def compile_cache_dir(
     *,
     bucket: Bucket | None = None,
     num_blocks: int | None = None,
+    plan: CachePlan | None = None,
 ) -> Path:
     """The `cache_dir` for `Compiler.compile`: it changes with whatever can change the artifact.
 
-    Leave `num_blocks` out only if the artifact takes a cache of any size.
+    Leave `num_blocks` out only if the artifact takes a cache of any size. With cache groups or
+    slots of state, give the whole `plan` instead (since 1.1).
     """
     key = (
         importlib_metadata.version("core"),
@@ -27,7 +29,7 @@ def compile_cache_dir(
         type(compiler).__module__,
         compiler.fingerprint(),
         model.fingerprint,
-        model.spec.layers,
+        (model.spec.layers, model.spec.states),
         (config.dtype, config.quantization, config.kv_cache_dtype),
         config.max_model_len,
         config.simulate,
@@ -36,6 +38,7 @@ def compile_cache_dir(
         config.capabilities.block_size,
         bucket,
         num_blocks,
+        plan,
     )
     return config.cache_dir / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 

@@ -1,5 +1,6 @@
 """The size of a KV cache that lives in the host's own memory."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -7,19 +8,50 @@ import psutil
 from engine.contract import WorkerConfig
 
 _USUAL_BYTES = 4 << 30
+# Scratch, a sequence's own, the snapshot that it starts from and the one that it leaves.
+_LEAST_SLOTS = 4
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def host_cache_bytes(config: WorkerConfig, block_bytes: int, *, mapped_bytes: int = 0) -> int:
+def host_cache_bytes(
+    config: WorkerConfig,
+    block_bytes: int,
+    *,
+    mapped_bytes: int = 0,
+    group_block_bytes: Sequence[int] = (),
+    slot_bytes: int = 0,
+) -> int:
     """4 GiB, or what one request of full length needs if that is more, as far as memory is free.
 
     The host's memory is shared with other programs, so the cache does not take all that it could.
     `mapped_bytes` are weights that each step reads from a mapped file, which the system counts as
-    free.
+    free. The other sizes are those of `CacheBudget`; groups and slots are since 1.1.
     """
-    one_request = (config.max_model_len // config.capabilities.block_size + 2) * block_bytes
+    least = least_cache_bytes(config, [block_bytes, *group_block_bytes], slot_bytes)
     spare = _available_bytes(mapped_bytes) * config.memory_utilization / config.world_size
-    return int(min(spare, max(_USUAL_BYTES, one_request)))
+    return int(min(spare, max(_USUAL_BYTES, least)))
+
+
+def least_cache_bytes(config: WorkerConfig, block_bytes: Sequence[int], slot_bytes: int) -> int:
+    """One request of full length in each cache group, and slots for some sequences beside it."""
+    grouped = len(block_bytes) > 1
+    windows = {layer.cache_group: layer.window for layer in config.model.layers} if grouped else {}
+    total = 0
+    for group, size in enumerate(block_bytes):
+        tokens = config.max_model_len
+        if window := windows.get(group):
+            # Blocks are freed only after their step, and the next may be scheduled by then.
+            tokens = min(tokens, window + 2 * config.max_num_batched_tokens)
+            tokens += config.capabilities.block_size  # A window starts within a block.
+        total += request_blocks(config, tokens) * size
+    # For each sequence its own slot and a snapshot.
+    slots = min(2 * config.max_num_seqs * slot_bytes, _USUAL_BYTES // 2) if slot_bytes else 0
+    return total + slots + _LEAST_SLOTS * slot_bytes
+
+
+def request_blocks(config: WorkerConfig, tokens: int) -> int:
+    """With the scratch block, and one that is partly filled."""
+    return tokens // config.capabilities.block_size + 2
 
 
 def _available_bytes(mapped_bytes: int) -> int:
