@@ -94,6 +94,8 @@ def prepared(name: str, model: str, bits: int) -> tuple[Path, str, Path]:
         convert = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", folder]
         convert += ["--task", "text-generation-with-past", "--weight-format"]
         convert += [{32: "fp32", 16: "fp16"}.get(bits, f"int{bits}"), draft]
+        # Its groups of 128 do not divide every model's width.
+        convert += ["--group-size-fallback", "adjust"] * (bits == 4)
     if not target.exists():
         subprocess.run([python, *convert], check=True, env=ENVIRONMENT, stdout=sys.stderr)
         draft.rename(target)
