@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import griffe
+from literals import promises
 
 Api = dict[str, dict[str, Any]]
 
@@ -33,15 +34,16 @@ class _Reader:
         if item.is_function:
             return {path: self._function(item)}
         if not item.is_class:
-            return {path: {"value": self._text(item.value)}}
-        bases = [self._text(base) for base in item.bases]
+            value = self._text(item.value)
+            return {path: {"value": value, **promises(value, _docstring(item))}}
+        bases, members = self._flattened(item)
         api: Api = {path: {"bases": bases}}
         if is_record := "dataclass" in item.labels:
             api[path]["decorators"] = [self._text(each.value) for each in item.decorators]
         positional = "NamedTuple" in bases or (is_record and "kw_only=True" not in str(api[path]))
         is_record |= positional
         fields = 0
-        for name, member in item.members.items():
+        for name, member in members.items():
             if name.startswith("_") and (name not in _SPECIAL_METHODS or is_record):
                 continue
             entry: dict[str, Any]
@@ -51,6 +53,7 @@ class _Reader:
                 entry = {"property": self._text(member.annotation)}
             elif is_record:
                 entry = {"field": self._text(member.annotation)}
+                entry |= promises(entry["field"], _docstring(member))
                 entry |= {"position": fields} if positional else {}
                 entry |= {"default": self._text(member.value)} if member.value else _REQUIRED
                 fields += 1
@@ -62,6 +65,23 @@ class _Reader:
                 entry |= _REQUIRED
             api[f"{path}.{name}"] = entry
         return api
+
+    def _flattened(self, item: Any) -> tuple[list[str], dict[str, Any]]:
+        """Its bases and members. A private base is no promise, but what it passes on is."""
+        bases: list[str] = []
+        members: dict[str, Any] = {}
+        for base in item.bases:
+            if (text := self._text(base)).partition("[")[0] == _PRIVATE:
+                further, inherited = self._flattened(self._named(base))
+                bases += further
+                members = inherited | members
+            else:
+                bases.append(text)
+        return bases, members | dict(item.members)
+
+    def _named(self, expression: Any) -> Any:
+        item = self._package.modules_collection[expression.canonical_path]
+        return item.final_target if item.is_alias else item
 
     def _function(self, function: Any) -> dict[str, Any]:
         parameters, keywords = [], []
@@ -89,16 +109,20 @@ class _Reader:
         if not isinstance(part, griffe.ExprName):
             return str(part)
         try:
-            item = self._package.modules_collection[part.canonical_path]
-            item = item.final_target if item.is_alias else item
+            item = self._named(part)
         except (KeyError, griffe.AliasResolutionError):  # It is another package's.
             return part.name
         if item.is_class and item.path not in self._public:
-            return "Private"
+            return _PRIVATE
         is_private = item.is_attribute and item.parent.is_module and item.path not in self._public
         if not is_private or str(item.value).startswith("TypeVar("):
             return part.name
         return f"({self._text(item.value)})"
 
 
+def _docstring(item: Any) -> str:
+    return str(item.docstring.value) if item.docstring else ""
+
+
+_PRIVATE = "Private"
 _REQUIRED = {"required": True}

@@ -22,12 +22,13 @@ def today():
 
 
 def test_nothing_of_this_major_version_is_broken(today):
-    if changes := drift.breaking_changes(drift.recorded(), today):
-        pytest.fail(drift.refusal(changes), pytrace=False)
+    assert drift.RELEASES[0].name == "snapshot-1.0.json"
+    if message := drift.refusal(today):
+        pytest.fail(message, pytrace=False)
 
 
 def test_additions_are_recorded(today):
-    assert today == drift.recorded(), "Run: python conformance/snapshot/drift.py"
+    assert today == drift.read(drift.SNAPSHOT), "Run: python conformance/snapshot/drift.py"
 
 
 @pytest.mark.parametrize("module", [engine, contract, sdk, engine_conformance])
@@ -38,22 +39,46 @@ def test_the_snapshot_has_just_the_exported_names(module, today):
     assert names == set(module.__all__)
 
 
-def test_the_script_refuses_to_record_a_break(today, tmp_path, monkeypatch):
-    snapshot = tmp_path / "v1.json"
-    snapshot.write_text(before := '{"engine serve --gone": {}}')
-    monkeypatch.setattr(drift, "SNAPSHOT", snapshot)
-    monkeypatch.setattr(drift, "describe", lambda: today)
-    monkeypatch.setattr("sys.argv", ["drift.py"])
-    with pytest.raises(SystemExit, match="engine serve --gone was removed"):
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    """Runs the script on a surface, with these changes accepted, and gives what it recorded."""
+
+    def run(api, *accepted):
+        monkeypatch.setattr(drift, "SNAPSHOT", tmp_path / "v1.json")
+        monkeypatch.setattr(drift, "ACCEPTED", tmp_path / "accepted.toml")
+        monkeypatch.setattr(drift, "describe", lambda: api)
+        monkeypatch.setattr("sys.argv", ["drift.py"])
+        drift.ACCEPTED.write_text("".join(f'"{change}" = "Harmless."\n' for change in accepted))
         drift.main()
-    assert snapshot.read_text() == before
-    monkeypatch.setattr("sys.argv", ["drift.py", "--accept-breaking"])
-    drift.main()
-    assert drift.recorded() == today
+        return drift.read(drift.SNAPSHOT)
+
+    return run
+
+
+def test_an_override_accepts_just_the_change_that_it_names(record):
+    api = drift.read(drift.RELEASES[-1])
+    del api["engine serve --host"], api["engine serve --port"]
+    host, port = (f"engine serve --{flag} was removed" for flag in ("host", "port"))
+    with pytest.raises(SystemExit, match=rf"version 1 .*:\n  {port}$"):
+        record(api, host)
+    assert not drift.SNAPSHOT.exists()
+    assert record(api, host, port) == api
+    with pytest.raises(SystemExit, match=r"not made.*\n  engine.LLM was removed$"):
+        record(api, host, port, "engine.LLM was removed")
+    # It is the release that counts, and not the last recording.
+    with pytest.raises(SystemExit, match=host):
+        record(api)
+
+
+def test_what_no_release_has_had_may_still_change(record):
+    released = drift.read(drift.RELEASES[-1])
+    record(released | {"engine serve --draft": {}})
+    assert record(released) == released
 
 
 CLOSE, BYTES = "    @abstractmethod\n    def close(", "    free_bytes: int\n"
 DEVICE = "sdk/_device.py", "config: WorkerConfig) -> None"
+ACTIVATIONS, DTYPES = '"gelu_tanh", "relu"]\n', '"float16", "bfloat16"]\n'
 # Planted in one copy of core: what each change is reported as, then the file, old and new text.
 # fmt: off
 BREAKING = [
@@ -91,6 +116,12 @@ BREAKING = [
      " to Literal['end', 'length'] | None", "_outputs.py", 'Literal["stop"', 'Literal["end"'),
     ("engine.ConfigError changed its bases from ['EngineError', 'ValueError'] to ['EngineError']",
      "_errors.py", "ConfigError(EngineError, ValueError)", "ConfigError(EngineError)"),
+    ("engine.contract.Activation has the new value 'mish', which is behind no new Feature",
+     "contract/_ops.py", ACTIVATIONS, '"gelu_tanh", "relu", "mish"]\n'),
+    ("engine.contract.DType has the new value 'fp8', which is behind no new Feature",
+     "contract/_capabilities.py", DTYPES,
+     '"float16", "bfloat16", "fp8"]\n"""`fp8` needs `Feature.EXPERTS`."""\n'),
+    ("engine.sdk.TorchOps.softmax was removed", "sdk/_primitives.py", "def softmax(", "def _soft("),
     ("variable ENGINE_PLATFORM was removed",
      "platforms/selection.py", '"ENGINE_PLATFORM"', '"ENGINE_DEVICE"'),
 ]
@@ -101,6 +132,11 @@ HARMLESS = [
     (*DEVICE, "config: WorkerConfig, n: int = 0) -> None"),
     ("_llm.py", "add_generation_prompt: bool", "priority: int = 0, add_generation_prompt: bool"),
     ("_outputs.py", "FinishReason", "_Why"),
+    ("contract/_capabilities.py", "    EXPERTS =", '    MISH = "mish"\n    EXPERTS ='),
+    ("contract/_ops.py", ACTIVATIONS,
+     '"gelu_tanh", "relu", "mish"]\n"""`mish` needs `Feature.MISH`."""\n'),
+    ("contract/_ops.py", '"router", "experts"]', '"router", "experts", "adapter"]'),
+    ("sdk/_device.py", "class TorchDevice:", "class _Base: ...\nclass TorchDevice(_Base):"),
 ]
 # fmt: on
 

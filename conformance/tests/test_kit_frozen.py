@@ -16,14 +16,14 @@ FROZEN = Path(__file__).parents[1] / "frozen"
 PLUGIN = FROZEN / "engine-frozen"
 
 
-def test_it_is_never_edited():
+def test_nothing_frozen_is_edited():
     recorded = dict(line.split()[::-1] for line in (FROZEN / "SHA256SUMS").read_text().splitlines())
     found = {
         file.relative_to(FROZEN).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()
-        for file in PLUGIN.rglob("*")
+        for file in [*FROZEN.glob("engine-*/**/*"), *FROZEN.glob("snapshot-*")]
         if file.is_file() and "__pycache__" not in file.parts
     }
-    assert found == recorded, "Undo the edit. If this plugin fails, core has broken it: mend core."
+    assert found == recorded, "Undo the edit. If one of these fails, core has broken it: fix core."
 
 
 @pytest.mark.slow
