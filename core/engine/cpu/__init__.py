@@ -40,9 +40,8 @@ class CpuPlatform(PlatformInterface):
         return Capabilities(
             dtypes=("float32", "bfloat16", "float16"),
             block_size=16,
-            features=frozenset(
-                {Feature.OVERLAP, Feature.EXPERTS, Feature.TORCH_MODULES, Feature.TENSOR_PARALLEL}
-            ),
+            # A plugin must name its features instead: later releases of core add some.
+            features=frozenset(Feature),
         )
 
     def create_worker(self, config: WorkerConfig) -> Worker:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from engine.sdk._host_reading import torch_build as torch_build
     from engine.sdk._numpy_sampler import NumpySampler as NumpySampler
     from engine.sdk._ops import TorchOps as TorchOps
+    from engine.sdk._recurrence import TorchRecurrence as TorchRecurrence
     from engine.sdk._sampler import Sampler as Sampler
     from engine.sdk._worker import TorchWorker as TorchWorker
 
@@ -34,6 +35,7 @@ _MODULES = {
     "Sampler": "_sampler",
     "TorchDevice": "_device",
     "TorchOps": "_ops",
+    "TorchRecurrence": "_recurrence",
     "TorchWorker": "_worker",
     "compile_cache_dir": "_compile_cache",
     "host_cache_bytes": "_host_memory",

@@ -13,7 +13,7 @@ from torch.nn import functional
 from engine.contract import AttentionBackend, Batch, Bucket, LayerSpec, Unsupported
 from engine.sdk._batches import token_slots
 from engine.sdk._device import TorchDevice
-from engine.sdk._tiled_attention import LongSequence, attend_in_tiles
+from engine.sdk._tiled_attention import LongSequence, attend_in_tiles, attend_with_log_sum, gather
 
 # Bounds the copy of keys and values that one group makes.
 _GATHERED_TOKENS = 16384
@@ -41,7 +41,8 @@ class _Meta(NamedTuple):
 class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
     """Gathers each sequence's keys and values, then attends. It takes no buckets.
 
-    A layer's cache is keys and values, each `[blocks, block_size, kv_heads, head_size]`.
+    A layer's cache is keys and values, each `[blocks, block_size, kv_heads, head_size]`. A latent
+    layer's values are a view of its keys. Nothing before a window is read.
     """
 
     def __init__(self, device: TorchDevice) -> None:
@@ -50,13 +51,14 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
         self._windows = {layer.window for layer in device.config.model.layers}
 
     def block_bytes(self, layer: LayerSpec) -> int:
-        return 2 * self._block_size * layer.kv_heads * layer.head_size * self._device.dtype.itemsize
+        numbers = self._block_size * layer.kv_heads * layer.head_size
+        return (1 if layer.latent_size else 2) * numbers * self._device.dtype.itemsize
 
     def allocate(self, layer: LayerSpec, num_blocks: int) -> tuple[Tensor, Tensor]:
         # Left unwritten, so that the host commits a page only once a block is used.
         shape = (num_blocks, self._block_size, layer.kv_heads, layer.head_size)
         keys = torch.empty(shape, dtype=self._device.dtype, device=self._device.torch_device)
-        return keys, torch.empty_like(keys)
+        return keys, keys[..., : layer.latent_size] if layer.latent_size else torch.empty_like(keys)
 
     def plan(self, batch: Batch, bucket: Bucket | None) -> _Meta:
         if bucket is not None:
@@ -67,7 +69,7 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
         return _Meta(
             write_slots=self._device.upload(token_slots(batch, self._block_size).astype(np.int64)),
             groups={
-                window: [g for members in similar for g in self._groups(batch, members, window)]
+                window: [g for members in similar for g in self.__groups(batch, members, window)]
                 for window in self._windows
             },
         )
@@ -81,24 +83,22 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
         cache: tuple[Tensor, Tensor],
         meta: _Meta,
     ) -> Tensor:
-        keys, values = (part.flatten(0, 1) for part in cache)
-        keys.index_copy_(0, meta.write_slots, k)
-        values.index_copy_(0, meta.write_slots, v)
+        return _write_and_attend(layer, q, k, v, None, cache, meta)
 
-        def attend(q: Tensor, group: _Group | LongSequence) -> Tensor:
-            if isinstance(group, LongSequence):
-                return attend_in_tiles(layer, q, *cache, group)
-            return _attend_group(layer, q, keys, values, group)
+    def attend_with_sinks(
+        self,
+        layer: LayerSpec,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor,
+        cache: tuple[Tensor, Tensor],
+        meta: _Meta,
+    ) -> Tensor:
+        """`SupportsSinks`. Since 1.1."""
+        return _write_and_attend(layer, q, k, v, sinks, cache, meta)
 
-        groups = meta.groups[layer.window]
-        if len(groups) == 1:
-            return attend(q, groups[0])
-        out = q.new_empty(len(q), layer.heads * layer.head_size)
-        for group in groups:
-            out[group.tokens] = attend(q[group.tokens], group)
-        return out
-
-    def _groups(
+    def __groups(
         self, batch: Batch, members: NDArray[np.intp], window: int | None
     ) -> Iterator[_Group | LongSequence]:
         query_len, past = int(batch.query_lens[members[0]]), int(batch.past_lens[members].max())
@@ -144,28 +144,63 @@ def _similar_sequences(batch: Batch) -> Iterator[NDArray[np.intp]]:
             yield np.array(members[start : start + size])
 
 
+def _write_and_attend(
+    layer: LayerSpec,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    cache: tuple[Tensor, Tensor],
+    meta: _Meta,
+) -> Tensor:
+    keys, values = cache
+    keys.flatten(0, 1).index_copy_(0, meta.write_slots, k)
+    if not layer.latent_size:
+        values.flatten(0, 1).index_copy_(0, meta.write_slots, v)
+
+    def attend(q: Tensor, group: _Group | LongSequence) -> Tensor:
+        if isinstance(group, LongSequence):
+            return attend_in_tiles(layer, q, keys, values, sinks, group)
+        return _attend_group(layer, q, keys, values, sinks, group)
+
+    groups = meta.groups[layer.window]
+    if len(groups) == 1:
+        return attend(q, groups[0])
+    out = q.new_empty(len(q), layer.heads * values.shape[-1])
+    for group in groups:
+        out[group.tokens] = attend(q[group.tokens], group)
+    return out
+
+
 def _attend_group(
-    layer: LayerSpec, q: Tensor, keys: Tensor, values: Tensor, group: _Group
+    layer: LayerSpec, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, group: _Group
 ) -> Tensor:
     count, _, query_len, context_len = group.mask.shape
     k, v = (
-        part.index_select(0, group.slots).view(count, context_len, *part.shape[1:]).transpose(1, 2)
-        for part in (keys, values)
+        part.view(count, context_len, *part.shape[1:]).transpose(1, 2)
+        for part in gather(layer, keys, values, group.slots)
     )
     if query_len == 1:
         # The heads that share a KV head become rows of one product.
         q = q.reshape(count, layer.kv_heads, -1, layer.head_size)
-        return _softmax_attention(layer, q, k, v, group.mask).reshape(count, -1)
+        return _softmax_attention(layer, q, k, v, sinks, group.mask).reshape(count, -1)
     q = q.unflatten(0, (count, query_len)).transpose(1, 2)
-    out = _softmax_attention(layer, q, k, v, group.mask)
+    out = _softmax_attention(layer, q, k, v, sinks, group.mask)
     return out.transpose(1, 2).reshape(count * query_len, -1)
 
 
-def _softmax_attention(layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    if layer.softcap is None:
-        return functional.scaled_dot_product_attention(
+def _softmax_attention(
+    layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: Tensor
+) -> Tensor:
+    if layer.softcap is None and sinks is None:
+        out = functional.scaled_dot_product_attention(
             q, k, v, attn_mask=mask, scale=layer.scale, enable_gqa=True
         )
-    k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
-    scores = torch.tanh((q @ k.mT).float() * (layer.scale / layer.softcap)) * layer.softcap
-    return (scores + mask).softmax(-1).to(v.dtype) @ v
+    else:
+        if (sharing := q.shape[1] // k.shape[1]) > 1:
+            k, v = (part.repeat_interleave(sharing, dim=1) for part in (k, v))
+        out, log_sum = attend_with_log_sum(layer, q, k, v, mask)
+        if sinks is not None:
+            # The share of the softmax that the sink leaves to the keys.
+            out = out.mul_(torch.sigmoid(log_sum - sinks.view(q.shape[1], -1, 1)))
+    return out[..., : layer.latent_size]

@@ -29,7 +29,7 @@ def compile_cache_dir(
         type(compiler).__module__,
         compiler.fingerprint(),
         model.fingerprint,
-        (model.spec.layers, model.spec.states),
+        (model.spec.layers, model.spec.states, sorted(model.spec.requires)),
         (config.dtype, config.quantization, config.kv_cache_dtype),
         config.max_model_len,
         config.simulate,

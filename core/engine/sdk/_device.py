@@ -39,6 +39,9 @@ class TorchDevice:
     def cache_bytes(self, block_bytes: int, run_largest_step: Callable[[], None]) -> int:
         """The memory left for the KV cache, once the weights are loaded.
 
+        `block_bytes` is one block over all layers. With cache groups or slots of state, it is what
+        one request of full length needs, spread over that request's blocks.
+
         A device that measures its peak use of memory calls `run_largest_step` to cause it.
         """
         return host_cache_bytes(self.config, block_bytes)

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from engine.contract import Activation, Weight
 from engine.sdk._device import TorchDevice
-from engine.sdk._primitives import TorchPrimitives
+from engine.sdk._primitives import TorchPrimitives, placed
+from engine.sdk._routing import AllExperts
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -23,18 +24,18 @@ _all_gather = getattr(distributed, "all_gather_single", None) or distributed.all
 
 
 class TorchOps(TorchPrimitives):
-    """`engine.contract.Ops` in plain torch. A plugin overrides those that it has a kernel for."""
+    """`engine.contract.Ops` in plain torch. A plugin overrides those that it has a kernel for.
+
+    It has the optional ops too. Only the chosen experts are computed, unless a step has as many
+    tokens as a bucket: it may then be captured or compiled, so every expert sees every token.
+    """
 
     def __init__(self, device: TorchDevice) -> None:
         super().__init__(device)
         self.device = device
 
     def constant(self, weight: Weight) -> Tensor:
-        # Always a copy: a tensor that still maps its file would change with that file.
-        on_host = weight.read().to(
-            self.device.dtype, memory_format=torch.contiguous_format, copy=True
-        )
-        return on_host.to(self.device.torch_device)
+        return placed(weight, self.device.dtype, self.device.torch_device)
 
     def matrix(self, weight: Weight) -> Any:
         return self.constant(weight)
@@ -94,10 +95,14 @@ class TorchOps(TorchPrimitives):
         renormalize: bool,
         kind: Activation,
     ) -> Tensor:
-        shares = _expert_shares(router_logits, top_k, renormalize).to(x.dtype)
-        buckets = self.device.config.capabilities.buckets
-        if any(len(x) <= max(bucket.tokens, bucket.logit_rows) for bucket in buckets):
-            # A captured or compiled step has fixed shapes, so every expert sees every token.
+        # Not by `self.top_k_mask`: a subclass from 1.0 may mean something else by such a name.
+        shares = router_logits.float().softmax(-1)
+        if self.device.config.capabilities.static_shapes:
+            shares = shares * _top_k_without_indices(shares, top_k).float()
+        else:
+            shares = shares * TorchPrimitives.top_k_mask(self, shares, top_k)
+        shares = (shares / shares.sum(-1, keepdim=True) if renormalize else shares).to(x.dtype)
+        if self.__may_be_bucketed(x):
             inner = functional.linear(x, gate_up.flatten(0, 1)).view(-1, gate_up.shape[1])
             inner = self.gated_activation(inner, kind).view(*shares.shape, -1)
             shares = shares.unsqueeze(2)
@@ -117,6 +122,12 @@ class TorchOps(TorchPrimitives):
             )
         return total
 
+    def dispatch(self, x: Tensor, weights: Tensor, top_k: int) -> tuple[Tensor, Any]:
+        if not self.__may_be_bucketed(x):
+            return super().dispatch(x, weights, top_k)
+        routing = AllExperts(weights)
+        return routing.rows(x), routing
+
     def embedding_shard(self, ids: Tensor, matrix: Any, first_id: int) -> Tensor:
         """It takes `len(matrix)`, so a subclass's packed matrix needs a length."""
         local = ids - first_id
@@ -124,6 +135,7 @@ class TorchOps(TorchPrimitives):
         return self.embedding(nearest, matrix) * (local == nearest).unsqueeze(1)
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
         distributed.all_reduce(x)
         return x
 
@@ -133,15 +145,24 @@ class TorchOps(TorchPrimitives):
         _all_gather(parts, x.contiguous())
         return torch.cat(parts.chunk(ranks), dim=1)[:, :width]
 
+    def __may_be_bucketed(self, x: Tensor) -> bool:
+        capabilities = self.device.config.capabilities
+        return capabilities.static_shapes or any(
+            len(x) in (bucket.tokens, bucket.logit_rows) for bucket in capabilities.buckets
+        )
 
-def _expert_shares(router_logits: Tensor, top_k: int, renormalize: bool) -> Tensor:
-    """`[T, E]`, 0 where not chosen. It counts rivals, as `topk` would give 64-bit indices."""
-    shares = router_logits.float().softmax(-1)
-    order = torch.arange(shares.shape[1], dtype=torch.int32, device=shares.device)
-    own, rival = shares.unsqueeze(2), shares.unsqueeze(1)
-    ahead = (rival > own) | ((rival == own) & (order.unsqueeze(0) < order.unsqueeze(1)))
-    shares = shares * (ahead.float().sum(-1) < shares.new_full((1,), top_k)).float()
-    return shares / shares.sum(-1, keepdim=True) if renormalize else shares
+
+def _top_k_without_indices(shares: Tensor, k: int) -> Tensor:
+    """True at the k largest of each row, none of which is negative.
+
+    Plugins with static shapes rely on `experts` having no 64-bit values, such as `topk`'s indices.
+    """
+    order = torch.arange(shares.shape[1], 0, -1, dtype=torch.int32, device=shares.device).float()
+    zero, taken = shares.new_zeros(1), shares.new_full((1,), -1)
+    for _ in range(k):
+        ties = torch.where(shares == shares.amax(-1, keepdim=True), order, zero)
+        shares = torch.where(ties == ties.amax(-1, keepdim=True), taken, shares)
+    return shares < zero
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """The reference for the ops that 1.1 added. Core also runs it for a plugin that lacks them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from engine.contract import Binary, Unary, Weight
+from engine.sdk._routing import ChosenExperts
 
 _UNARY: dict[Unary, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -16,12 +17,13 @@ _UNARY: dict[Unary, Callable[[Tensor], Tensor]] = {
     "log": torch.log,
     "rsqrt": torch.rsqrt,
 }
-_BINARY: dict[Binary, Callable[[Tensor, Tensor], Tensor]] = {
+_BINARY: dict[Binary, Callable[[Tensor, Any], Tensor]] = {
     "add": torch.add,
     "multiply": torch.mul,
     "divide": torch.div,
-    "minimum": torch.minimum,
-    "maximum": torch.maximum,
+    # Unlike `minimum` and `maximum` these take numbers too.
+    "minimum": lambda a, b: a.clamp(max=b),
+    "maximum": lambda a, b: a.clamp(min=b),
 }
 
 
@@ -35,17 +37,9 @@ class Placement(Protocol):
     def dtype(self) -> torch.dtype: ...
 
 
-class Routing(NamedTuple):
-    """Pairs of a token and an expert, sorted by expert."""
-
-    order: Tensor
-    """[T * top_k]: where each pair lies in `weights`, flattened."""
-    weights: Tensor
-    """[T, top_k]"""
-    experts: list[int]
-    """Those that some token chose."""
-    counts: list[int]
-    """How many tokens chose each of them."""
+def placed(weight: Weight, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Always a copy: a tensor that still maps its file would change with that file.
+    return weight.read().to(dtype, memory_format=torch.contiguous_format, copy=True).to(device)
 
 
 class TorchPrimitives:
@@ -76,8 +70,9 @@ class TorchPrimitives:
         return _UNARY[kind](x)
 
     def binary(self, a: Tensor, b: Tensor | float, kind: Binary) -> Tensor:
-        if not isinstance(b, Tensor):
-            b = torch.full((), b, dtype=torch.float32, device=a.device)
+        if kind in ("minimum", "maximum") and not isinstance(b, Tensor):
+            largest = torch.finfo(a.dtype).max  # torch refuses a bound beyond it.
+            b = max(-largest, min(b, largest))
         return _BINARY[kind](a, b).to(a.dtype)
 
     def sum(self, x: Tensor) -> Tensor:
@@ -93,23 +88,16 @@ class TorchPrimitives:
         return self.__placed(weight, self.__placement.dtype)
 
     def dispatch(self, x: Tensor, weights: Tensor, top_k: int) -> tuple[Tensor, Any]:
-        chosen = weights.topk(top_k)
-        experts, order = chosen.indices.flatten().sort(stable=True)
-        used, counts = torch.stack(experts.unique_consecutive(return_counts=True)).tolist()
-        return x[order // top_k], Routing(order, chosen.values, used, counts)
+        routing = ChosenExperts(weights, top_k)
+        return routing.rows(x), routing
 
     def expert_linear(self, x: Tensor, routing: Any, matrices: Any, bias: Tensor | None) -> Tensor:
-        return torch.cat(
-            [
-                functional.linear(rows, matrices[expert], None if bias is None else bias[expert])
-                for expert, rows in zip(routing.experts, x.split(routing.counts), strict=True)
-            ]
-        )
+        product: Tensor = routing.linear(x, matrices, bias)
+        return product
 
     def combine(self, x: Tensor, routing: Any) -> Tensor:
-        weights = routing.weights.unsqueeze(2)
-        rows = x.new_empty(x.shape).index_copy_(0, routing.order, x).unflatten(0, weights.shape[:2])
-        return (rows.masked_fill_(weights == 0, 0) * weights).sum(1).to(x.dtype)
+        total: Tensor = routing.combine(x)
+        return total
 
     def head_matrices(self, weight: Weight) -> Any:
         return self.__placed(weight, self.__placement.dtype)
@@ -118,6 +106,4 @@ class TorchPrimitives:
         return torch.bmm(x.transpose(0, 1), matrices.mT).transpose(0, 1)
 
     def __placed(self, weight: Weight, dtype: torch.dtype) -> Tensor:
-        # Always a copy: a tensor that still maps its file would change with that file.
-        on_host = weight.read().to(dtype, memory_format=torch.contiguous_format, copy=True)
-        return on_host.to(self.__placement.torch_device)
+        return placed(weight, dtype, self.__placement.torch_device)

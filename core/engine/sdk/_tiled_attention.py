@@ -21,33 +21,57 @@ class LongSequence(NamedTuple):
 
 
 def attend_in_tiles(
-    layer: LayerSpec, q: Tensor, keys: Tensor, values: Tensor, sequence: LongSequence
+    layer: LayerSpec,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sinks: Tensor | None,
+    sequence: LongSequence,
 ) -> Tensor:
     """`keys` and `values` are the whole cache, `[blocks, block_size, kv_heads, head_size]`."""
     count, block_size, window = len(q), keys.shape[1], layer.window
     past, end = sequence.past_len, sequence.past_len + count
-    fused = q.is_cpu and layer.softcap is None
-    tile = _TILE if fused else max(64, min(_TILE, _MOST_SCORES // (count * layer.heads)))
+    unfused_tile = max(64, min(_TILE, _MOST_SCORES // (count * layer.heads)))
+    tile = _TILE if _has_kernel(layer, q) else unfused_tile
     # [kv_heads, heads that share one, T, head_size]
     q = q.unflatten(1, (layer.kv_heads, -1)).permute(1, 2, 0, 3).contiguous()
     queries = torch.arange(past, end, device=q.device).unsqueeze(1)
     out = torch.zeros_like(q, dtype=torch.float32)
     log_total = torch.full_like(out[..., :1], -torch.inf)
+    if sinks is not None:
+        log_total[:] = sinks.view(layer.kv_heads, -1, 1, 1)
     # From the end, so that few tiles reach the new tokens and need a mask.
     first = max(0, past - window + 1) if window else 0
     for stop in range(end, first, -tile):
         start = max(first, stop - tile)
         seen = torch.arange(start, stop, device=q.device)
         slots = sequence.blocks[seen // block_size] * block_size + seen % block_size
-        k, v = (part.flatten(0, 1)[slots].transpose(0, 1).unsqueeze(1) for part in (keys, values))
+        k, v = (part.transpose(0, 1).unsqueeze(1) for part in gather(layer, keys, values, slots))
         mask = None
         if stop - 1 > past or (window and start < end - window):
             hidden = (seen > queries) | (seen <= queries - window) if window else seen > queries
             mask = hidden.to(q.dtype).mul_(_HIDDEN)
-        part, log_sum = _fused(layer, q, k, v, mask) if fused else _plain(layer, q, k, v, mask)
+        part, log_sum = attend_with_log_sum(layer, q, k, v, mask)
         log_total = torch.logaddexp(log_total, log_sum)
         out.lerp_(part.float(), (log_sum - log_total).exp_())
-    return out.permute(2, 0, 1, 3).reshape(count, -1).to(q.dtype)
+    return out[..., : layer.latent_size].permute(2, 0, 1, 3).reshape(count, -1).to(q.dtype)
+
+
+def gather(layer: LayerSpec, keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """A latent layer's whole keys stand for its values, as fused kernels want equal sizes."""
+    k = keys.flatten(0, 1).index_select(0, slots)
+    return k, k if layer.latent_size else values.flatten(0, 1).index_select(0, slots)
+
+
+def attend_with_log_sum(
+    layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The result, and the log of the softmax's denominator. Axis 1 of `k` and `v` may be 1."""
+    return (_fused if _has_kernel(layer, q) else _plain)(layer, q, k, v, mask)
+
+
+def _has_kernel(layer: LayerSpec, q: Tensor) -> bool:
+    return q.is_cpu and layer.softcap is None
 
 
 def _fused(

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from engine.contract import (
+    SCRATCH_BLOCK,
     AttentionBackend,
     Batch,
     Bucket,
     CacheBudget,
     CachePlan,
     Compiler,
-    Forward,
+    Feature,
     ModelSource,
     Ops,
     Sampling,
@@ -25,7 +28,10 @@ from engine.contract import (
 from engine.sdk._batches import padded, scratch_batch, smallest_bucket
 from engine.sdk._compile_cache import compile_cache_dir
 from engine.sdk._device import TorchDevice
+from engine.sdk._host_memory import least_cache_bytes, request_blocks
+from engine.sdk._model_step import Model, MoreInputs, group_count, takes_more_inputs, with_cache
 from engine.sdk._ops import TorchOps
+from engine.sdk._recurrence import TorchRecurrence
 from engine.sdk._sampler import Sampler
 
 
@@ -35,6 +41,10 @@ class TorchWorker(Worker):
     The compiler gets `fn(token_ids, positions, logit_rows, meta) -> logits`, which holds the
     weights and the cache, once for each bucket, largest first, and once for None unless shapes
     are static. Everything runs under `torch.no_grad`.
+
+    Since 1.1 it supports rope positions, the recurrent layers, and cache groups and sinks if the
+    attention backend does. For a model with rope positions, states or several groups, `fn` takes
+    one more argument before `meta`, which is group 0's: a tuple in which tensors are nested.
 
     Pass `sampler=Sampler(TorchDevice(config))` if the compiled function returns its logits on the
     CPU, as on a device that would have to compile for each way of sampling.
@@ -48,6 +58,7 @@ class TorchWorker(Worker):
         *,
         ops: Ops[Tensor] | None = None,
         sampler: Sampler | None = None,
+        recurrence: TorchRecurrence | None = None,
     ) -> None:
         self._config = device.config
         self._device = device
@@ -55,8 +66,9 @@ class TorchWorker(Worker):
         self._compiler = compiler
         self._ops = ops or TorchOps(device)
         self._sampler = sampler or Sampler(device)
+        self.__recurrence = recurrence or TorchRecurrence(device)
         self._selected = False
-        self._loaded: tuple[ModelSource, Forward[Tensor]] | None = None
+        self._loaded: tuple[ModelSource, Model] | None = None
         self._steps: dict[Bucket | None, Callable[..., Tensor]] = {}
         self._logits = torch.empty(0)
 
@@ -66,18 +78,27 @@ class TorchWorker(Worker):
         self._selected = True
         if self._config.world_size > 1:
             self._device.join_ranks()
-        forward = model.build(self._ops)
+        forward = model.build_step(self._ops)
         self._loaded = model, forward
         self._device.synchronize()
-        block_bytes = sum(map(self._attention.block_bytes, model.spec.layers))
-        free_bytes = self._device.cache_bytes(block_bytes, lambda: self._run_largest_step(forward))
-        return CacheBudget(free_bytes=free_bytes, block_bytes=block_bytes)
+        config, block_bytes = self._config, [0] * group_count(model.spec)
+        for layer in model.spec.layers:
+            block_bytes[layer.cache_group] += self._attention.block_bytes(layer)
+        slot_bytes = sum(map(self.__recurrence.slot_bytes, model.spec.states))
+        least = least_cache_bytes(config, block_bytes, slot_bytes)
+        spread = -(-least // request_blocks(config, config.max_model_len))
+        return CacheBudget(
+            free_bytes=self._device.cache_bytes(spread, lambda: self._run_largest_step(forward)),
+            block_bytes=block_bytes[0],
+            group_block_bytes=tuple(block_bytes[1:]),
+            slot_bytes=slot_bytes,
+        )
 
     @torch.no_grad()
     def allocate(self, plan: CachePlan) -> None:
         assert self._loaded is not None, "load comes before allocate"
         model, forward = self._loaded
-        step = self._with_cache(forward, plan.num_blocks)
+        step = self._with_cache(forward, plan)
         self._device.synchronize()
         capabilities = self._config.capabilities
         # Largest first, so that the smaller graphs can reuse its memory.
@@ -89,7 +110,7 @@ class TorchWorker(Worker):
             query_lens = [bucket.query_len] * bucket.sequences if bucket else [1]
             example = self._inputs(scratch_batch(query_lens, capabilities.block_size), bucket)
             folder = compile_cache_dir(
-                self._config, model, self._compiler, bucket=bucket, num_blocks=plan.num_blocks
+                self._config, model, self._compiler, bucket=bucket, plan=plan
             )
             self._steps[bucket] = self._compiler.compile(step, example, bucket, folder)
             self._steps[bucket](*example)
@@ -112,17 +133,8 @@ class TorchWorker(Worker):
             self._selected = False
             self._device.release()
 
-    def _with_cache(self, forward: Forward[Tensor], num_blocks: int) -> Callable[..., Tensor]:
-        attention, layers = self._attention, self._config.model.layers
-        caches = [attention.allocate(layer, num_blocks) for layer in layers]
-
-        def step(token_ids: Tensor, positions: Tensor, logit_rows: Tensor, meta: Any) -> Tensor:
-            def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-                return attention.attend(layers[layer], q, k, v, caches[layer], meta)
-
-            return forward(token_ids, positions, logit_rows, attend)
-
-        return step
+    def _with_cache(self, forward: Model, plan: CachePlan) -> Callable[..., Tensor]:
+        return with_cache(forward, self._config.model, self._attention, self.__recurrence, plan)
 
     def _inputs(self, batch: Batch, bucket: Bucket | None) -> tuple[Any, ...]:
         tokens = bucket.tokens if bucket else len(batch.token_ids)
@@ -134,17 +146,35 @@ class TorchWorker(Worker):
             token_ids,
             self._device.upload(padded(batch.positions, tokens)),
             self._device.upload(padded(batch.logit_rows, rows)),
-            self._attention.plan(batch, bucket),
+            *self.__plans(batch, bucket, tokens),
         )
 
-    def _run_largest_step(self, forward: Forward[Tensor]) -> None:
+    def __plans(self, batch: Batch, bucket: Bucket | None, tokens: int) -> tuple[Any, ...]:
+        spec = self._config.model
+        if not takes_more_inputs(spec):
+            return (self._attention.plan(batch, bucket),)
+        groups = group_count(spec)
+        if not batch.group_tables:
+            scratch = np.full_like(batch.block_tables, SCRATCH_BLOCK)
+            batch = replace(batch, group_tables=(scratch,) * (groups - 1))
+        meta, *others = (self._attention.plan(batch.for_group(n), bucket) for n in range(groups))
+        rope_positions = None
+        if Feature.ROPE_POSITIONS in spec.requires:
+            given = batch.positions if batch.rope_positions is None else batch.rope_positions
+            rope_positions = self._device.upload(padded(given, tokens))
+        recurrence_meta = self.__recurrence.plan(batch, bucket) if spec.states else None
+        return MoreInputs(rope_positions, tuple(others), recurrence_meta), meta
+
+    def _run_largest_step(self, forward: Model) -> None:
         config = self._config
         full, rest = divmod(config.max_num_batched_tokens, config.max_model_len)
         query_lens = [config.max_model_len] * full + [rest] * (rest > 0)
         batch = scratch_batch(
             query_lens, config.capabilities.block_size, logit_rows=config.max_logit_rows
         )
-        logits = self._with_cache(forward, num_blocks=1)(*self._inputs(batch, None))
+        others = (1,) * (group_count(config.model) - 1)
+        scratch = CachePlan(num_blocks=1, group_blocks=others, num_slots=1)
+        logits = self._with_cache(forward, scratch)(*self._inputs(batch, None))
         # Stands for the sampler's working copies: adjusted logits, weights, their sort and sum.
         logits.float().repeat(6, 1)
         self._device.synchronize()
