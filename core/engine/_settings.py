@@ -11,6 +11,15 @@ from engine._errors import ConfigError
 from engine._speculation import Speculation
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+STORED_FORMATS = {
+    **{name: name for name in ("awq", "compressed-tensors", "fp8", "gguf", "gptq", "modelopt")},
+    "mxfp4": "mxfp4",
+    "awq_marlin": "awq",
+    "fbgemm_fp8": "fp8",
+    "gptq_marlin": "gptq",
+    "modelopt_fp4": "modelopt",
+}
+"""Values of --quantization that only confirm a format. Some are vLLM's names for its kernels."""
 _PATHS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
 # Common in programs written for vLLM, and they change no result.
 _WITHOUT_EFFECT = {"swap_space", "disable_log_stats", "disable_log_requests"}
@@ -68,7 +77,9 @@ class Settings:
     )
     enforce_eager: bool = setting(False, "capture no graphs")
     quantization: str | None = setting(
-        None, "round the weights to this as they load", choices=("int8", "int4")
+        None,
+        "round the weights to int8 or int4 as they load; other values name the checkpoint's format",
+        choices=("int8", "int4", *STORED_FORMATS),
     )
     kv_cache_dtype: str = setting(
         "auto",
@@ -152,6 +163,10 @@ class Settings:
             if isinstance(path := getattr(self, name), str):
                 object.__setattr__(self, name, os.path.expanduser(path))
         self.speculation()
+
+    def rounding(self) -> str | None:
+        """What the platform is asked to round the weights to."""
+        return None if self.quantization in STORED_FORMATS else self.quantization
 
     def speculation(self) -> Speculation | None:
         config = self.speculative_config

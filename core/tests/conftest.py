@@ -35,3 +35,11 @@ def plugin_folder(tmp_path, monkeypatch):
         # Only if it is this file: a stand-in for torch must not unload the real one.
         if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
             del sys.modules[path.stem]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    from support.hub import serving_hub
+
+    with serving_hub(monkeypatch, tmp_path) as server:
+        yield server

@@ -95,7 +95,7 @@ def test_a_config_saved_with_a_byte_order_mark(folder):
     [
         ({"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1.0}}, "spiral"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized as hqq"),
         ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1.0}}, "config.json.*factor"),
         ({"partial_rotary_factor": 0.5, "rope_parameters": ...}, "partial_rotary_factor = 0.5"),
         ({"is_causal": False}, "is_causal = False"),

@@ -23,12 +23,8 @@ def parse_config(
     """The model's configuration, with transformers' defaults and today's spellings."""
     if settings is None:
         raise ModelError(
-            f"{repository.name} has no config.json. Name a model in Hugging Face's format."
-        )
-    if settings.get("quantization_config"):
-        raise ModelError(
-            f"{repository.name} is stored quantized (quantization_config), which is not "
-            "implemented. Use the model's unquantized checkpoint."
+            f"{repository.name} has no config.json. Name a model in Hugging Face's format, "
+            f"a GGUF file, or one quantization of several, as in {repository.name}:Q4_K_M."
         )
     if settings.get("per_layer_config"):
         raise not_implemented("per_layer_config")

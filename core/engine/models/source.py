@@ -10,7 +10,7 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.contract import Forward, ModelSource, Ops
+from engine.contract import Forward, ModelSource, Ops, WorkerConfig
 from engine.models.checkpoints.checkpoint import DummyCheckpoint, StoredCheckpoint
 from engine.models.checkpoints.repository import Repository
 from engine.models.definition import Definition
@@ -22,10 +22,14 @@ _VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 def model_source(
-    definition: Definition, weights: Repository | None, max_model_len: int, shard: Shard = _WHOLE
+    definition: Definition,
+    weights: Repository | None,
+    max_model_len: int,
+    shard: Shard = _WHOLE,
+    config: WorkerConfig | None = None,
 ) -> ModelSource:
-    """With no repository the weights are random."""
-    checkpoint = DummyCheckpoint() if weights is None else StoredCheckpoint(weights)
+    """With no repository the weights are random. `config` says how quantized ones are read."""
+    checkpoint = DummyCheckpoint() if weights is None else StoredCheckpoint(weights, config)
 
     def build(ops: Ops[Any]) -> Forward[Any]:
         with checkpoint.loading(shard.rank > 0, _VISION):

@@ -9,9 +9,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from engine._settings import Settings
+from engine._errors import ConfigError
+from engine._settings import STORED_FORMATS, Settings
 from engine.contract import Feature
+from engine.models.checkpoints.gguf.repository import GgufRepository, gguf_repository
 from engine.models.checkpoints.repository import DownloadError, Repository
+from engine.models.checkpoints.stored import stored_format
 from engine.models.definition import Definition
 from engine.runtime.start_cache import load_record, store_record
 from engine.text.tokenizer import Tokenizer
@@ -42,7 +45,8 @@ class ModelReader:
     ) -> None:
         """`on_miss` is called before the seconds that transformers takes to import."""
         self._settings, self._on_miss = settings, on_miss
-        self.repository = self._repository(settings.model, settings.revision).pinned("config.json")
+        self.repository = self._repository(settings.model, settings.revision, "config.json")
+        _check_format(self.repository, settings.quantization)
         package = Path(__file__).parents[1]
         code = (path.read_bytes() for pattern in _CODE for path in sorted(package.glob(pattern)))
         self._software = (
@@ -68,25 +72,32 @@ class ModelReader:
     def tokenizer(self) -> Tokenizer:
         other = self._settings.tokenizer
         source = (
-            self._repository(other).pinned("tokenizer_config.json") if other else self.repository
+            self._repository(other, None, "tokenizer_config.json") if other else self.repository
         )
         before = source.digests()
         if before and (saved := load_record(self._tokenizer_key(source, before))):
             return Tokenizer.restored(saved)
         complete = bool(before) and _fetch_optional_files(source)
-        tokenizer = Tokenizer(
-            source.name,
-            self._settings.trust_remote_code,
-            revision=source.revision,
-            cache_dir=source.download_dir,
-            **({} if other else {"config": self._config}),
-        )
+        tokenizer = self._read_tokenizer(source)
         # A download adds files. Any other change came while they were being read.
         after = source.digests()
         unchanged = before.items() <= after.items() if source.snapshot else before == after
         if complete and unchanged and (saved := tokenizer.saved()):
             store_record(self._tokenizer_key(source, after), saved)
         return tokenizer
+
+    def _read_tokenizer(self, source: Repository) -> Tokenizer:
+        if isinstance(source, GgufRepository):
+            from engine.models.checkpoints.gguf.vocabulary import gguf_tokenizer
+
+            return Tokenizer.wrapping(gguf_tokenizer(source.open().header))
+        return Tokenizer(
+            source.name,
+            self._settings.trust_remote_code,
+            revision=source.revision,
+            cache_dir=source.download_dir,
+            **({} if self._settings.tokenizer else {"config": self._config}),
+        )
 
     @cached_property
     def _config_json(self) -> dict[str, Any] | None:
@@ -100,15 +111,16 @@ class ModelReader:
 
         return parse_config(self._config_json, self.repository, self._settings.trust_remote_code)
 
-    def _repository(self, name: str, revision: str | None = None) -> Repository:
+    def _repository(self, name: str, revision: str | None, first_file: str) -> Repository:
         settings = self._settings
         # Absolute, since a worker on a cluster has another working directory.
-        return Repository(
+        named = Repository(
             os.path.abspath(name) if os.path.isdir(name) else name,
             revision,
             settings.download_dir and os.path.abspath(settings.download_dir),
             safetensors_only=settings.load_format == "safetensors",
         )
+        return gguf_repository(named) or named.pinned(first_file)
 
     def _tokenizer_key(self, source: Repository, digests: Mapping[str, str]) -> str:
         # transformers also goes by the name. Offline, a file that is not here counts as absent.
@@ -118,6 +130,16 @@ class ModelReader:
 
     def _key(self, *inputs: object) -> str:
         return hashlib.sha256(repr((self._software, inputs)).encode()).hexdigest()
+
+
+def _check_format(repository: Repository, quantization: str | None) -> None:
+    stored = stored_format(repository)
+    if quantization in STORED_FORMATS and STORED_FORMATS[quantization] != stored:
+        found = f"stored as {stored}" if stored else "not stored quantized"
+        raise ConfigError(
+            f"--quantization {quantization} names the format of a checkpoint, and "
+            f"{repository.name} is {found}. Drop the flag: the format is found without it."
+        )
 
 
 def _fetch_optional_files(source: Repository) -> bool:

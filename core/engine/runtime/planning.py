@@ -37,7 +37,7 @@ def plan_worker(settings: Settings, selection: Selection, definition: "Definitio
         )
     asked = Config(
         dtype=None if settings.dtype == "auto" else cast(DType, settings.dtype),
-        quantization=settings.quantization,
+        quantization=settings.rounding(),
         kv_cache_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
         max_model_len=max_model_len,
         max_num_seqs=settings.max_num_seqs,

@@ -96,6 +96,13 @@ class Tokenizer:
         self._set_up(backend, pretrained.eos_token_id, pretrained)
 
     @classmethod
+    def wrapping(cls, pretrained: Any) -> Self:
+        """From transformers' object."""
+        tokenizer = cls.__new__(cls)
+        tokenizer._set_up(pretrained.backend_tokenizer, pretrained.eos_token_id, pretrained)
+        return tokenizer
+
+    @classmethod
     def restored(cls, saved: SavedTokenizer) -> Self:
         backend = tokenizers.Tokenizer.from_str(saved.backend)
         backend.encode_special_tokens = saved.encode_special_tokens

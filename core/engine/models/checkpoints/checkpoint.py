@@ -8,9 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from engine._errors import ModelError
-from engine.contract import Weight
+from engine.contract import Weight, WorkerConfig
+from engine.models.checkpoints.dequantizer import Dequantizer
 from engine.models.checkpoints.repository import Repository
-from engine.models.checkpoints.weight_files import weight_files, weights_in
+from engine.models.checkpoints.stored import mismatch, stored_files, stored_identity, stored_weights
 
 if TYPE_CHECKING:
     import torch
@@ -44,22 +45,22 @@ class Checkpoint(Protocol):
 
 
 class StoredCheckpoint:
-    def __init__(self, repository: Repository) -> None:
-        self.repository = repository
-        self._files = weight_files(repository)
-        stats = {str(path.resolve()): path.stat() for path in self._files}
-        self.fingerprint = repr([(path, s.st_size, s.st_ctime_ns) for path, s in stats.items()])
+    def __init__(self, repository: Repository, config: WorkerConfig | None = None) -> None:
+        """`config` says which formats stay packed, and what the others are dequantized to."""
+        self.repository, self._config = repository, config
+        self._files = stored_files(repository)
+        self.fingerprint = stored_identity(repository, self._files)
         self._weights: dict[str, Weight] = {}
 
     @contextmanager
     def loading(self, quiet: bool, unused: tuple[str, ...] = ()) -> Iterator[None]:
         from tqdm.auto import tqdm
 
-        stored = {
-            weight.name.replace("language_model.", "", 1): weight
-            for path in self._files
-            for weight in weights_in(path)
-        }
+        dequantizer = Dequantizer()
+        if config := self._config:
+            dequantizer = Dequantizer(config.dtype, config.capabilities.packed)
+        weights, spare = stored_weights(self.repository, self._files, dequantizer)
+        stored = {_text_name(name): weight for name, weight in weights.items()}
         self._weights = {
             name: weight
             for name, weight in stored.items()
@@ -69,7 +70,9 @@ class StoredCheckpoint:
             name
             for name in self._weights
             if not name.endswith(_COMPUTED) and not name.startswith(OTHER_HEADS)
-        }
+        } - set(map(_text_name, spare))
+        if not quiet:
+            dequantizer.log_expected_cost()
         bar = partial(tqdm, disable=True) if quiet else tqdm
         self._progress = bar(total=len(self._untaken), desc="Loading", unit="tensor")
         try:
@@ -77,6 +80,8 @@ class StoredCheckpoint:
         finally:
             self._progress.close()
             self._weights = {}
+        if not quiet:
+            dequantizer.log_further_cost()
         if self._untaken:
             raise self.mismatch(
                 f"have {len(self._untaken)} tensors that the model has no place for, "
@@ -125,10 +130,11 @@ class StoredCheckpoint:
         return name if name in self._weights else name.partition(".")[2]
 
     def mismatch(self, problem: str) -> ModelError:
-        return ModelError(
-            f"The weights of {self.repository.name} {problem}. "
-            "Check that config.json and the weight files come from the same model."
-        )
+        return mismatch(self.repository, problem)
+
+
+def _text_name(name: str) -> str:
+    return name.replace("language_model.", "", 1)
 
 
 class DummyCheckpoint:

@@ -35,7 +35,8 @@ class Repository:
         """At the commit that this file comes from, so that a push cannot mix two models' files."""
         if Path(self.name).is_dir() or (path := self.find(filename)) is None:
             return self
-        return replace(self, revision=path.parent.name, snapshot=path.parent)
+        snapshot = path.parents[filename.count("/")]
+        return replace(self, revision=snapshot.name, snapshot=snapshot)
 
     def find(self, filename: str) -> Path | None:
         """The file on this machine, downloaded if need be, or None if the model has none."""
@@ -51,13 +52,47 @@ class Repository:
                 return None
         return self._download(filename)
 
+    def list_files(self) -> list[str]:
+        """If the hub cannot be asked, those that are downloaded."""
+        if (folder := Path(self.name)).is_dir():
+            return _files_beneath(folder)
+        from huggingface_hub import errors, list_repo_files
+
+        try:
+            return list_repo_files(self.name, revision=self.revision)
+        except errors.HFValidationError as error:
+            raise self._not_found("it is not a name that the hub allows") from error
+        except errors.RevisionNotFoundError as error:
+            raise self._no_revision() from error
+        except Exception as error:  # The hub's errors, and its HTTP client's.
+            if downloaded := _files_beneath(self._cached_snapshot()):
+                return downloaded
+            raise self._failure(None, error) from error
+
+    def is_downloaded(self, filename: str) -> bool:
+        return isinstance(self._cached(filename), Path)
+
+    def read_beginning(self, filename: str, size: int) -> bytes:
+        """Of a file on the hub. Nothing after a failure, which the download itself will name."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
+
+        url = hf_hub_url(self.name, filename, revision=self.revision)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+        with (
+            suppress(Exception),
+            get_session().stream("GET", url, headers=headers, timeout=30) as response,
+        ):
+            return bytes(next(response.raise_for_status().iter_bytes(size)))
+        return b""
+
     def digests(self) -> dict[str, str]:
         """Of each file that is here, but for the weights. Empty if that cannot be known."""
         folder = self.snapshot or Path(self.name)
         try:
             paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
             return {
-                str(path.relative_to(folder)): _digest(path)
+                str(path.relative_to(folder)): file_digest(path)
                 for path in paths
                 if path.is_file() and not path.name.endswith(_WEIGHTS)
             }
@@ -96,9 +131,7 @@ class Repository:
         except errors.HFValidationError as error:
             raise self._not_found("it is not a name that the hub allows") from error
         except errors.RevisionNotFoundError as error:
-            raise ModelError(
-                f"{self.name} has no revision {self.revision!r}. Check --revision."
-            ) from error
+            raise self._no_revision() from error
         except Exception as error:  # The hub's errors, its HTTP client's, and the disk's.
             if (cached := self._cached(filename)) is not None:
                 return cached if isinstance(cached, Path) else None
@@ -128,7 +161,20 @@ class Repository:
                     return "missing"
         return None
 
-    def _failure(self, filename: str, error: Exception) -> ModelError:
+    def _cached_snapshot(self) -> Path:
+        from huggingface_hub import constants
+        from huggingface_hub.file_download import repo_folder_name
+
+        name = repo_folder_name(repo_id=self.name, repo_type="model")
+        folder = Path(self.download_dir or constants.HF_HUB_CACHE, name)
+        reference = folder / "refs" / (revision := self.revision or "main")
+        return folder / "snapshots" / (reference.read_text() if reference.is_file() else revision)
+
+    def _no_revision(self) -> ModelError:
+        return ModelError(f"{self.name} has no revision {self.revision!r}. Check --revision.")
+
+    def _failure(self, filename: str | None, error: Exception) -> ModelError:
+        """Without a file's name, it was the list of files that could not be fetched."""
         from huggingface_hub import errors, is_offline_mode
 
         if is_offline_mode():
@@ -142,11 +188,11 @@ class Repository:
             cause = f"the hub answered {status}"
             remedy = _remedy(status, gated=isinstance(answer, errors.GatedRepoError))
             unknown = status in (401, 403, 404) and not isinstance(answer, errors.GatedRepoError)
-        elif isinstance(error, errors.EntryNotFoundError):
+        elif filename is None or isinstance(error, errors.EntryNotFoundError):
             cause, remedy, unknown = "the hub cannot be reached", _CHECK_NETWORK, True
         else:
             cause, remedy, unknown = f"{type(error).__name__}: {error}", _CHECK_SPACE, False
-        if filename == "config.json" and unknown:
+        if filename is None or (filename == "config.json" and unknown):
             return self._not_found(cause, remedy)
         return DownloadError(
             f"Cannot download {filename} of {self.name} ({cause}). {remedy} "
@@ -157,6 +203,10 @@ class Repository:
         return ModelError(
             f"Cannot find the model {self.name!r}: there is no such folder, and {cause}. {remedy}"
         )
+
+
+def _files_beneath(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
 
 
 def _remedy(status: int, gated: bool) -> str:
@@ -182,7 +232,7 @@ def _special_float(item: dict[str, Any]) -> Any:
     return float(item["__float__"]) if special else item
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     status = path.stat()
     if path.suffix in _TEXT and status.st_size <= _MOST_HASHED_BYTES:
         return hashlib.sha256(path.read_bytes()).hexdigest()

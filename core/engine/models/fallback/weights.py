@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from engine._errors import ModelError
 from engine.contract import Weight
 from engine.models.checkpoints.checkpoint import OTHER_HEADS, Checkpoint, StoredCheckpoint
+from engine.models.checkpoints.stored import stored_format
 from engine.models.checkpoints.weights import filled
 from engine.models.families.parts import Parts
 
@@ -64,6 +66,11 @@ def _converted(
     """For a checkpoint that transformers renames or merges as it loads. This does not stream."""
     assert isinstance(checkpoint, StoredCheckpoint), "random weights have every name"
     repository = checkpoint.repository
+    if method := stored_format(repository):
+        raise ModelError(
+            f"{repository.name} is stored quantized ({method}), which is not implemented for a "
+            "model whose tensors transformers renames or merges. Use its unquantized checkpoint."
+        )
     try:
         loaded, report = type(module).from_pretrained(
             repository.name,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from engine.contract import Activation, ExpertOps, Weight
-from engine.models.checkpoints.weights import concatenated, cut, derived, stacked
+from engine.models.checkpoints.weights import concatenated, cut, reshaped, stacked
 from engine.models.families.parts import Parts
 
 Tensor = TypeVar("Tensor")
@@ -45,13 +45,11 @@ class Experts:
             gate_ups += [cut(take(name, self.size, width), span) for name in gate_up]
             downs.append(cut(take(down, width, self.size), span, axis=1))
         shape = self.count, 2 * len(span), width
-        return derived(concatenated(gate_ups), lambda t: t.view(shape), *shape), stacked(downs)
+        return reshaped(concatenated(gate_ups), *shape), stacked(downs)
 
     def _from_stacks(self, parts: Parts[Tensor], prefix: str, width: int) -> tuple[Weight, Weight]:
         take, span = parts.checkpoint.take, parts.shard.span(self.size)
-        gate_up = derived(
-            take(f"{prefix}.gate_up_proj", self.count, 2 * self.size, width),
-            lambda t: t.unflatten(1, (2, -1)).narrow(2, span.start, len(span)).flatten(1, 2),
-            *(self.count, 2 * len(span), width),
-        )
+        whole = take(f"{prefix}.gate_up_proj", self.count, 2 * self.size, width)
+        halves = cut(reshaped(whole, self.count, 2, self.size, width), span, axis=2)
+        gate_up = reshaped(halves, self.count, 2 * len(span), width)
         return gate_up, cut(take(f"{prefix}.down_proj", self.count, width, self.size), span, axis=2)

@@ -45,7 +45,7 @@ class Rank:
         self._has_peers = config.world_size > 1
         self._worker = plugin_named(job.platform).load().create_worker(config)
         shard = Shard(config.rank, config.world_size)
-        source = model_source(job.definition, job.weights, config.max_model_len, shard)
+        source = model_source(job.definition, job.weights, config.max_model_len, shard, config)
         remedy = (
             "Use a smaller model, --dtype or --quantization, or lower --max-num-batched-tokens."
         )

@@ -1,0 +1,122 @@
+"""Finds the GGUF file that a name stands for: a path, `REPO:Q4_K_M` or `REPO/file.gguf`.
+
+The `gguf` package is imported only once there is such a file.
+"""
+
+import os
+import re
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from engine._errors import ModelError
+from engine.models.checkpoints.repository import Repository, file_digest
+
+if TYPE_CHECKING:
+    from engine.models.checkpoints.gguf.model_file import ModelFile
+
+_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_MOST_LISTED = 30
+# Enough for the header of any published model.
+_PREVIEW_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufRepository(Repository):
+    """Stands in for a model's folder. Files that lie beside the GGUF file are not read."""
+
+    origin: Repository
+    filename: str
+    """Within the origin. Of a split model, the first part."""
+
+    def find(self, filename: str) -> Path | None:
+        return None
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        from engine.models.checkpoints.gguf.config import generation_config, model_config
+
+        makers = {"config.json": model_config, "generation_config.json": generation_config}
+        return makers[filename](self.open()) if filename in makers else None
+
+    def digests(self) -> dict[str, str]:
+        return {self.filename: file_digest(self.paths()[0])}
+
+    def open(self) -> "ModelFile":
+        from engine.models.checkpoints.gguf.model_file import ModelFile
+
+        return ModelFile(self.paths())
+
+    def paths(self) -> list[Path]:
+        """Downloads the parts if need be."""
+        names = [self.filename]
+        if found := _PART.search(self.filename):
+            names += [_part(self.filename, number) for number in range(2, int(found[1]) + 1)]
+        paths = []
+        for name in names:
+            if (path := self.origin.find(name)) is None:
+                raise ModelError(f"{self.origin.name} lacks {name}. Download or copy it.")
+            paths.append(path)
+        return paths
+
+
+def gguf_repository(named: Repository) -> GgufRepository | None:
+    """None if the name is that of a model in Hugging Face's format."""
+    name = named.name
+    if os.path.isdir(name):
+        return None
+    if os.path.isfile(name):
+        name = os.path.abspath(name)
+        origin, filename = replace(named, name=os.path.dirname(name)), os.path.basename(name)
+        return GgufRepository(name, origin=origin, filename=_part(filename, 1))
+    if found := re.fullmatch(r"(.+):([\w./-]+)", name):
+        place = os.path.abspath(found[1]) if os.path.isdir(found[1]) else found[1]
+    elif name.endswith(".gguf") and name.count("/") != 1:
+        found = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", name)
+        if found is None or os.path.isdir(name.partition("/")[0]):
+            raise ModelError(f"Cannot find the model {name!r}: there is no such file.")
+        place = found[1]
+    else:
+        return None
+    origin = replace(named, name=place)
+    filename = _choose(origin, found[2])
+    if not os.path.isdir(place) and not origin.is_downloaded(filename):
+        _check_before_download(origin, filename)
+    return GgufRepository(f"{place}:{found[2]}", origin=origin.pinned(filename), filename=filename)
+
+
+def _part(filename: str, number: int) -> str:
+    return _PART.sub(rf"-{number:05}-of-\1.gguf", filename)
+
+
+def _choose(origin: Repository, wanted: str) -> str:
+    """By a file's name, or by the quantization in it."""
+    files = sorted({_part(name, 1) for name in origin.list_files() if name.endswith(".gguf")})
+    if _part(wanted, 1) in files:
+        return _part(wanted, 1)
+    # The others hold a vision tower, or a model for speculation.
+    files = [name for name in files if not re.search(r"mmproj|(^|/)(mtp|eagle3)-", name, re.I)]
+    tag = re.compile(rf"(^|[-./_]){re.escape(wanted)}[-./]", re.IGNORECASE)
+    matches = [name for name in files if tag.search(name)]
+    # UD-Q4_K_M, say, is another quantization than Q4_K_M.
+    matches = [name for name in matches if f"ud-{wanted}".lower() not in name.lower()] or matches
+    if len(matches) == 1:
+        return matches[0]
+    if not files:
+        raise ModelError(f"{origin.name} has no GGUF files. Name it without :{wanted}.")
+    raise ModelError(
+        f"{origin.name} has {'several GGUF files' if matches else 'no GGUF file'} for {wanted}. "
+        f"After the colon, name one of: {', '.join((matches or files)[:_MOST_LISTED])}."
+    )
+
+
+def _check_before_download(origin: Repository, filename: str) -> None:
+    from engine.models.checkpoints.gguf.header import Header, TruncatedError
+    from engine.models.checkpoints.gguf.model_file import check_implemented
+
+    if beginning := origin.read_beginning(filename, _PREVIEW_BYTES):
+        with tempfile.NamedTemporaryFile() as file, suppress(TruncatedError):
+            file.write(beginning)
+            file.flush()
+            check_implemented(Header(Path(file.name), f"{filename} of {origin.name}"))

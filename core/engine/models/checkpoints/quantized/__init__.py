@@ -1,0 +1,1 @@
+"""Quantized checkpoints in safetensors files, which config.json describes."""

@@ -1,0 +1,68 @@
+"""All the weights of a model by transformers' names, whatever format they are stored in."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine._errors import ModelError
+from engine.contract import Weight
+from engine.models.checkpoints.dequantizer import Dequantizer
+from engine.models.checkpoints.gguf.repository import GgufRepository
+from engine.models.checkpoints.quantized.assembly import Assembly
+from engine.models.checkpoints.quantized.layouts import Inconsistent
+from engine.models.checkpoints.quantized.scheme import read_scheme
+from engine.models.checkpoints.quantized.tensors import raw_tensors
+from engine.models.checkpoints.repository import Repository
+from engine.models.checkpoints.weight_files import weight_files, weights_in
+
+
+def stored_format(repository: Repository) -> str | None:
+    """`gguf`, a method of quantization, or None. It refuses one that is not implemented."""
+    if isinstance(repository, GgufRepository):
+        return "gguf"
+    scheme = read_scheme(repository)
+    return scheme.method if scheme else None
+
+
+def stored_files(repository: Repository) -> list[Path]:
+    """Downloads them if need be."""
+    if isinstance(repository, GgufRepository):
+        return repository.paths()
+    return weight_files(repository)
+
+
+def stored_identity(repository: Repository, files: Sequence[Path]) -> str:
+    """It changes whenever the files do, or what the configuration says of how to read them."""
+    stats = {str(path.resolve()): path.stat() for path in files}
+    scheme = None if isinstance(repository, GgufRepository) else read_scheme(repository)
+    return repr(([(path, s.st_size, s.st_ctime_ns) for path, s in stats.items()], scheme))
+
+
+def stored_weights(
+    repository: Repository, files: Sequence[Path], dequantizer: Dequantizer
+) -> tuple[dict[str, Weight], set[str]]:
+    """With the names of those that may be left over, since they change no result."""
+    if isinstance(repository, GgufRepository):
+        from engine.models.checkpoints.gguf.tensors import gguf_weights
+
+        return gguf_weights(repository.open(), dequantizer), set()
+    weights = {weight.name: weight for path in files for weight in weights_in(path)}
+    if (scheme := read_scheme(repository)) is None:
+        return weights, set()
+    if files[0].suffix != ".safetensors":
+        raise ModelError(
+            f"{repository.name} is stored quantized in .bin files, which is not implemented. "
+            "Convert them to safetensors."
+        )
+    tensors = {tensor.name: tensor for path in files for tensor in raw_tensors(path)}
+    try:
+        found = Assembly(scheme, tensors, dequantizer)
+    except Inconsistent as problem:
+        raise mismatch(repository, f"have {problem}") from None
+    return {name: weights[name] for name in found.unquantized} | found.weights, found.zero_biases
+
+
+def mismatch(repository: Repository, problem: str) -> ModelError:
+    remedy = "Check that config.json and the weight files come from the same model."
+    if isinstance(repository, GgufRepository):
+        remedy = "The file is damaged, or is a variant that is not implemented: use another."
+    return ModelError(f"The weights of {repository.name} {problem}. {remedy}")
