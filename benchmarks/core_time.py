@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from engine import LLM, SamplingParams
-from engine.contract import Batch, Capabilities, Sampling, StepResult
+from engine.contract import Batch, CachePlan, Capabilities, Sampling, StepResult
 from engine.runtime.blocking import updates
 from engine.runtime.executors.executor import Executor
 from engine.runtime.executors.thread import RankThread
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
+from engine.scheduling.cache import Cache
 from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 
@@ -55,12 +56,12 @@ class RandomRank:
 
 
 def step_seconds(intake: Intake, count: int, context: int, steps: int, **given: Any) -> float:
+    plan = CachePlan(num_blocks=count * ((context + steps) // BLOCK_SIZE + 2))
     scheduler = Scheduler(
         Limits(max_num_seqs=count, max_num_batched_tokens=1 << 30, max_logit_rows=count),
         Capabilities(dtypes=("float32",), block_size=BLOCK_SIZE),
-        num_blocks=count * ((context + steps) // BLOCK_SIZE + 2),
+        Cache(plan, BLOCK_SIZE, prefix_caching=True),
         vocab_size=USUAL_TOKENS[1],
-        prefix_caching=True,
     )
     intake.max_model_len = context + steps
     params = SamplingParams(**{"temperature": 0, **given}, max_tokens=steps, ignore_eos=True)

@@ -6,20 +6,22 @@ import numpy as np
 import pytest
 
 from engine import SamplingParams
-from engine.contract import Capabilities, Feature, StepResult
+from engine.contract import CachePlan, Capabilities, Feature, StepResult
+from engine.scheduling.cache import Cache
 from engine.scheduling.prompt import Prompt
 from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 
 
-def make_scheduler(seats=256, blocks=20_000, **capabilities):
+def make_scheduler(seats=256, blocks=20_000, hybrid=False, **capabilities):
+    more = {"group_blocks": (blocks,), "num_slots": 8} if hybrid else {}
+    plan = CachePlan(num_blocks=blocks, **more)
     return Scheduler(
         Limits(max_num_seqs=seats, max_num_batched_tokens=1 << 17, max_logit_rows=seats),
         Capabilities(dtypes=("float32",), block_size=16, **capabilities),
-        num_blocks=blocks,
+        Cache(plan, 16, [None, 64] if hybrid else None, prefix_caching=True),
         vocab_size=1 << 20,
-        prefix_caching=True,
     )
 
 
@@ -110,9 +112,10 @@ def test_hanging_up_does_not_search_the_queue(monkeypatch):
     assert not scheduler.waiting and len(compared) < 500
 
 
-def test_a_step_costs_the_same_late_in_a_long_context_and_beside_one_that_waits():
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_a_step_costs_the_same_late_in_a_long_context_and_beside_one_that_waits(hybrid):
     def cost(prompt_len, generated):
-        scheduler = make_scheduler(blocks=(prompt_len + generated) // 16 + 4)
+        scheduler = make_scheduler(blocks=(prompt_len + generated) // 16 + 4, hybrid=hybrid)
         params = {"frequency_penalty": 1, "repetition_penalty": 2, "logit_bias": {5: 1}}
         add(scheduler, [1] * prompt_len, max_tokens=5000, **params)
         add(scheduler, [1] * prompt_len + [2] * 5000)

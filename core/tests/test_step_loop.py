@@ -46,7 +46,7 @@ def test_a_failure_ends_one_request_with_one_error(tiny_llm, culprit, error, tol
 
     assert errors == [told]
     assert [output.token_ids for output in good.output.outputs] == expected
-    assert loop.scheduler.pool.free == loop.scheduler.pool.capacity
+    assert loop.scheduler.cache.usage == 0
     assert list(updates(loop, [intake.request("next", PARAMS)]))
 
 
@@ -127,7 +127,7 @@ def test_nan_logits_fail_their_request_alone(tiny_llm, monkeypatch, fields, chec
     loop.submit([bad], lambda _, update: heard.put(update))
     assert [o.token_ids for o in tiny_llm.generate("good", PARAMS)[0].outputs] == expected
     assert "overflow in float16" in str(heard.get(timeout=60)) and heard.empty()
-    assert loop.scheduler.pool.free == loop.scheduler.pool.capacity
+    assert loop.scheduler.cache.usage == 0
 
 
 def allocated_by(work):

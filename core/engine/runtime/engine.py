@@ -16,6 +16,8 @@ from engine.runtime.loop import StepLoop
 from engine.runtime.model_reader import ModelReader
 from engine.runtime.planning import plan_speculation
 from engine.runtime.platform_choice import first_that_fits
+from engine.scheduling.cache import Cache
+from engine.scheduling.groups import group_windows
 from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 
@@ -48,7 +50,9 @@ class Engine:
         defaults = generation_defaults(repository, eos_token_id, settings.generation_config)
         tokenizer = None if settings.skip_tokenizer_init else reader.tokenizer()
         self.intake = Intake(settings, config, tokenizer, defaults)
-        plan = plan_cache(executor.load(jobs), config, settings.kv_cache_memory_bytes)
+        prefix_caching = settings.enable_prefix_caching
+        budgets = executor.load(jobs)
+        plan = plan_cache(budgets, config, settings.kv_cache_memory_bytes, prefix_caching)
         executor.allocate(plan)
 
         limits = Limits(
@@ -57,12 +61,13 @@ class Engine:
             max_logit_rows=config.max_logit_rows,
         )
         with allocating("the list of KV blocks", SMALLER_CACHE):
-            scheduler = Scheduler(
-                limits,
-                config.capabilities,
-                num_blocks=plan.num_blocks,
-                vocab_size=config.model.vocab_size,
-                prefix_caching=settings.enable_prefix_caching,
-                speculation=plan_speculation(settings, config.capabilities),
-            )
+            block_size, windows = config.capabilities.block_size, group_windows(config.model)
+            cache = Cache(plan, block_size, windows, prefix_caching=prefix_caching)
+        scheduler = Scheduler(
+            limits,
+            config.capabilities,
+            cache,
+            vocab_size=config.model.vocab_size,
+            speculation=plan_speculation(settings, config),
+        )
         self.loop = StepLoop(scheduler, executor)

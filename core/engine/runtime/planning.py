@@ -54,7 +54,7 @@ def plan_worker(settings: Settings, selection: Selection, definition: "Definitio
         _check_devices(selection, asked)
     capabilities = selection.platform.capabilities(selection.probe, model, asked)
     _check_support(selection.name, capabilities, model, asked)
-    if settings.speculation() and capabilities.speculation:
+    if settings.speculation() and capabilities.speculation and not model.states:
         _check_speculation(selection.name, capabilities)
     dtype = asked.dtype or capabilities.dtypes[0]
     return WorkerConfig(
@@ -67,8 +67,14 @@ def plan_worker(settings: Settings, selection: Selection, definition: "Definitio
     )
 
 
-def plan_speculation(settings: Settings, capabilities: Capabilities) -> Speculation | None:
-    if (speculation := settings.speculation()) and not capabilities.speculation:
+def plan_speculation(settings: Settings, config: WorkerConfig) -> Speculation | None:
+    if (speculation := settings.speculation()) and config.model.states:
+        logger.warning(
+            "Speculation is off: this model's recurrent state cannot take back a rejected draft. "
+            "Drop --speculative-config."
+        )
+        return None
+    if speculation and not config.capabilities.speculation:
         # It is only there for speed, so doing without changes no result.
         cause = "" if settings.kv_cache_dtype == "auto" else ", or try without --kv-cache-dtype"
         logger.warning(

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from engine.contract import SCRATCH_BLOCK, Batch
 from engine.scheduling.room import Chunk
+from engine.scheduling.sequence import Sequence
 
 assert SCRATCH_BLOCK == 0, "block tables begin as zeros"
 
@@ -34,23 +35,35 @@ def pack_batch(chunks: list[Chunk], block_size: int) -> Batch:
         query_start.append(count)
         past_lens.append(start)
         widths.append(-(-end // block_size))
+    sequences = [chunk.sequence for chunk in chunks]
+    tables = [_block_tables(sequences, group, widths) for group in range(len(sequences[0].tables))]
+    rope_positions = read_slots = write_slots = None
+    if any(offsets := [sequence.rope_offset for sequence in sequences]):
+        rope_positions = (np.repeat(offsets, np.diff(query_start)) + positions).astype(np.int32)
+    if sequences[0].write_slot:
+        read_slots = np.array([sequence.read_slot for sequence in sequences], np.int32)
+        write_slots = np.array([sequence.write_slot for sequence in sequences], np.int32)
     return Batch(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
         query_start=np.array(query_start, np.int32),
         past_lens=np.array(past_lens, np.int32),
-        block_tables=_block_tables(chunks, widths),
+        block_tables=tables[0],
         logit_rows=np.array(logit_rows, np.int32),
         carried_rows=np.array(carried_rows, np.int32) if carries else None,
+        group_tables=tuple(tables[1:]),
+        rope_positions=rope_positions,
+        read_slots=read_slots,
+        write_slots=write_slots,
     )
 
 
-def _block_tables(chunks: list[Chunk], widths: list[int]) -> NDArray[np.int32]:
+def _block_tables(sequences: list[Sequence], group: int, widths: list[int]) -> NDArray[np.int32]:
     """One copy of memory for each sequence, and no Python work for each block."""
     stride = max(widths)
-    tables = np.zeros((len(chunks), stride), np.int32)
+    tables = np.zeros((len(sequences), stride), np.int32)
     flat, start = tables.ravel().data, 0
-    for chunk, width in zip(chunks, widths, strict=True):
-        flat[start : start + width] = chunk.sequence.blocks[:width]
+    for sequence, width in zip(sequences, widths, strict=True):
+        flat[start : start + width] = sequence.tables[group][:width]
         start += stride
     return tables

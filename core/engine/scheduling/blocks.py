@@ -1,4 +1,4 @@
-"""The blocks of the KV cache: who holds each, and which prefix it stores."""
+"""The blocks of one cache group, or the slots of state: who holds each, and its prefix."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -14,13 +14,17 @@ class BlockPool:
         self._holders = [0] * num_blocks
         # A stack, so that the same few pages of memory are used again.
         self._empty = [block for block in reversed(range(num_blocks)) if block != SCRATCH_BLOCK]
+        self._evict_first: OrderedDict[int, None] = OrderedDict()
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._prefix_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._empty) + len(self._evictable)
+        return len(self._empty) + len(self._evict_first) + len(self._evictable)
+
+    def __contains__(self, prefix: bytes) -> bool:
+        return prefix in self._block_of
 
     def lookup(self, prefixes: Iterable[bytes]) -> list[int]:
         """The blocks that store these prefixes, up to the first that none does."""
@@ -31,34 +35,54 @@ class BlockPool:
             found.append(block)
         return found
 
-    def acquire(self, new: int, shared: Iterable[int] = ()) -> list[int] | None:
-        """The `shared` blocks and `new` empty ones; or None, with nothing taken, if too few are."""
+    def needed(self, new: int, shared: Iterable[int] = ()) -> int:
+        """How many of the free blocks `acquire` would take."""
+        return new + [self._holders[block] for block in shared].count(0)
+
+    def acquire(self, new: int, shared: Iterable[int] = ()) -> list[int]:
+        """The `shared` blocks and `new` empty ones. Enough must be free."""
         blocks = list(shared)
-        if new + sum(block in self._evictable for block in blocks) > self.free:
-            return None
         for block in blocks:
-            self._evictable.pop(block, None)
+            if not self._holders[block]:
+                self._unqueue(block)
         blocks += [self._empty.pop() if self._empty else self._evict() for _ in range(new)]
         for block in blocks:
             self._holders[block] += 1
         return blocks
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], *, evict_first: bool = False) -> None:
+        """`evict_first` is for those that are unlikely to be asked for again."""
+        queue = self._evict_first if evict_first else self._evictable
         # From the end, since a prefix is of no use once its beginning is evicted.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block] == 0:
                 if block in self._prefix_of:
-                    self._evictable[block] = None
+                    queue[block] = None
                 else:
                     self._empty.append(block)
+
+    def touch(self, blocks: Iterable[int]) -> None:
+        """Count blocks that `lookup` found as used just now."""
+        self.release(self.acquire(0, blocks))
 
     def publish(self, block: int, prefix: bytes) -> None:
         """Offer a full block to later sequences that begin with the same tokens."""
         if prefix not in self._block_of:
             self._block_of[prefix], self._prefix_of[block] = block, prefix
 
+    def withdraw(self, prefix: bytes) -> None:
+        """Undo `publish`, unless the block has been evicted since."""
+        if (block := self._block_of.pop(prefix, None)) is not None:
+            del self._prefix_of[block]
+            if not self._holders[block]:
+                self._unqueue(block)
+                self._empty.append(block)
+
+    def _unqueue(self, block: int) -> None:
+        del (self._evictable if block in self._evictable else self._evict_first)[block]
+
     def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
+        block, _ = (self._evict_first or self._evictable).popitem(last=False)
         del self._block_of[self._prefix_of.pop(block)]
         return block

@@ -41,12 +41,12 @@ class Room:
         limits = self._limits
         return self._tokens >= limits.max_num_batched_tokens or self.rows >= limits.max_logit_rows
 
-    def fit(self, sequence: Sequence, start: int) -> Chunk | None:
-        """The longest chunk from `start` that the limits and the platform allow."""
+    def fit(self, sequence: Sequence, start: int, stop: int) -> Chunk | None:
+        """The longest chunk between those positions that the limits and the platform allow."""
         if start + 1 == sequence.length and self._takes_any_shape:  # Decoding, the usual case.
             return None if self.is_full else Chunk(sequence, start, start + 1, 1, 0, True, ())
         unscored = max(sequence.scored - start, 0) if sequence.is_scoring else sequence.length
-        if not (count := self._most_tokens(start, sequence.length - start, unscored)):
+        if not (count := self._most_tokens(start, stop - start, unscored)):
             return None
         end = start + count
         rows, scores = 1, 0

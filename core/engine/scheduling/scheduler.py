@@ -8,7 +8,7 @@ from typing import NamedTuple
 from engine._speculation import Speculation
 from engine.contract import Batch, Capabilities, Feature, Sampling, StepResult
 from engine.scheduling.batching import pack_batch
-from engine.scheduling.blocks import BlockPool
+from engine.scheduling.cache import Cache, Hit
 from engine.scheduling.drafts import Drafter
 from engine.scheduling.penalties import Penalties
 from engine.scheduling.room import Chunk, Limits, Room
@@ -47,38 +47,39 @@ class Scheduler:
         self,
         limits: Limits,
         capabilities: Capabilities,
+        cache: Cache,
         *,
-        num_blocks: int,
         vocab_size: int,
-        prefix_caching: bool,
         speculation: Speculation | None = None,
+        long_rope_after: int | None = None,
     ) -> None:
-        self.pool = BlockPool(num_blocks)
+        assert not (speculation and cache.slots), "a state cannot take back a rejected draft"
+        self.cache = cache
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._limits, self._capabilities = limits, capabilities
-        self._block_size = capabilities.block_size
         self._vocab_size = vocab_size
-        self._prefix_caching = prefix_caching
+        self._long_rope_after = long_rope_after
         self._speculation = speculation
         self._kinds = deque(_MIXED if capabilities.mixed_batches else _UNMIXED)
         self._overlaps = Feature.OVERLAP in capabilities.features and not speculation
         self._steps_in_flight = 0
         self._short_of_blocks = False
-        self._being_filled: set[int] = set()
-        # The sequence at which admission last stopped, and whether that was for a seat or blocks.
+        # The sequence at which admission last stopped, and whether that was for a seat or cache.
         self._stuck: Sequence | None = None
         self._stuck_for_space = False
 
     def add(self, sequence: Sequence) -> None:
         if self._speculation and not sequence.needs_last_token:
             sequence.drafter = Drafter(self._speculation)
+        if self._long_rope_after and sequence.length > self._long_rope_after:
+            sequence.rope_offset = self._long_rope_after
         self.waiting.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """End a sequence wherever it is. Results that are still in flight for it are dropped."""
-        if sequence.blocks:
+        if sequence.tables:
             if sequence in self.running:
                 self.running.remove(sequence)
                 self.waiting.unseat(sequence)
@@ -101,7 +102,7 @@ class Scheduler:
                 return None
             self._preempt(victim)
         self._short_of_blocks = False
-        self._being_filled.clear()
+        self.cache.begin_step()
         for _ in range(len(self._kinds)):
             room, takes = Room(self._limits, self._capabilities), self._kinds[0]
             self._kinds.rotate()  # Where prefill and decode cannot mix, they take turns.
@@ -128,7 +129,20 @@ class Scheduler:
                 progress.append(Progress(sequence, prompt_rows, token_rows, new))
             if sequence.finish_reason:
                 self.finish(sequence)
+        if self.cache.settle(step.chunks, step.batch):
+            self._stuck_for_space = False
+        if self._long_rope_after:
+            self._switch_to_long_rope(step.chunks, self._long_rope_after)
         return progress
+
+    def _switch_to_long_rope(self, chunks: list[Chunk], limit: int) -> None:
+        """A sequence that has outgrown the short factors is computed again with the long ones."""
+        for chunk in chunks:
+            sequence = chunk.sequence
+            outgrown = sequence.length > limit and not sequence.rope_offset
+            if outgrown and not sequence.finish_reason and not sequence.steps_in_flight:
+                self._requeue(sequence)
+                sequence.rope_offset = limit
 
     def _may_overlap(self) -> bool:
         return (
@@ -139,15 +153,20 @@ class Scheduler:
         )
 
     def _continue_running(self, room: Room, takes: range) -> None:
+        last_short = self._long_rope_after
         # Preemption takes later sequences out of the list while this walks it.
         for sequence in self.running:
             start, length = sequence.computed, sequence.length
-            awaits_last = sequence.awaited and length >= sequence.prompt_len + sequence.max_tokens
+            # The token that it awaits may end it, or its time with the short rope factors.
+            awaits_last = sequence.awaited and (
+                length >= sequence.prompt_len + sequence.max_tokens or start == last_short
+            )
             if awaits_last or length - start not in takes:
                 continue
-            if not (chunk := room.fit(sequence, start)):
+            stop = length if length - start == 1 else self.cache.prefill_stop(sequence)
+            if not (chunk := room.fit(sequence, start, stop)):
                 continue
-            if chunk.end <= len(sequence.blocks) * self._block_size or self._grow(chunk):
+            if chunk.end <= sequence.allocated or self._grow(chunk):
                 self._place(room, self._speculate(room, chunk) if self._speculation else chunk)
 
     def _speculate(self, room: Room, chunk: Chunk) -> Chunk:
@@ -161,9 +180,10 @@ class Scheduler:
         most = min(
             min(limits.max_logit_rows, limits.max_num_batched_tokens) // len(self.running) - 1,
             sequence.prompt_len + sequence.max_tokens - chunk.end - 1,
-            (len(sequence.blocks) + self.pool.free // len(self.running)) * self._block_size
-            - chunk.end,
+            self.cache.reach(sequence, len(self.running)) - chunk.end,
         )
+        if self._long_rope_after and not sequence.rope_offset:
+            most = min(most, self._long_rope_after - chunk.end)
         new_tokens = sequence.tokens(sequence.drafter.seen, sequence.length)
         chunk = room.with_drafts(chunk, sequence.drafter.propose(new_tokens, most))
         self._grow(chunk)
@@ -172,8 +192,7 @@ class Scheduler:
     def _grow(self, chunk: Chunk) -> bool:
         """Give its sequence the blocks for it, at the cost of younger sequences if need be."""
         sequence = chunk.sequence
-        missing = max(0, self._blocks_for(chunk.end) - len(sequence.blocks))
-        while (blocks := self.pool.acquire(missing)) is None:
+        while not self.cache.grow(sequence, chunk.end):
             self._short_of_blocks = True
             if self._steps_in_flight:
                 return False
@@ -185,7 +204,6 @@ class Scheduler:
                     self.running[its_place], self.running[own_place] = sequence, victim
                 return False
             self._preempt(victim)
-        sequence.blocks.extend(blocks)
         return True
 
     def _victim_for_newcomer(self) -> Sequence | None:
@@ -199,10 +217,13 @@ class Scheduler:
         return None
 
     def _preempt(self, victim: Sequence) -> None:
-        self.running.remove(victim)
-        self._release(victim)
-        self.waiting.put_back(victim)
+        self._requeue(victim)
         self.preemptions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._release(sequence)
+        self.waiting.put_back(sequence)
 
     def _admit_waiting(self, room: Room, takes: range) -> None:
         # These wait for the next step. They keep their seats, and hold up nobody behind them.
@@ -216,32 +237,27 @@ class Scheduler:
                 break
             if room.is_full:
                 break
-            shared = self._cached_blocks(sequence)
-            start = len(shared) * self._block_size
-            other_kind = sequence.length - start not in takes
+            hit = self.cache.lookup(sequence)
+            other_kind = sequence.length - hit.start not in takes
             if other_kind and sequence is self._stuck:
                 break  # It has missed a step of its own kind, and overtaking could starve it.
-            # One step later it can read those blocks, and need not compute them again.
-            if other_kind or not self._being_filled.isdisjoint(shared):
+            if other_kind or hit.is_pending:
                 self.waiting.seat(sequence)
                 deferred.append(sequence)
-            elif not (chunk := room.fit(sequence, start)) or not self._admit(sequence, shared):
+                continue
+            chunk = room.fit(sequence, hit.start, hit.stop)
+            if not chunk or not self._admit(sequence, hit):
                 self._stuck, self._stuck_for_space = sequence, chunk is not None
                 break
-            else:
-                self._place(room, chunk)
+            self._place(room, chunk)
         for sequence in reversed(deferred):
             self.waiting.put_back(sequence)
 
-    def _admit(self, sequence: Sequence, shared: list[int]) -> bool:
-        # Blocks for all its tokens at once: a prompt admitted in part would only be preempted.
-        blocks = self.pool.acquire(self._blocks_for(sequence.length) - len(shared), shared)
-        if blocks is None:
+    def _admit(self, sequence: Sequence, hit: Hit) -> bool:
+        if not self.cache.admit(sequence, hit, self._limits.max_num_batched_tokens):
             return False
-        sequence.blocks.extend(blocks)
-        sequence.published = len(shared)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = len(shared) * self._block_size
+            sequence.cached_tokens = hit.start
             if sequence.is_adjusted:
                 sequence.penalties = Penalties(sequence.params, sequence.prompt, sequence.stop_ids)
         self.waiting.seat(sequence)
@@ -250,31 +266,15 @@ class Scheduler:
             self._stuck = None
         return True
 
-    def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        if not self._prefix_caching:
-            return []
-        # The cache holds no logits, so a token whose logits are wanted has to run.
-        reusable = sequence.scored if sequence.is_scoring else sequence.length - 1
-        size = self._block_size
-        return self.pool.lookup(sequence.prefix(block, size) for block in range(reusable // size))
-
     def _place(self, room: Room, chunk: Chunk) -> None:
         room.add(chunk)
-        sequence, size = chunk.sequence, self._block_size
-        if not self._prefix_caching or chunk.end // size == sequence.published:
-            return
-        full = min(chunk.end, sequence.length - sequence.awaited) // size
-        for index in range(sequence.published, full):
-            self.pool.publish(sequence.blocks[index], sequence.prefix(index, size))
-            self._being_filled.add(sequence.blocks[index])
-        if sequence.published < sequence.prompt_len // size:
-            self._stuck_for_space = False  # It may share these, and so need fewer of its own.
-        sequence.published = full
+        if self.cache.place(chunk):
+            self._stuck_for_space = False  # It may share those blocks, and need fewer of its own.
 
     def _launch(self, room: Room) -> Step:
         chunks = room.chunks
         sampling = pack_sampling(chunks, room.rows, self._vocab_size)
-        step = Step(chunks, pack_batch(chunks, self._block_size), sampling)
+        step = Step(chunks, pack_batch(chunks, self._capabilities.block_size), sampling)
         self._steps_in_flight += 1
         last_row = -1
         for sequence, _, end, rows, scores, samples, _ in chunks:
@@ -291,12 +291,8 @@ class Scheduler:
         return step
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
-        sequence.computed, self._stuck_for_space = 0, False
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)
+        self.cache.release(sequence)
+        self._stuck_for_space = False
 
 
 def _append(sequence: Sequence, drafts: tuple[int, ...], sampled: list[int]) -> list[int]:

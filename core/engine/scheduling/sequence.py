@@ -49,9 +49,12 @@ class Sequence:
 
     # These run ahead of `output`: they count the steps in flight as done.
     length: int = field(init=False)
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    tables: "list[array[int]]" = field(default_factory=list)
+    """From its admission to its release: a block table for each cache group."""
+    allocated: int = 0
+    """Positions that all of the tables reach."""
     computed: int = 0
-    """Positions whose keys and values are in `blocks`."""
+    """Positions that are in the cache."""
     published: int = 0
     """Leading blocks that were offered to the prefix cache."""
     scored: int = 0
@@ -62,6 +65,18 @@ class Sequence:
     awaited_row: int = -1
     """The row, in its step, of the last of those."""
     steps_in_flight: int = 0
+
+    rope_offset: int = 0
+    """With LongRoPE, once it is past the original length: the first row of the long factors."""
+    settled: int = 0
+    """The position that its sliding windows have moved to. No step starts before it."""
+    resume_points: tuple[int, ...] = ()
+    """Block boundaries where later prompts are likely to branch off."""
+    read_slot: int = 0
+    write_slot: int = 0
+    """Those of its latest chunk, or 0 without recurrent state."""
+    answer_snapshot: bytes = b""
+    """The prefix of the latest snapshot within its output."""
 
     _prefixes: list[bytes] = field(default_factory=list)
 
@@ -99,9 +114,12 @@ class Sequence:
     def prefix(self, block: int, block_size: int) -> bytes:
         """A digest of all tokens up to the end of that block, which must be full."""
         if block < (shared := self.prompt_len // block_size):
-            return self.prompt.prefix(block, block_size)
-        own = self._prefixes
-        while (known := shared + len(own)) <= block:
-            before = own[-1] if own else self.prompt.prefix(shared - 1, block_size)
-            own.append(chain(before, self.tokens(known * block_size, (known + 1) * block_size)))
-        return own[block - shared]
+            digest = self.prompt.prefix(block, block_size)
+        else:
+            own = self._prefixes
+            while (known := shared + len(own)) <= block:
+                before = own[-1] if own else self.prompt.prefix(shared - 1, block_size)
+                own.append(chain(before, self.tokens(known * block_size, (known + 1) * block_size)))
+            digest = own[block - shared]
+        # With the long factors, the same tokens have other keys and values.
+        return digest + b"long" if self.rope_offset else digest

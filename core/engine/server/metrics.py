@@ -87,11 +87,11 @@ class _SchedulerState(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler, gauge, counter = self._scheduler, GaugeMetricFamily, CounterMetricFamily
-        usage = 1 - scheduler.pool.free / scheduler.pool.capacity
+        usage = scheduler.cache.usage
         for kind, name, help, value in (
             (gauge, "num_requests_running", "Sequences that run.", len(scheduler.running)),
             (gauge, "num_requests_waiting", "Sequences that wait.", len(scheduler.waiting)),
-            (gauge, "kv_cache_usage_perc", "The share of blocks in use, from 0 to 1.", usage),
+            (gauge, "kv_cache_usage_perc", "The cache's fullest part, from 0 to 1.", usage),
             (counter, "num_preemptions", "Sequences preempted.", scheduler.preemptions),
         ):
             family = kind(f"vllm:{name}", help, labels=[_LABEL])

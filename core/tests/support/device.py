@@ -1,0 +1,93 @@
+"""A stand-in for the device, which holds what each block and slot of the cache was given."""
+
+import zlib
+
+import numpy as np
+
+from engine.contract import SCRATCH_BLOCK, Feature, StepResult
+
+VOCAB = 6
+
+
+def next_token(history, is_long=False):
+    """Mostly a cycle, so that guesses are often right, and otherwise anything."""
+    noise = zlib.crc32(bytes(history), is_long)
+    return (history[-1] + 1 if noise % 101 < 75 else noise) % VOCAB
+
+
+class Device:
+    """A key or a state holds the whole history behind it, as a real one does: no misread hides."""
+
+    def __init__(self, limits, capabilities, plan, windows, context):
+        self.limits, self.capabilities, self.context = limits, capabilities, context
+        self.plan, self.windows = plan, windows
+        self.cache, self.chosen = {}, None
+
+    def run(self, step):
+        batch = step.batch
+        self.check_limits(batch)
+        tokens = batch.token_ids.tolist()
+        if batch.carried_rows is not None:
+            assert Feature.OVERLAP in self.capabilities.features
+            carried = zip(tokens, batch.carried_rows, strict=True)
+            tokens = [token if row < 0 else self.chosen[row] for token, row in carried]
+        rope = batch.positions if batch.rope_positions is None else batch.rope_positions
+        seen, writes = [], {}
+        for s, chunk in enumerate(step.chunks):
+            rows, past = range(*batch.query_start[s : s + 2]), int(batch.past_lens[s])
+            history = (*chunk.sequence.tokens(0, past), *(tokens[t] for t in rows))
+            assert batch.positions[rows].tolist() == list(range(past, len(history)))
+            (offset,) = set((rope - batch.positions)[rows].tolist())
+            for group in range(len(self.windows)):
+                writes |= self.attend(batch, s, group, history, offset)
+            if self.plan.num_slots:
+                writes |= self.recur(batch, s, history, offset)
+            seen += [(history[: end + 1], offset > 0) for end in range(past, len(history))]
+        self.cache |= writes
+        rows = zip(batch.logit_rows, step.sampling.forced_ids.tolist(), strict=True)
+        self.chosen = [next_token(*seen[t]) if forced < 0 else forced for t, forced in rows]
+        return StepResult(token_ids=np.array(self.chosen, np.int32))
+
+    def first_read(self, group, past):
+        return max(0, past + 1 - (self.windows[group] or self.context))
+
+    def attend(self, batch, s, group, history, offset):
+        tables, size = batch.for_group(group).block_tables, self.capabilities.block_size
+        table, past, writes = tables[s].tolist(), batch.past_lens[s], {}
+        for position in range(self.first_read(group, past), len(history)):
+            block = table[position // size]
+            assert SCRATCH_BLOCK < block < (self.plan.num_blocks, *self.plan.group_blocks)[group]
+            place, key = (group, block, position % size), (history[: position + 1], offset)
+            if position < past:
+                assert self.cache[place] == key, "a block holds another sequence's token"
+            else:
+                assert (tables == block).sum() == 1, "a written block has two owners"
+                writes[place] = key
+        return writes
+
+    def recur(self, batch, s, history, offset):
+        read, write, past = batch.read_slots[s], batch.write_slots[s], batch.past_lens[s]
+        assert 0 < read < self.plan.num_slots and 0 < write < self.plan.num_slots
+        assert (batch.write_slots == write).sum() == 1, "a written slot has two owners"
+        assert (batch.read_slots == write).sum() == (read == write), "another reads a written slot"
+        if past:
+            assert self.cache["slot", read] == (history[:past], offset), "a slot is stale"
+        return {("slot", write): (history, offset)}
+
+    def check_limits(self, batch):
+        lens, rows = batch.query_lens, batch.logit_rows.tolist()
+        assert lens.min() >= 1 and batch.context_lens.max() <= self.context
+        assert len(lens) <= self.limits.max_num_seqs
+        assert lens.sum() == len(batch.token_ids) <= self.limits.max_num_batched_tokens
+        assert len(rows) <= self.limits.max_logit_rows
+        assert rows == sorted(set(rows)) and set(batch.query_start[1:] - 1) <= set(rows)
+        if not self.capabilities.mixed_batches:
+            assert lens.max() == 1 or lens.min() > 1
+        if self.capabilities.static_shapes:
+            assert any(
+                len(lens) <= bucket.sequences
+                and lens.max() <= bucket.query_len
+                and batch.context_lens.max() <= bucket.context_len
+                and len(rows) <= bucket.logit_rows
+                for bucket in self.capabilities.buckets
+            )
