@@ -1,5 +1,7 @@
 """Every family gives transformers' results, on every platform that declares what it needs."""
 
+import json
+import pickle
 import re
 from functools import cache
 from pathlib import Path
@@ -9,26 +11,33 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from engine import LLM, EngineError, ModelError, SamplingParams
-from engine._settings import Settings
 from engine.contract import Feature, SupportsSimulation
 from engine.models import registry
 from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
+from engine.models.ladder.forms import rung
 from engine.platforms.discovery import installed_plugins
-from engine.platforms.host import this_host
-from engine.platforms.selection import select_platform
-from engine.runtime.planning import plan_worker
 
-from support.families import FAMILIES, PROMPT, SCORED, rope, save_family
-from support.models import assert_matches, byte_tokenizer, load_reference, save_tiny_model
+from support import families
+from support.families import (
+    FAMILIES,
+    PROMPT,
+    SCORED,
+    check_family,
+    definition_of,
+    rope,
+    save_family,
+)
+from support.models import EOS, assert_matches, byte_tokenizer, load_reference, save_tiny_model
 from support.plugins import NATIVE
+from support.published import PUBLISHED
 from support.ranks import reused_processes
 
 SIMULATED = {
     name: isinstance(plugin.load(), SupportsSimulation)
     for name, plugin in sorted(installed_plugins().items())
 }
-FALLBACK = "granite"
+FALLBACK = "olmo2"
 SMALL = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 32}
 
 
@@ -48,16 +57,13 @@ def _processes():
         yield
 
 
-@cache
-def selected(platform):
-    return select_platform(this_host(), platform, SIMULATED[platform])
-
-
 def plan(model, platform, **settings):
-    repository = Repository(model)
-    definition = registry.define(read_config(repository), repository)
-    settings = Settings(model=model, simulate=SIMULATED[platform], **SMALL | settings)
-    return plan_worker(settings, selected(platform), definition)
+    return families.plan(model, platform, SIMULATED[platform], **SMALL | settings)
+
+
+def config_only(folder, family, **changes):
+    (folder / "config.json").write_text(json.dumps(families.published(family, **changes)))
+    return folder
 
 
 def generated(model, platform="cpu", prompt=PROMPT, **settings):
@@ -65,28 +71,49 @@ def generated(model, platform="cpu", prompt=PROMPT, **settings):
         return llm.generate(prompt, SCORED)[0]
 
 
-def platforms(names):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name != "cpu")) for name in names]
-
-
 @pytest.mark.parametrize("family", [*FAMILIES, FALLBACK])
-@pytest.mark.parametrize("platform", platforms(SIMULATED))
+def test_a_family_matches_however_it_is_scheduled(saved, family):
+    check_family(saved(family), "cpu", tolerance=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*(x for x in FAMILIES if x not in PUBLISHED), FALLBACK])
+@pytest.mark.parametrize("platform", [name for name in SIMULATED if name != "cpu"])
 def test_a_family_matches_or_is_refused(saved, platform, family):
+    """The plugins' own tests take the other families."""
     features = plan(saved("llama"), platform).capabilities.features
-    needs = {"qwen3_moe": Feature.EXPERTS, "mixtral": Feature.EXPERTS}
-    need = (needs | {FALLBACK: Feature.TORCH_MODULES}).get(family)
-    if need is None or need in features:
+    if family != FALLBACK or Feature.TORCH_MODULES in features:
         assert_matches(load_reference(saved(family)), generated(saved(family), platform))
     else:
-        with pytest.raises(EngineError, match=f"{platform} cannot run .* needs {need}"):
+        with pytest.raises(EngineError, match=f"{platform} cannot run .* needs torch_modules"):
             generated(saved(family), platform)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_match(saved, family):
-    result = generated(saved(family), tensor_parallel_size=2)
-    assert_matches(load_reference(saved(family)), result, tolerance=1e-3)
+    check_family(saved(family), "cpu", tolerance=1e-3, tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("minimax_m2", {"num_key_value_heads": 1}),
+        ("qwen3_next", {"linear_num_key_heads": 1}),
+        ("nemotron_h", {"n_groups": 2, "moe_latent_size": 32, "mlp_bias": True, "use_bias": True}),
+        ("lfm2", {"conv_bias": True}),
+    ],
+)
+def test_two_ranks_with_other_settings(tmp_path, family, changes):
+    model = save_family(tmp_path, family, **changes)
+    assert_matches(load_reference(model), generated(model, tensor_parallel_size=2), tolerance=1e-3)
+
+
+def test_ranks_that_do_not_divide_a_recurrent_layer_are_refused(tmp_path):
+    model = config_only(tmp_path, "qwen3_next", linear_num_key_heads=1, linear_num_value_heads=2)
+    with pytest.raises(EngineError, match=r"size 4 .* recurrent layers\. Use one of: 1, 2\."):
+        plan(model, "cpu", tensor_parallel_size=4)
 
 
 @pytest.mark.slow
@@ -105,11 +132,15 @@ def test_ranks_share_a_kv_head_and_uneven_sizes(tmp_path):
 
 
 @pytest.mark.slow
-def test_experts_that_were_saved_stacked(saved, tmp_path):
-    reference = load_reference(saved("mixtral"))
+@pytest.mark.parametrize(
+    "family",
+    ["mixtral", "minimax_m2", "granitemoehybrid", "nemotron_h", "qwen3_vl_moe", "qwen3_5_moe"],
+)
+def test_experts_that_were_saved_stacked(saved, tmp_path, family):
+    reference = load_reference(saved(family))
     reference.save_pretrained(tmp_path, save_original_format=False)
     byte_tokenizer().save_pretrained(tmp_path)
-    assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
+    assert b'experts.down_proj"' in (tmp_path / "model.safetensors").read_bytes()
     assert_matches(reference, generated(tmp_path, tensor_parallel_size=2))
 
 
@@ -129,6 +160,13 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
         ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
         ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
+        ("deepseek_v3", {"attention_bias": True, "n_shared_experts": 2}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 12, "layer_types": None}),
+        ("qwen3_next", {"linear_value_head_dim": 32, "mlp_only_layers": [1]}),
+        ("nemotron_h", {"moe_latent_size": 32, "time_step_limit": [0.3, 1.0]}),
+        ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [2], "block_auto_adjust_ff_dim": False}),
     ],
 )
 def test_settings_that_change_results(tmp_path, family, changes):
@@ -139,6 +177,50 @@ def test_settings_that_change_results(tmp_path, family, changes):
 def test_longrope_takes_its_short_factors_within_the_original_length(saved):
     result = generated(saved("phi3"), prompt="Short one.", max_model_len=16)
     assert_matches(load_reference(saved("phi3")), result)
+
+
+def test_longrope_goes_by_the_length_of_each_sequence(saved):
+    with LLM(saved("phi3"), platform="cpu", **SMALL | {"max_num_seqs": 2}) as llm:
+        results = llm.generate(["Short one.", PROMPT], SCORED)
+    for result in results:
+        assert_matches(load_reference(saved("phi3")), result)
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"]
+)
+def test_a_text_model_that_was_saved_by_itself(tmp_path, family):
+    model = families.save_published(tmp_path, PUBLISHED[family]["text_config"])
+    # As transformers spells it, which for Gemma 4 is with a per_layer_config.
+    AutoConfig.from_pretrained(model).save_pretrained(model)
+    assert Feature.TORCH_MODULES not in definition_of(model).spec.requires
+    assert_matches(load_reference(model), generated(model))
+
+
+def test_the_end_id_of_a_multimodal_model_is_its_text_models(tmp_path):
+    assert read_config(Repository(str(config_only(tmp_path, "qwen3_5")))).eos_token_id == EOS
+
+
+@pytest.mark.parametrize("family", ["gemma4_moe", "gpt_oss", "nemotron_h", "qwen3_5_moe"])
+def test_random_weights_give_finite_logprobs(tmp_path, family):
+    settings = {"load_format": "dummy", "skip_tokenizer_init": True}
+    result = generated(
+        config_only(tmp_path, family), prompt={"prompt_token_ids": [1, 2]}, **settings
+    )
+    assert -30 < result.outputs[0].cumulative_logprob < 0
+
+
+@pytest.mark.parametrize(
+    ("model_type", "cache_values"),
+    [("deepseek_v3", 61 * 576), ("gpt_oss", 36 * 8 * 64), ("qwen3_next", 12 * 2 * 256)],
+)
+def test_a_model_of_full_size_is_planned_for_eight_ranks(tmp_path, model_type, cache_values):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    definition = definition_of(tmp_path)
+    assert pickle.loads(pickle.dumps(definition)) == definition
+    assert sum(x.kv_heads * x.head_size for x in definition.spec.layers) == cache_values
+    share = plan(tmp_path, "cpu", tensor_parallel_size=8).model
+    assert [x.heads * 8 for x in share.layers] == [x.heads for x in definition.spec.layers]
 
 
 def test_yarn_lengthens_a_model(tmp_path):
@@ -167,6 +249,9 @@ def test_the_text_of_a_gemma_3_that_also_sees(saved, tmp_path):
         ("gemma3_text", "use_bidirectional_attention", True),
         ("gemma3_text", "attn_logit_softcapping", 30.0),
         ("gpt2", "add_cross_attention", True),
+        ("deepseek_v3", "moe_layer_freq", 2),
+        ("nemotron_h", "sliding_window", 8),
+        ("qwen3_next", "attn_output_gate", False),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_named(tmp_path, family, name, value):
@@ -185,25 +270,36 @@ def test_a_real_model_matches(name, platform):
     assert_matches(load_reference(name), result)
 
 
-def test_the_table_in_the_docs_is_what_the_plugins_declare(saved):
-    def offered(family, platform, **settings):
+def test_the_table_in_the_docs_is_what_the_plugins_declare(tmp_path):
+    @cache
+    def configured(kind):
+        (folder := tmp_path / kind).mkdir()
+        if kind in PUBLISHED:
+            return config_only(folder, kind)
+        sizes = {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 4}
+        AutoConfig.for_model(kind, num_key_value_heads=2, **sizes).save_pretrained(folder)
+        return folder
+
+    def cell(kind, platform, ranks):
         try:
-            plan(saved(family), platform, **settings)
+            model = plan(configured(kind), platform, tensor_parallel_size=ranks).model
         except EngineError as error:
             assert platform in str(error)
             return "no"
-        return "yes"
+        return "yes" if ranks > 1 else str(rung(definition_of(configured(kind)), model)[0].value)
 
     text = (Path(__file__).parents[2] / "docs/models.md").read_text()
     table = re.search(r"^\| Model \| `model_type` .*?\n\n", text, re.M | re.S)[0]
     head, _, *rows = (re.split(r"\s*\|\s*", line)[2:-1] for line in table.strip().splitlines())
     assert set(head[1:]) == {*SIMULATED, "native"}
-    assert set(re.findall(r"`(\w+)`", table)) - {"model_type"} == registry.FAMILIES.keys()
-    cases = {f"`{family}`": (family, 1) for family in FAMILIES}
-    cases |= {"any other": (FALLBACK, 1), "all but those": ("llama", 2)}
-    assert len(rows) == len(cases)
-    for kind, *cells in rows:
-        family, ranks = cases[kind.split(",")[0]]
-        stated = dict(zip(head[1:], cells, strict=True))
-        for name in SIMULATED:
-            assert stated[name] == offered(family, name, tensor_parallel_size=ranks)
+    named = set(re.findall(r"`(\w+)`", table)) - {"model_type"}
+    # A multimodal model's text model, which the table does not name, has its type and `_text`.
+    defined = {*registry.FAMILIES, *registry.MULTIMODAL}
+    assert named <= defined <= named | {f"{kind}_text" for kind in named}
+    others = {"any other": (FALLBACK, 1), "all but those": ("llama", 2)}
+    stated, declared = {}, {}
+    for kinds, *cells in rows:
+        kind, ranks = others.get(kinds) or (kinds.split("`")[1], 1)
+        stated[kinds] = {name: cells[head.index(name) - 1] for name in SIMULATED}
+        declared[kinds] = {name: cell(kind, name, ranks) for name in SIMULATED}
+    assert stated == declared

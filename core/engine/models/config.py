@@ -26,12 +26,15 @@ def parse_config(
             f"{repository.name} has no config.json. Name a model in Hugging Face's format, "
             f"a GGUF file, or one quantization of several, as in {repository.name}:Q4_K_M."
         )
-    if settings.get("per_layer_config"):
+    # Gemma 4's definition reads it, and refuses what it cannot follow.
+    if settings.get("per_layer_config") and "gemma4" not in str(settings.get("model_type")):
         raise not_implemented("per_layer_config")
     with blaming_config(repository.name):
         if (kind := settings.get("model_type")) in CONFIG_MAPPING:
             config = AutoConfig.for_model(**copy.deepcopy(settings))
             config.name_or_path = repository.name  # AutoTokenizer corrects some models by name.
+            if getattr(config, "eos_token_id", None) is None and "text_config" in settings:
+                config.eos_token_id = getattr(config.get_text_config(), "eos_token_id", None)
             return config
         if "auto_map" not in settings:
             raise ModelError(

@@ -1,12 +1,15 @@
 """What core needs from the definition of a model."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, replace
+from typing import Any
 
 from engine._errors import ModelError
 from engine.contract import Activation, Feature, Forward, LayerSpec, ModelSpec
-from engine.models.families.parts import Parts
+from engine.models.layers.parts import Parts
+from engine.models.sharding import Shard, check_divides
 
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
@@ -19,17 +22,27 @@ _ACTIVATIONS: Mapping[str, Activation] = {
 }
 
 
-class Definition(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class Definition(ABC):
     """A family with its sizes filled in. It is plain data, since it travels to the workers."""
 
-    @property
-    def spec(self) -> ModelSpec:
-        """Of the whole model, however many ranks there are."""
+    spec: ModelSpec
+    """Of the whole model, however many ranks there are, on a platform that has every op."""
+    max_positions: int
+    long_rope_after: int | None = None
+    """With LongRoPE: a longer sequence takes the long factors."""
+    unused: tuple[str, ...] = ()
+    """How the names of the tensors to pass over begin, after any `model.`."""
+    aliases: tuple[tuple[str, str], ...] = ()
+    """Parts of tensors' names, each with another spelling that a checkpoint may have."""
 
-    @property
-    def max_positions(self) -> int: ...
+    def share(self, ranks: int, features: Set[Feature]) -> ModelSpec:
+        """The model as any one of the ranks sees it, on a platform with these features."""
+        check_divides(self.spec, ranks)
+        return replace(self.spec, layers=tuple(map(Shard(0, ranks).layer, self.spec.layers)))
 
-    def build(self, parts: Parts[Any], max_model_len: int) -> Forward[Any]: ...
+    @abstractmethod
+    def build(self, parts: Parts[Any]) -> Forward[Any]: ...
 
 
 def stated_architectures(config: Any) -> list[str]:
@@ -59,7 +72,7 @@ def model_spec(
         requires=frozenset(requires),
     )
     if not spec.layers or any(layer.heads % layer.kv_heads for layer in spec.layers):
-        raise ValueError("it needs layers, and num_key_value_heads must divide their heads.")
+        raise ValueError("it needs attention, and num_key_value_heads must divide its heads.")
     return spec
 
 

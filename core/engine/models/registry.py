@@ -1,45 +1,142 @@
 """From a model's configuration to its definition."""
 
 import copy
+import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from engine._errors import ModelError
 from engine.models.checkpoints.repository import Repository
 from engine.models.config import blaming_config
 from engine.models.definition import Definition, refuse, stated_architectures
-from engine.models.families import gpt_decoder, rotary_families
+from engine.models.families import (
+    deepseek,
+    gemma,
+    glm,
+    gpt,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    minimax,
+    mistral,
+    nemotron,
+    qwen,
+    qwen_hybrid,
+)
+
+logger = logging.getLogger(__name__)
 
 FAMILIES: dict[str, tuple[str, Callable[[Any, str], Definition]]] = {
-    "llama": ("LlamaForCausalLM", rotary_families.llama),
-    "mistral": ("MistralForCausalLM", rotary_families.mistral),
-    "qwen2": ("Qwen2ForCausalLM", rotary_families.qwen2),
-    "qwen3": ("Qwen3ForCausalLM", rotary_families.qwen3),
-    "phi3": ("Phi3ForCausalLM", rotary_families.phi3),
-    "gemma3_text": ("Gemma3ForCausalLM", rotary_families.gemma3),
-    "gemma3": ("Gemma3ForConditionalGeneration", rotary_families.gemma3),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", rotary_families.qwen3_moe),
-    "mixtral": ("MixtralForCausalLM", rotary_families.mixtral),
-    "opt": ("OPTForCausalLM", gpt_decoder.opt),
-    "gpt2": ("GPT2LMHeadModel", gpt_decoder.gpt2),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "gemma3_text": ("Gemma3ForCausalLM", gemma.gemma3),
+    "gemma4_text": ("Gemma4ForCausalLM", gemma.gemma4),
+    "gemma4_unified_text": ("Gemma4UnifiedForCausalLM", gemma.gemma4),
+    "glm4": ("Glm4ForCausalLM", glm.glm4),
+    "glm4_moe": ("Glm4MoeForCausalLM", glm.glm4_moe),
+    "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", glm.glm4_moe_lite),
+    "gpt2": ("GPT2LMHeadModel", gpt.gpt2),
+    "gpt_oss": ("GptOssForCausalLM", gpt_oss.gpt_oss),
+    "granite": ("GraniteForCausalLM", granite.granite),
+    "granitemoehybrid": ("GraniteMoeHybridForCausalLM", granite.granitemoehybrid),
+    "lfm2": ("Lfm2ForCausalLM", lfm2.lfm2),
+    "lfm2_moe": ("Lfm2MoeForCausalLM", lfm2.lfm2_moe),
+    "llama": ("LlamaForCausalLM", llama.llama),
+    "minimax_m2": ("MiniMaxM2ForCausalLM", minimax.minimax_m2),
+    "ministral": ("MinistralForCausalLM", mistral.mistral),
+    "ministral3": ("Ministral3ForCausalLM", mistral.ministral3),
+    "mistral": ("MistralForCausalLM", mistral.mistral),
+    "mixtral": ("MixtralForCausalLM", mistral.mixtral),
+    "nemotron_h": ("NemotronHForCausalLM", nemotron.nemotron_h),
+    "olmo3": ("Olmo3ForCausalLM", llama.olmo3),
+    "opt": ("OPTForCausalLM", gpt.opt),
+    "phi3": ("Phi3ForCausalLM", llama.phi3),
+    "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
+    "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", qwen_hybrid.qwen3_5_moe),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen_hybrid.qwen3_5),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.qwen3_moe),
+    "qwen3_next": ("Qwen3NextForCausalLM", qwen_hybrid.qwen3_next),
+    "qwen3_vl_moe_text": ("Qwen3VLMoeTextModel", qwen.qwen3_vl_moe),
+    "qwen3_vl_text": ("Qwen3VLTextModel", qwen.qwen3_vl),
+    "smollm3": ("SmolLM3ForCausalLM", llama.smollm3),
 }
 """By `model_type`: transformers' name for the model, and what defines it."""
 
+MULTIMODAL = {
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+    "mistral3": "Mistral3ForConditionalGeneration",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_vl": "Qwen3VLForConditionalGeneration",
+    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
+}
+"""Wrappers that do nothing to text but hand it to the family that their `text_config` names."""
+
+_TOWERS = (
+    "audio_tower.",
+    "embed_audio.",
+    "embed_vision.",
+    "multi_modal_projector.",
+    "vision_embedder.",
+    "vision_tower.",
+    "visual.",
+)
+# Release 1.0 defined these. It ran the others on transformers' class, with any of their settings.
+_ALWAYS_OUR_OWN = {
+    *("gemma3", "gemma3_text", "gpt2", "llama", "mistral", "mixtral", "opt", "phi3"),
+    *("qwen2", "qwen3", "qwen3_moe"),
+}
+
 
 def define(config: Any, repository: Repository, trust_remote_code: bool = False) -> Definition:
+    text = config.text_config if config.model_type in MULTIMODAL else config
     refuse(config, is_causal=True)
-    if config.model_type not in FAMILIES:
-        from engine.models.fallback.model import through_transformers  # It is slow to import.
+    refuse(text, is_causal=True)
+    if text.model_type not in FAMILIES:
+        return _on_transformers(config, repository, trust_remote_code)
+    try:
+        with blaming_config(repository.name):
+            return _our_own(copy.deepcopy(config), repository.name)
+    except ModelError as refusal:
+        if config.model_type in _ALWAYS_OUR_OWN:
+            raise
+        try:
+            definition = _on_transformers(config, repository, trust_remote_code)
+        except ModelError:
+            raise refusal from None
+        logger.warning("The engine's own definition was passed over: %s", _cause(refusal))
+        return definition
 
-        return through_transformers(config, repository, trust_remote_code)
-    name, family = FAMILIES[config.model_type]
+
+def _our_own(config: Any, model: str) -> Definition:
+    wrapper = MULTIMODAL.get(config.model_type)
+    text = config.text_config if wrapper else config
+    text_name, family = FAMILIES[text.model_type]
+    name = wrapper or text_name
     # A model that was saved without its head is whole if the head is tied.
-    headless = type(config).__name__.replace("Config", "Model")
-    with blaming_config(repository.name):
-        stated = stated_architectures(config) or [name]
-        if not {name.lower(), headless.lower()} & {item.lower() for item in stated}:
-            raise ModelError(
-                f"The architecture of {repository.name} is {', '.join(stated)}, which is not "
-                f"implemented. A model of the type {config.model_type} must be a {name}."
-            )
-        return family(copy.deepcopy(config), name)
+    known = {name, text_name, type(config).__name__.replace("Config", "Model")}
+    stated = stated_architectures(config) or [name]
+    if not {item.lower() for item in known} & {item.lower() for item in stated}:
+        raise ModelError(
+            f"The architecture of {model} is {', '.join(stated)}, which is not "
+            f"implemented. A model of the type {config.model_type} must be a {name}."
+        )
+    text.dtype = text.dtype or config.dtype
+    text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
+    definition = family(text, name)
+    return replace(definition, unused=definition.unused + _TOWERS)
+
+
+def _on_transformers(config: Any, repository: Repository, trust_remote_code: bool) -> Definition:
+    from engine.models.fallback.model import through_transformers  # It is slow to import.
+
+    return through_transformers(config, repository, trust_remote_code)
+
+
+def _cause(refusal: ModelError) -> str:
+    """Without the advice, which is its last sentence."""
+    return str(refusal).rpartition(". ")[0] + "."

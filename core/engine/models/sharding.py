@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from engine._errors import ConfigError
-from engine.contract import LayerSpec, ModelSpec
+from engine.contract import ConvSpec, LayerSpec, ModelSpec, RecurrenceSpec
 
 
 @dataclass(frozen=True)
@@ -25,21 +25,30 @@ class Shard:
             whole, heads=whole.heads // self.ranks, kv_heads=max(1, whole.kv_heads // self.ranks)
         )
 
+    def recurrence(self, whole: RecurrenceSpec) -> RecurrenceSpec:
+        key_heads = max(1, whole.key_heads // self.ranks)
+        return replace(whole, heads=whole.heads // self.ranks, key_heads=key_heads)
 
-def one_share(model: ModelSpec, ranks: int) -> ModelSpec:
-    """The model as any one of the ranks sees it."""
+
+def check_divides(model: ModelSpec, ranks: int) -> None:
     if not _divides(model, ranks):
         layer = model.layers[0]
         sizes = [str(size) for size in range(1, layer.heads + 1) if _divides(model, size)]
+        recurrent = ", or its recurrent layers" if model.states else ""
         raise ConfigError(
             f"--tensor-parallel-size {ranks} does not divide this model's {layer.heads} attention "
-            f"heads and {layer.kv_heads} KV heads. Use one of: {', '.join(sizes)}."
+            f"heads and {layer.kv_heads} KV heads{recurrent}. Use one of: {', '.join(sizes)}."
         )
-    return replace(model, layers=tuple(map(Shard(0, ranks).layer, model.layers)))
 
 
 def _divides(model: ModelSpec, ranks: int) -> bool:
+    counts = [(layer.heads, layer.kv_heads) for layer in model.layers]
+    for state in model.states:
+        if isinstance(state, ConvSpec):
+            counts.append((state.channels, 1))
+        else:
+            counts.append((state.heads, state.key_heads))
     return all(
-        layer.heads % ranks == 0 and (layer.kv_heads % ranks == 0 or ranks % layer.kv_heads == 0)
-        for layer in model.layers
+        heads % ranks == 0 and (key_heads % ranks == 0 or ranks % key_heads == 0)
+        for heads, key_heads in counts
     )

@@ -10,15 +10,14 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.contract import Forward, ModelSource, Ops, WorkerConfig
+from engine.contract import Feature, Forward, ModelSource, Ops, WorkerConfig
 from engine.models.checkpoints.checkpoint import DummyCheckpoint, StoredCheckpoint
 from engine.models.checkpoints.repository import Repository
 from engine.models.definition import Definition
-from engine.models.families.parts import Parts
-from engine.models.sharding import Shard, one_share
+from engine.models.layers.parts import Parts
+from engine.models.sharding import Shard
 
 _WHOLE = Shard()
-_VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 def model_source(
@@ -28,19 +27,28 @@ def model_source(
     shard: Shard = _WHOLE,
     config: WorkerConfig | None = None,
 ) -> ModelSource:
-    """With no repository the weights are random. `config` says how quantized ones are read."""
+    """With no repository the weights are random. With no config the ops must have every feature."""
     checkpoint = DummyCheckpoint() if weights is None else StoredCheckpoint(weights, config)
+    spec = config.model if config else definition.share(shard.ranks, frozenset(Feature))
 
     def build(ops: Ops[Any]) -> Forward[Any]:
-        with checkpoint.loading(shard.rank > 0, _VISION):
-            return definition.build(Parts(ops, checkpoint, shard), max_model_len)
+        parts = Parts(
+            ops=ops,
+            checkpoint=checkpoint,
+            shard=shard,
+            width=spec.hidden_size,
+            max_model_len=max_model_len,
+            features=spec.requires,
+            aliases=definition.aliases,
+        )
+        with checkpoint.loading(shard.rank > 0, definition.unused):
+            return definition.build(parts)
 
-    identity = definition, checkpoint.fingerprint, max_model_len, shard
+    identity = definition, spec, checkpoint.fingerprint, max_model_len, shard
     digest = hashlib.sha256(json.dumps(identity, default=_plain, sort_keys=True).encode())
     # The code is part of the function, also between two releases.
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
-    spec = one_share(definition.spec, shard.ranks)
     return ModelSource(spec=spec, build=build, fingerprint=digest.hexdigest())
 
 

@@ -1,7 +1,7 @@
 """From the user's settings and a platform's capabilities to what the workers run with."""
 
 import logging
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from engine._errors import ConfigError
 from engine._settings import Settings
@@ -15,12 +15,11 @@ from engine.contract import (
     Unsupported,
     WorkerConfig,
 )
-from engine.models.sharding import one_share
+from engine.models.definition import Definition
+from engine.models.ladder.forms import CACHE_AND_ROPE_FEATURES, EVERY_FEATURE, lowered
+from engine.models.sharding import check_divides
 from engine.platforms.selection import Selection
 from engine.runtime.start_cache import cache_root
-
-if TYPE_CHECKING:
-    from engine.models.definition import Definition
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ logger = logging.getLogger(__name__)
 _SCORED_ROWS = 256
 
 
-def plan_worker(settings: Settings, selection: Selection, definition: "Definition") -> WorkerConfig:
+def plan_worker(settings: Settings, selection: Selection, definition: Definition) -> WorkerConfig:
     max_model_len = settings.max_model_len or definition.max_positions
     if max_model_len > definition.max_positions:
         raise ConfigError(
@@ -49,10 +48,10 @@ def plan_worker(settings: Settings, selection: Selection, definition: "Definitio
         options=selection.checked_options(settings.platform_option or {}),
     )
     _check_fallback(definition.spec, asked)
-    model = one_share(definition.spec, asked.world_size)
+    check_divides(definition.spec, asked.world_size)
     if settings.distributed_executor_backend != "ray":
         _check_devices(selection, asked)
-    capabilities = selection.platform.capabilities(selection.probe, model, asked)
+    model, capabilities = _negotiate(selection, definition, asked)
     _check_support(selection.name, capabilities, model, asked)
     if settings.speculation() and capabilities.speculation and not model.states:
         _check_speculation(selection.name, capabilities)
@@ -65,6 +64,11 @@ def plan_worker(settings: Settings, selection: Selection, definition: "Definitio
         max_logit_rows=max(settings.max_num_seqs, _SCORED_ROWS),
         cache_dir=cache_root() / selection.name,
     )
+
+
+def long_rope_after(definition: Definition, config: WorkerConfig) -> int | None:
+    """A longer sequence takes LongRoPE's long factors, which begin at this row of the tables."""
+    return definition.long_rope_after if Feature.ROPE_POSITIONS in config.model.requires else None
 
 
 def plan_speculation(settings: Settings, config: WorkerConfig) -> Speculation | None:
@@ -84,6 +88,29 @@ def plan_speculation(settings: Settings, config: WorkerConfig) -> Speculation | 
         )
         return None
     return speculation
+
+
+def _negotiate(
+    selection: Selection, definition: Definition, asked: Config
+) -> tuple[ModelSpec, Capabilities]:
+    """Offers the model's best form, and lowers it until the platform declares all that it needs."""
+
+    def form(features: frozenset[Feature]) -> ModelSpec:
+        return lowered(definition, features, asked.max_model_len, asked.world_size)
+
+    features = EVERY_FEATURE
+    while True:
+        model = form(features)
+        try:
+            capabilities = selection.platform.capabilities(selection.probe, model, asked)
+        except Unsupported:
+            features -= CACHE_AND_ROPE_FEATURES
+            if form(features) == model:
+                raise
+        else:
+            features &= capabilities.features
+            if form(features) == model:
+                return model, capabilities
 
 
 def _check_fallback(model: ModelSpec, asked: Config) -> None:
@@ -124,6 +151,11 @@ def _check_support(name: str, capabilities: Capabilities, model: ModelSpec, aske
         raise Unsupported(
             f"The platform {name} cannot run {model.architecture}, which needs "
             f"{', '.join(sorted(missing))}. Use another model or platform."
+        )
+    if asked.quantization and Feature.TORCH_MODULES in model.requires:
+        raise Unsupported(
+            f"The platform {name} lacks ops that {model.architecture} calls, and the torch code "
+            "in their place does not apply --quantization. Drop it, or upgrade the plugin."
         )
     # Any bucket with the full context can carry any request, if need be a token at a time.
     longest = max((bucket.context_len for bucket in capabilities.buckets), default=0)

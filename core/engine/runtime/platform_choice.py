@@ -6,8 +6,9 @@ from engine._errors import ConfigError
 from engine._settings import Settings
 from engine.contract import EngineError, Unsupported, WorkerConfig
 from engine.models.definition import Definition
+from engine.models.ladder.forms import rung
 from engine.platforms.selection import Selection
-from engine.runtime.planning import plan_worker
+from engine.runtime.planning import long_rope_after, plan_worker
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +34,25 @@ def first_that_fits(
             logger.info("Running on %s instead, which has the option %s.", candidate.name, given)
         chose = f", which {candidate.name} chose" if settings.dtype == "auto" else ""
         logger.info("dtype: %s%s.", config.dtype, chose)
+        _log_form(candidate.name, definition, config)
         return candidate, config
     *_, last = refusals.values()
     if len(set(map(str, refusals.values()))) == 1:
         raise last
     kind = Unsupported if isinstance(last, Unsupported) else ConfigError
     raise kind("No platform here runs this model with these settings.\n" + _listed(refusals, "\n"))
+
+
+def _log_form(platform: str, definition: Definition, config: WorkerConfig) -> None:
+    name, original = definition.spec.architecture, definition.long_rope_after
+    logger.info("%s on %s takes rung %d: %s.", name, platform, *rung(definition, config.model))
+    if original and original < config.max_model_len and not long_rope_after(definition, config):
+        logger.warning(
+            "The platform %s cannot switch LongRoPE's factors, so short sequences get the long "
+            "ones too, which changes their results. For those, give --max-model-len %d.",
+            platform,
+            original,
+        )
 
 
 def _listed(refusals: dict[str, EngineError], separator: str) -> str:

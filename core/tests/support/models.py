@@ -3,7 +3,12 @@
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS, VOCAB_SIZE = 256, 257, 260
@@ -67,8 +72,15 @@ def save_tiny_model(folder, model_type="llama", shard_size="1GB", **changes):
     return str(folder)
 
 
+def auto_class(config):
+    multimodal = config.get_text_config() is not config
+    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+
+
 def load_reference(name, **options):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+    return auto_class(AutoConfig.from_pretrained(name)).from_pretrained(
+        name, dtype=torch.float32, **options
+    )
 
 
 def assert_matches(reference, result, tolerance=0.01):

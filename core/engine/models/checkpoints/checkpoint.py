@@ -158,7 +158,8 @@ class DummyCheckpoint:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             values = torch.empty(shape, dtype=torch.bfloat16)
             values.uniform_(-0.02, 0.02, generator=generator)
-            return values + 1 if len(shape) == 1 and name.endswith(".weight") else values
+            is_factor = len(shape) == 1 and name.endswith((".weight", "scale", "scalar"))
+            return values + 1 if is_factor else values
 
         return Weight(name=name, shape=shape, read=read)
 

@@ -22,8 +22,9 @@ class Unfit(Exception):
 
 
 def check_config(config: Any) -> None:
-    if config.is_encoder_decoder or config.get_text_config() is not config:
+    if config.is_encoder_decoder:
         raise Unfit("it is more than a text decoder")
+    config = config.get_text_config()
     if other := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise Unfit(f"its layer_types include {min(other)}")
     if getattr(config, "alibi", False):
@@ -59,7 +60,7 @@ def survey(module: Any) -> list[LayerSpec]:
             part.rope_type = "default"  # It would look at the positions.
     ids = torch.zeros(1, 3, dtype=torch.long, device="meta")
     module(ids, attention_mask=ids, position_ids=ids, use_cache=False, engine_layers=layers)
-    if len(layers) < module.config.num_hidden_layers:
+    if len(layers) < module.config.get_text_config().num_hidden_layers:
         raise Unfit("some of its layers do not use the attention interface")
     return layers
 

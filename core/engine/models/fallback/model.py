@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from engine._errors import ModelError
-from engine.contract import Attend, EngineError, Feature, Forward, ModelSpec
+from engine.contract import Attend, EngineError, Feature, Forward
 from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
-from engine.models.definition import model_spec, stated_architectures
+from engine.models.definition import Definition, model_spec, stated_architectures
 from engine.models.fallback.inspection import SURVEY, Unfit, check_config, check_module, survey
+from engine.models.fallback.text_only import drop_towers
 from engine.models.fallback.weights import place_weights
-from engine.models.families.parts import Parts
+from engine.models.layers.parts import Parts
 
 logger = logging.getLogger(__name__)
 
@@ -26,18 +27,16 @@ _PAGED = "engine_paged"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransformersModel:
-    spec: ModelSpec
-    max_positions: int
+class TransformersModel(Definition):
     repository: Repository
     trust_remote_code: bool
     settings: str
     """The configuration, for the fingerprint. A worker reads its own: remote classes do not
     survive the trip."""
 
-    def build(self, parts: Parts[Any], max_model_len: int) -> Forward[Any]:
+    def build(self, parts: Parts[Any]) -> Forward[Any]:
         config = read_config(self.repository, self.trust_remote_code)
-        module = _without_weights(config, _PAGED, self.trust_remote_code)
+        module, _ = _without_weights(config, _PAGED, self.trust_remote_code)
         device = place_weights(module, parts)
 
         def forward(
@@ -65,10 +64,11 @@ def through_transformers(
     name = (stated_architectures(config) or [config.model_type])[0]
     try:
         check_config(config)
-        module = _without_weights(config, SURVEY, trust_remote_code)
+        module, towers = _without_weights(config, SURVEY, trust_remote_code)
         check_module(module, name)
-        spec = model_spec(config, name, survey(module), Feature.TORCH_MODULES)
-        max_positions = config.max_position_embeddings
+        text = config.get_text_config()
+        spec = model_spec(text, name, survey(module), Feature.TORCH_MODULES)
+        max_positions = text.max_position_embeddings
     except Unfit as reason:
         raise _refusal(name, str(reason)) from None
     except EngineError:
@@ -80,6 +80,7 @@ def through_transformers(
     return TransformersModel(
         spec=spec,
         max_positions=max_positions,
+        unused=towers,
         repository=repository,
         trust_remote_code=trust_remote_code,
         settings=config.to_json_string(),
@@ -93,14 +94,21 @@ def _refusal(name: str, reason: str) -> ModelError:
     )
 
 
-def _without_weights(config: Any, attention: str, trust_remote_code: bool) -> Any:
-    """Its parameters are on the meta device. Its buffers, which no file holds, are real."""
+def _without_weights(
+    config: Any, attention: str, trust_remote_code: bool
+) -> tuple[Any, tuple[str, ...]]:
+    """The module, and the names of the towers that were taken out of it.
+
+    Its parameters are on the meta device. Its buffers, which no file holds, are real.
+    """
     remote = trust_remote_code and type(config).__module__.startswith("transformers_modules")
+    multimodal = config.get_text_config() is not config
+    auto = AutoModelForImageTextToText if multimodal and not remote else AutoModelForCausalLM
     with _parameters_on_meta():
-        module = AutoModelForCausalLM.from_config(
+        module = auto.from_config(
             config, attn_implementation=attention, trust_remote_code=remote, dtype=torch.float32
         )
-    return module.eval()
+    return module.eval(), drop_towers(module) if multimodal else ()
 
 
 @contextmanager

@@ -11,12 +11,13 @@ from engine.contract import Weight
 from engine.models.checkpoints.checkpoint import OTHER_HEADS, Checkpoint, StoredCheckpoint
 from engine.models.checkpoints.stored import stored_format
 from engine.models.checkpoints.weights import filled
-from engine.models.families.parts import Parts
+from engine.models.layers.parts import Parts
 
 
 def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
     """Returns the device that the worker put them on."""
-    checkpoint, saved = parts.checkpoint, module.state_dict(keep_vars=True)
+    checkpoint, saved = parts.checkpoint, _tensors(module)
+    paths = dict(zip(saved, module.state_dict(), strict=True))
     take: Callable[..., Weight] = checkpoint.take
     groups = _aliases(saved)
     # A tensor with no place may be a tied one under an older name, as GPT-NeoX's head is.
@@ -39,10 +40,16 @@ def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
             value = weight.read().to(empty.dtype, copy=True)
         for name in aliases:
             checkpoint.discard(name)
-            owner, _, attribute = name.rpartition(".")
+            owner, _, attribute = paths[name].rpartition(".")
             setattr(module.get_submodule(owner), attribute, value)
     module.to(device)
     return device
+
+
+def _tensors(module: Any) -> dict[str, torch.Tensor]:
+    """By the names that a `Checkpoint` gives them."""
+    tensors = module.state_dict(keep_vars=True)
+    return {name.replace("language_model.", "", 1): tensor for name, tensor in tensors.items()}
 
 
 def _aliases(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
@@ -89,7 +96,8 @@ def _converted(
     ]:
         raise checkpoint.mismatch(f"have {min(unexpected)}, which has no place")
     checkpoint.discard_rest()
-    tensors = loaded.state_dict(keep_vars=True)
+    wanted = _tensors(module)
+    tensors = {name: tensor for name, tensor in _tensors(loaded).items() if name in wanted}
 
     def take(name: str, *shape: int) -> Weight:
         return Weight(name=name, shape=shape, read=lambda: tensors.pop(name).detach())

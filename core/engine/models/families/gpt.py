@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from engine.contract import Activation, Attend, Forward, LayerSpec, ModelSpec
+from engine.contract import Activation, Attend, Forward, LayerSpec
 from engine.models.checkpoints.weights import cut, filled, transposed
-from engine.models.definition import activation_named, model_spec, refuse
-from engine.models.families.parts import Parts, Projection
+from engine.models.definition import Definition, activation_named, model_spec, refuse
+from engine.models.layers.parts import Parts, Projection
 
 Tensor = TypeVar("Tensor")
 
@@ -58,9 +58,7 @@ _OPT = _Layout(
 
 
 @dataclass(frozen=True, kw_only=True)
-class GptDecoder:
-    spec: ModelSpec
-    max_positions: int
+class GptDecoder(Definition):
     layout: _Layout
     embedding_size: int
     mlp_size: int
@@ -73,8 +71,8 @@ class GptDecoder:
     norm_weights: bool = True
     final_norm: bool = True
 
-    def build(self, parts: Parts[Any], max_model_len: int) -> Forward[Any]:
-        return _Decoder(self, parts, max_model_len)
+    def build(self, parts: Parts[Any]) -> Forward[Any]:
+        return _Decoder(self, parts)
 
 
 def gpt2(config: Any, name: str) -> GptDecoder:
@@ -137,7 +135,7 @@ def _unchanged(x: Tensor) -> Tensor:
 
 
 class _Decoder(Generic[Tensor]):
-    def __init__(self, model: GptDecoder, parts: Parts[Tensor], max_model_len: int) -> None:
+    def __init__(self, model: GptDecoder, parts: Parts[Tensor]) -> None:
         self._ops, layout, root = parts.ops, model.layout, model.layout.root
         hidden, narrow, first = (
             model.spec.hidden_size,
@@ -150,7 +148,8 @@ class _Decoder(Generic[Tensor]):
         positions = parts.checkpoint.take(
             f"{root}.{layout.positions}.weight", first + model.max_positions, hidden
         )
-        self._positions = parts.ops.constant(cut(positions, range(first, first + max_model_len)))
+        used = range(first, first + parts.max_model_len)
+        self._positions = parts.ops.constant(cut(positions, used))
         self._widen: Callable[[Tensor], Tensor] = _unchanged
         self._narrow: Callable[[Tensor], Tensor] = _unchanged
         self._norm: Callable[[Tensor], Tensor] = _unchanged

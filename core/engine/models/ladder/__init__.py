@@ -1,0 +1,1 @@
+"""Fits a model to a platform: what the plugin has no op for is built from what it has."""

@@ -1,0 +1,79 @@
+"""The form in which a platform is given a model, and the rung that this is."""
+
+from collections.abc import Set
+from dataclasses import replace
+from enum import IntEnum
+
+from engine.contract import Feature, LayerSpec, ModelSpec
+from engine.models.definition import Definition
+
+EVERY_FEATURE = frozenset(Feature)
+CACHE_AND_ROPE_FEATURES = frozenset(
+    {Feature.LATENT_ATTENTION, Feature.CACHE_GROUPS, Feature.ROPE_POSITIONS}
+)
+"""These change the model's layers or its inputs, and any model can do without them."""
+
+
+class Rung(IntEnum):
+    OWN_OPS = 1
+    REWRITE = 2
+    PRIMITIVES = 3
+    TORCH = 4
+
+
+def lowered(
+    definition: Definition, features: Set[Feature], max_model_len: int, ranks: int = 1
+) -> ModelSpec:
+    """One rank's share in the best form that these features allow.
+
+    What nothing can stand in for stays in `requires`, for the caller to refuse.
+    """
+    model = definition.share(ranks, features)
+    requires = _ops_for(model.requires, features)
+    windows = {layer.window for layer in model.layers} - {None}
+    if Feature.CACHE_GROUPS in features and any(w and w < max_model_len for w in windows):
+        model = replace(model, layers=_grouped(model.layers))
+        requires.add(Feature.CACHE_GROUPS)
+    original = definition.long_rope_after
+    if Feature.ROPE_POSITIONS in features and original and original < max_model_len:
+        requires.add(Feature.ROPE_POSITIONS)
+    return replace(model, requires=frozenset(requires))
+
+
+def rung(definition: Definition, model: ModelSpec) -> tuple[Rung, str]:
+    """The lowest rung that any part of the lowered model takes, and what that means for it."""
+    best, used = definition.spec.requires, model.requires
+    own_experts = {Feature.EXPERTS, Feature.ROUTED_EXPERTS}
+    if Feature.TORCH_MODULES in best:
+        return Rung.TORCH, "transformers' class runs it, without graphs"
+    if Feature.TORCH_MODULES in used:
+        return Rung.TORCH, "torch stands in for ops that the platform lacks, without graphs"
+    if best & own_experts and not used & own_experts:
+        return (
+            Rung.PRIMITIVES,
+            "the platform has no op for experts, so every expert runs on every token",
+        )
+    if Feature.LATENT_ATTENTION in best - used:
+        return Rung.REWRITE, "the platform has no latent attention, so every head is cached"
+    return Rung.OWN_OPS, "the platform has every op that it calls"
+
+
+def _ops_for(best: Set[Feature], features: Set[Feature]) -> set[Feature]:
+    requires = set(best)
+    if not {Feature.PRIMITIVES, Feature.TORCH_MODULES} & features:
+        return requires
+    if Feature.EXPERTS in requires - features:
+        requires.remove(Feature.EXPERTS)
+        requires |= {Feature.ROUTED_EXPERTS, Feature.PRIMITIVES}
+    if Feature.ROUTED_EXPERTS not in features:
+        requires.discard(Feature.ROUTED_EXPERTS)
+    if Feature.PRIMITIVES in requires - features:
+        requires.remove(Feature.PRIMITIVES)
+        requires.add(Feature.TORCH_MODULES)
+    return requires
+
+
+def _grouped(layers: tuple[LayerSpec, ...]) -> tuple[LayerSpec, ...]:
+    """A cache group for each window: full attention first, then from the widest down."""
+    windows = sorted({layer.window for layer in layers}, key=lambda w: (w is not None, -(w or 0)))
+    return tuple(replace(layer, cache_group=windows.index(layer.window)) for layer in layers)

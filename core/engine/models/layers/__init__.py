@@ -1,0 +1,1 @@
+"""The layers that families share. Each is plain settings, whose `build` gives a function."""
