@@ -71,6 +71,15 @@ def test_attention_with_shared_prefixes_and_layers_of_both_kinds(configure, capl
     assert "in 1 of 3 layers: the fused operator is not documented to take a window" in caplog.text
 
 
+def test_a_small_cache_group_in_plain_torch_does_not_split_the_operators_calls(configure):
+    config = configure({}, {"window": 50, "cache_group": 1})
+    attention = NpuAttention(NpuDevice(config))
+    for layer, blocks in zip(config.model.layers, (7, 3), strict=True):
+        attention.allocate(layer, blocks)
+    batch = batch_of((260, 1, [1, 2, 3]), (260, 1, [4, 5, 6]))
+    assert len(attention.plan(batch, None).fused.calls) == 1
+
+
 def test_a_call_has_at_most_4096_sequences():
     ones = np.ones(5000, np.int32)
     assert [call.tokens for call in _calls(ones, ones, 9999)] == [slice(0, 4096), slice(4096, 5000)]

@@ -1,7 +1,8 @@
 """Compiles the kernels for a GPU that is not there, and prints a line of JSON for each.
 
-Usage: compile_kernels.py ARCHITECTURE [DTYPE:HEAD_SIZE:GROUP[:capped][:large]]...
+Usage: compile_kernels.py ARCHITECTURE [DTYPE:HEAD_SIZE:GROUP[:FLAG]... | rows | experts]...
 
+The flags are `capped`, `sinks`, `latent` and `large`.
 `large` puts the keys and the values past 2 GiB each, which on AMD rules out 32-bit offsets.
 
 The backend and the ops launch the kernels as they do in a step, so Triton specialises them as it
@@ -22,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 from engine import sdk
 from engine.contract import LayerSpec
 from engine_triton._attention import PagedAttention
-from engine_triton._kernels import rows
+from engine_triton._kernels import experts, rows
 
 
 def compile_only(architecture):
@@ -75,6 +76,8 @@ def describe(kernel):
 
 def launch_attention(architecture, dtype, head_size, group, *flags):
     limits = {"window": 4096, "softcap": 50.0} if "capped" in flags else {}
+    if "latent" in flags:
+        limits["latent_size"] = int(head_size) - 64
     layer = LayerSpec(
         heads=2 * int(group), kv_heads=2, head_size=int(head_size), scale=0.1, **limits
     )
@@ -92,7 +95,20 @@ def launch_attention(architecture, dtype, head_size, group, *flags):
     batch = sdk.scratch_batch([2, 1], 16)
     meta = attention.plan(batch, None)._replace(longest=4096)
     qkv = torch.empty(3, layer.heads + 4, layer.head_size, dtype=device.dtype)
-    attention.attend(layer, *qkv.split([layer.heads, 2, 2], dim=1), cache, meta)
+    sinks = qkv.new_empty(layer.heads) if "sinks" in flags else None
+    attention.attend_with_sinks(layer, *qkv.split([layer.heads, 2, 2], dim=1), sinks, cache, meta)
+
+
+def launch_experts():
+    """Each 16-bit tile once: on a stack past 2 GiB, and at the sizes of gpt-oss."""
+    for dtype, count, shape in [
+        (torch.bfloat16, 8, (256, 1024, 7168)),
+        (torch.float16, 8192, (32, 5760, 2880)),
+    ]:
+        x, matrices = torch.empty(count, shape[2], dtype=dtype), torch.empty(shape, dtype=dtype)
+        bias = x.new_empty(shape[:2]) if dtype == torch.float16 else None
+        order, starts = torch.arange(count), torch.empty(shape[0] + 1, dtype=torch.int32)
+        experts.expert_linear(x, matrices, bias, order, starts)
 
 
 def launch_rows():
@@ -110,7 +126,10 @@ def main(architecture, *cases):
     compiled = compile_only(architecture)
     for case in cases:
         before = len(compiled)
-        launch_rows() if case == "rows" else launch_attention(architecture, *case.split(":"))
+        if launch := {"rows": launch_rows, "experts": launch_experts}.get(case):
+            launch()
+        else:
+            launch_attention(architecture, *case.split(":"))
         for kernel in compiled[before:]:
             print(json.dumps({"case": case, **describe(kernel)}), flush=True)
 

@@ -68,6 +68,10 @@ def assert_near(device, found, expected):
     torch.testing.assert_close(found.float(), expected.float(), atol=tolerance, rtol=tolerance)
 
 
+def sinks_of(layer, like):
+    return torch.linspace(-3, 6, layer.heads).to(like)
+
+
 def dense_attention(layer, q, k, v):
     """Of the last `len(q)` tokens."""
     k, v = (x.float().repeat_interleave(layer.heads // layer.kv_heads, 1) for x in (k, v))
@@ -77,7 +81,9 @@ def dense_attention(layer, q, k, v):
     positions = torch.arange(len(k), device=q.device)
     distance = positions[-len(q) :, None] - positions
     scores[:, (distance < 0) | (distance >= (layer.window or math.inf))] = -math.inf
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
+    if layer.sinks:
+        scores = torch.cat([scores, sinks_of(layer, q)[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v).flatten(1)
 
 
 def step_with_history(device, cache, lengths, first_block=1):
@@ -92,9 +98,11 @@ def step_with_history(device, cache, lengths, first_block=1):
         qkv = random(device, past + new, layer.heads + 2 * layer.kv_heads, layer.head_size)
         q, k, v = split(layer, qkv)
         blocks, offsets = np.divmod(np.arange(past), BLOCK)
-        for part, history in zip(cache, (k, v), strict=True):
+        for part, history in zip(cache, (k,) if layer.latent_size else (k, v), strict=True):
             part[table[:width].tolist()] = math.nan
             part[table[blocks].tolist(), :, offsets.tolist()] = history[:past]
+        if layer.window:
+            table[: max(0, past - layer.window + 1) // BLOCK] = SCRATCH_BLOCK
         fused.append(qkv[past:])
         expected.append(dense_attention(layer, q[past:], k, v))
     query_start = np.cumsum([0, *(new for _, new in lengths)], dtype=np.int32)
@@ -110,7 +118,8 @@ def step_with_history(device, cache, lengths, first_block=1):
 
 
 def split(layer, qkv):
-    return qkv.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+    q, k, v = qkv.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+    return q, k, k[..., : layer.latent_size] if layer.latent_size else v
 
 
 def check_attention(device, lengths, blocks=256, first_block=1):
@@ -118,7 +127,12 @@ def check_attention(device, lengths, blocks=256, first_block=1):
     attention = PagedAttention(device)
     cache = attention.allocate(layer, blocks)
     batch, qkv, expected = step_with_history(device, cache, lengths, first_block)
-    found = attention.attend(layer, *split(layer, qkv), cache, attention.plan(batch, None))
+    assert sum(part.nbytes for part in cache) == blocks * attention.block_bytes(layer)
+    for part in cache:
+        part[SCRATCH_BLOCK] = math.nan
+    attend = attention.attend_with_sinks if layer.sinks else attention.attend
+    sinks = [sinks_of(layer, qkv)] if layer.sinks else []
+    found = attend(layer, *split(layer, qkv), *sinks, cache, attention.plan(batch, None))
     assert_near(device, found, expected)
 
 
@@ -151,6 +165,25 @@ def test_windows_and_capped_scores(limits):
 def test_the_largest_tile_with_a_window_and_capped_scores():
     layer = layer_of(2, 1, 256, window=130, softcap=1.5)
     check_attention(device_of("bfloat16", layer, "sm_90"), MIXED)
+
+
+@pytest.mark.parametrize(("dtype", "window"), [("float32", None), ("bfloat16", 20)])
+def test_sinks_count_once_also_in_a_split_context(dtype, window):
+    device = device_of(dtype, layer_of(4, 2, sinks=True, window=window))
+    check_attention(device, [(0, 1), (140, 1), (37, 5), (0, 3)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layer", "architecture"),
+    [
+        ("float16", layer_of(8, 1, 512), "sm_90"),
+        ("bfloat16", layer_of(20, 1, 576, latent_size=512), "gfx942"),
+        ("float32", layer_of(36, 2, 28, latent_size=24), "sm_90"),
+    ],
+    ids=["512", "latent", "latent-and-odd"],
+)
+def test_wide_and_latent_heads(dtype, layer, architecture):
+    check_attention(device_of(dtype, layer, architecture), [(0, 1), (130, 1), (15, 3)], blocks=16)
 
 
 def test_contexts_at_the_edges_of_splits():
@@ -230,6 +263,40 @@ def test_rope(ops, head_size, rotated):
     q, k, _ = random(ops.device, 9, 10, head_size).split([6, 2, 2], dim=1)
     angles = random(ops.device, 9, rotated // 2).repeat(1, 2)
     assert_as_reference(ops, "rope", q, k, angles.cos(), angles.sin())
+
+
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_routed_experts(ops, tokens):
+    x, matrices = random(ops.device, tokens, 140), random(ops.device, 5, 70, 140) / 12
+    bias, weights = random(ops.device, 5, 70), random(ops.device, tokens, 5).float().abs()
+    # One expert has every token and one has none. The first token has a single expert.
+    weights[:, 3], weights[:, 1] = 4, 0
+    weights *= ops.top_k_mask(weights, 2) / 4
+    weights[0] *= weights[0] == weights[0].max()
+    products = x.float() @ matrices.float().mT + bias[:, None]
+    expected = torch.einsum("te,eto->to", weights, products)
+    matrices[1] = math.inf
+    rows, routing = ops.dispatch(x, weights, 2)
+    found = ops.combine(ops.expert_linear(rows, routing, matrices, bias), routing)
+    assert_near(ops.device, found, expected)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_one_graph_serves_any_routing(renormalize):
+    device = device_of("float16")
+    ops, reference = TritonOps(device), sdk.TorchOps(device)
+    matrices = random(device, 6, 48, 32) / 6, random(device, 6, 32, 24) / 6
+    settings = 2, renormalize, "silu"
+    compiler = sdk.GraphCompiler(RerunGraph if SIMULATED else DeviceGraphs().new_graph)
+    example = random(device, 3, 32), random(device, 3, 6)
+    bucket = Bucket(sequences=3, query_len=1, context_len=1, logit_rows=3)
+    replay = compiler.compile(
+        lambda x, logits: ops.experts(x, logits, *matrices, *settings), example, bucket, Path()
+    )
+    x, logits = random(device, 3, 32), random(device, 3, 6)
+    expected = reference.experts(*(each.float() for each in (x, logits, *matrices)), *settings)
+    logits[1] = math.nan
+    assert_near(device, replay(x, logits)[::2], expected[::2])
 
 
 @pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])

@@ -11,7 +11,15 @@ import torch
 import triton
 
 from engine import sdk
-from engine.contract import Bucket, CachePlan, Device, EngineError, LayerSpec, Sampling
+from engine.contract import (
+    Bucket,
+    CachePlan,
+    Device,
+    EngineError,
+    LayerSpec,
+    RecurrenceSpec,
+    Sampling,
+)
 from engine_triton._device import Gpu
 from engine_triton._graphs import DeviceGraphs, RerunGraph
 from engine_triton._worker import GpuWorker
@@ -20,14 +28,14 @@ GIB = 1 << 30
 LAYER = LayerSpec(heads=1, kv_heads=1, head_size=64, scale=1.0)
 
 
-def gpu(buckets=(), dtype="float16", probed=""):
+def gpu(buckets=(), dtype="float16", probed="", states=()):
     return Gpu(
         SimpleNamespace(
             dtype=dtype,
             device_index=0,
             world_size=1,
             memory_utilization=0.75,
-            model=SimpleNamespace(layers=(LAYER,)),
+            model=SimpleNamespace(layers=(LAYER,), states=states),
             probe=SimpleNamespace(devices=(Device(name="", architecture=probed),)),
             capabilities=SimpleNamespace(buckets=buckets),
         )
@@ -60,6 +68,19 @@ def test_the_cache_gets_what_weights_a_step_and_graphs_leave(cuda, others, bucke
     device = gpu(buckets=(None,) * buckets)
     device.select()
     assert device.cache_bytes(1, largest_step) == expected * GIB
+
+
+def test_graphs_get_room_for_copies_of_recurrent_state(cuda):
+    cuda.mem_get_info.return_value = 80 * GIB, 80 * GIB
+    cuda.memory_reserved.return_value = cuda.max_memory_reserved.return_value = 0
+    state = RecurrenceSpec(
+        kind="selective_scan", heads=64, key_heads=8, key_size=128, value_size=128
+    )
+    buckets = (Bucket(sequences=256, query_len=1, context_len=9, logit_rows=256),)
+    without, recurrent = (gpu(buckets, states=states) for states in ((), (state, state)))
+    without.select()
+    recurrent.select()
+    assert without.cache_bytes(1, Mock()) - recurrent.cache_bytes(1, Mock()) == 3 * GIB
 
 
 def test_only_the_results_thread_waits_for_the_device(cuda):
@@ -124,7 +145,7 @@ def test_running_out_of_memory_names_the_fix(error):
     device.cache_bytes = Mock(return_value=0)
     worker = GpuWorker(device, attention, Mock())
     with pytest.raises(EngineError, match="--tensor-parallel-size"):
-        worker.load(Mock(build=Mock(side_effect=error)))
+        worker.load(Mock(build_step=Mock(side_effect=error)))
     worker.load(SimpleNamespace(build=Mock(), spec=SimpleNamespace(layers=())))
     attention.allocate.side_effect = error
     with pytest.raises(EngineError, match="--gpu-memory-utilization"):
@@ -135,7 +156,7 @@ def test_a_kernel_that_does_not_fit_is_refused():
     worker = GpuWorker(sdk.TorchDevice(gpu().config), Mock(), Mock())
     error = triton.OutOfResources(73728, 65536, "shared memory")
     with pytest.raises(EngineError, match=r"73728 of shared memory.*has 65536"):
-        worker.load(Mock(build=Mock(side_effect=error)))
+        worker.load(Mock(build_step=Mock(side_effect=error)))
 
 
 def test_no_collective_is_still_watched_when_recording_starts(cuda, monkeypatch):

@@ -19,6 +19,8 @@ SHARED_BYTES = {
 }
 # Each tile of each family once: dtype, head size, query heads to a KV head, window and softcap.
 CASES = ["float16:64:7", "bfloat16:128:4", "float16:80:1", "bfloat16:256:2:capped", "float32:128:4"]
+WIDE = ["bfloat16:512:8", "bfloat16:576:32:latent"]
+CASES += ["bfloat16:64:8:sinks", *WIDE]
 # On AMD a cache tensor past 2 GiB gets other kernels. The first two GPUs have the same tiles, so
 # between them each tile is compiled both ways.
 LARGE = {"gfx90a": CASES[:1], "gfx942": CASES[1:], "gfx1100": CASES[1:2]}
@@ -40,10 +42,10 @@ def test_interpreted_kernels_agree_with_torch():
 def test_every_kernel_compiles_and_fits(architecture, tmp_path):
     script = HERE / "compile_kernels.py"
     cases = [f"{case}:large" if case in LARGE.get(architecture, ()) else case for case in CASES]
-    output = python(script, architecture, *cases, "rows", TRITON_CACHE_DIR=str(tmp_path))
+    output = python(script, architecture, *cases, "rows", "experts", TRITON_CACHE_DIR=str(tmp_path))
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {"_attend", "_merge", "_write_kv", "_rms_norm", "_rope", "_gated_activation"}
-    assert {kernel["kernel"] for kernel in kernels} == names
+    assert {kernel["kernel"] for kernel in kernels} == {*names, "_expert_linear"}
     attention = [kernel for kernel in kernels if kernel["kernel"] == "_attend"]
     assert len(attention) == 2 * len(CASES)  # Prefill and decode.
     if architecture in LARGE:
@@ -53,8 +55,11 @@ def test_every_kernel_compiles_and_fits(architecture, tmp_path):
         assert kernel["shared"] <= SHARED_BYTES[architecture], kernel
         assert not kernel["tf32"], kernel
         if not kernel["case"].startswith("float32"):
-            assert kernel["spills"] == 0, kernel
-            assert kernel["matrix"] == (kernel in attention), kernel
+            # On RDNA the queries of the smallest tile alone fill the registers at this width.
+            too_wide = architecture == "gfx1100" and kernel["case"] in WIDE and kernel in attention
+            assert kernel["spills"] == 0 or too_wide, kernel
+            product = kernel["kernel"] in ("_attend", "_expert_linear")
+            assert kernel["matrix"] == product, kernel
 
 
 @pytest.mark.slow

@@ -83,9 +83,19 @@ def test_each_rank_gets_its_environment(platform, simulate, interpret, backend, 
     assert (declared.collective_backend, declared.ray_resource) == (backend, resource)
 
 
+def test_the_heads_of_gemma_4_and_deepseek_are_taken(platform):
+    assert capabilities(platform, {"head_size": 512}).buckets
+    latent = {"heads": 128, "kv_heads": 1, "head_size": 576, "latent_size": 512}
+    assert capabilities(platform, latent).buckets
+
+
 @pytest.mark.parametrize(
     ("layer", "named"),
-    [({"head_size": 512}, "head size of 512"), ({"heads": 71, "kv_heads": 1}, "71 query heads")],
+    [
+        ({"head_size": 576}, "head size of 576"),
+        ({"head_size": 640, "latent_size": 512}, "128 rope channels"),
+        ({"heads": 71, "kv_heads": 1}, "71 query heads"),
+    ],
 )
 def test_a_shape_without_a_kernel_is_refused(platform, layer, named):
     with pytest.raises(Unsupported, match=named):

@@ -58,7 +58,8 @@ class NpuAttention(AttentionBackend[Tensor, Cache, Meta]):
             layer: unfused_reason(layer, config.dtype, config.max_model_len)
             for layer in config.model.layers
         }
-        self._num_blocks = 2**31
+        self._num_blocks: dict[int, int] = {}
+        """Of each cache group that the operator reads."""
         self._mask: Tensor | None = None
 
     def block_bytes(self, layer: LayerSpec) -> int:
@@ -72,7 +73,8 @@ class NpuAttention(AttentionBackend[Tensor, Cache, Meta]):
             # The worker measures its largest step on the scratch block alone. See `_calls`.
             longest = min(self._config.max_model_len, self._config.max_num_batched_tokens)
             num_blocks = _blocks(longest)
-        self._num_blocks = num_blocks
+        if not self._unfused[layer]:
+            self._num_blocks[layer.cache_group] = num_blocks
         keys, values = self._plain.allocate(layer, num_blocks)
         if not keys.is_cpu:
             # The operator is not documented to skip a NaN that lies past a sequence's end.
@@ -117,6 +119,18 @@ class NpuAttention(AttentionBackend[Tensor, Cache, Meta]):
         ]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)
 
+    def attend_with_sinks(
+        self,
+        layer: LayerSpec,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor,
+        cache: Cache,
+        meta: Meta,
+    ) -> Tensor:
+        return self._plain.attend_with_sinks(layer, q, k, v, sinks, cache, meta.plain)
+
     def _plan_fused(self, batch: Batch, bucket: Bucket | None) -> FusedMeta:
         query_lens, context_lens, tables = batch.query_lens, batch.context_lens, batch.block_tables
         if bucket is not None:
@@ -125,10 +139,11 @@ class NpuAttention(AttentionBackend[Tensor, Cache, Meta]):
             context_lens = sdk.padded(context_lens, bucket.sequences, fill=1)
             width = _blocks(bucket.context_len)
             tables = sdk.padded(tables[:, :width], bucket.sequences, width, fill=SCRATCH_BLOCK)
+        fewest_blocks = min(self._num_blocks.values(), default=2**31)
         return FusedMeta(
             slots=self._device.upload(sdk.token_slots(batch, BLOCK_SIZE, bucket)),
             block_tables=self._device.upload(tables),
-            calls=list(_calls(query_lens, context_lens, self._num_blocks)),
+            calls=list(_calls(query_lens, context_lens, fewest_blocks)),
         )
 
     def _log_plain_layers(self) -> None:

@@ -14,6 +14,23 @@ from engine.contract import (
 BLOCK_SIZE = 128
 # Padding stays under a block, so that each padded token has a slot of its own to write to.
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+_FEATURES = frozenset(
+    {
+        Feature.OVERLAP,
+        Feature.EXPERTS,
+        Feature.TORCH_MODULES,
+        Feature.TENSOR_PARALLEL,
+        Feature.PRIMITIVES,
+        Feature.ROUTED_EXPERTS,
+        Feature.LATENT_ATTENTION,
+        Feature.ATTENTION_SINKS,
+        Feature.CACHE_GROUPS,
+        Feature.ROPE_POSITIONS,
+        Feature.CAUSAL_CONV,
+        Feature.GATED_DELTA_RULE,
+        Feature.SELECTIVE_SCAN,
+    }
+)
 
 
 def capabilities(model: ModelSpec, config: Config) -> Capabilities:
@@ -26,9 +43,8 @@ def capabilities(model: ModelSpec, config: Config) -> Capabilities:
         dtypes=dtypes if graphs else (*dtypes, "float32"),
         block_size=BLOCK_SIZE,
         buckets=_decode_buckets(model, config.dtype or dtypes[0], config) if graphs else (),
-        features=frozenset(
-            {Feature.OVERLAP, Feature.EXPERTS, Feature.TORCH_MODULES, Feature.TENSOR_PARALLEL}
-        ),
+        # The fused operator has no latent cache. Without the feature, core expands those layers.
+        features=_FEATURES - {Feature.LATENT_ATTENTION} if graphs else _FEATURES,
         # The stand-ins register operators for good, so they get a process of their own.
         # ASCEND_RT_VISIBLE_DEVICES is left to the user or to Ray: `device_index` counts within it.
         environments=({},) * config.world_size if config.simulate else (),
@@ -45,6 +61,8 @@ def unfused_reason(layer: LayerSpec, dtype: DType, max_model_len: int) -> str | 
         "more than 256 heads": layer.heads > 256,
         "more than 64 heads for each KV head": layer.heads > 64 * layer.kv_heads,
         "soft-capped scores": layer.softcap is not None,
+        "attention sinks": layer.sinks,
+        "values that are part of the keys": layer.latent_size is not None,
         # The operator has a banded mode, but is documented to ignore the mode when decoding.
         f"a window of {layer.window} tokens": (layer.window or max_model_len) < max_model_len,
         "a context of more than 262144 tokens": max_model_len > 262144,

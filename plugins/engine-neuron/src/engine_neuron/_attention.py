@@ -12,6 +12,8 @@ from engine.contract import SCRATCH_BLOCK, AttentionBackend, Batch, Bucket, Laye
 # Finite, so that a row of padding, which sees nothing, gives no NaN.
 _HIDDEN = -1e30
 
+Cache = tuple[Tensor, ...]
+
 
 class _Reach(NamedTuple):
     """The W blocks that each of S sequences reads. Positions count from the first of them."""
@@ -31,8 +33,10 @@ class _Meta(NamedTuple):
     """By the layer's window."""
 
 
-class StaticAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
+class StaticAttention(AttentionBackend[Tensor, Cache, _Meta]):
     """A layer's cache is keys and values, each `[blocks, block_size, kv_heads, head_size]`.
+
+    A latent layer has keys alone. No block that is wholly before a window is read.
 
     A bucket has one sequence or one token a sequence, so the packed tokens are `[S, Q]` already.
     """
@@ -43,16 +47,16 @@ class StaticAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
         self._windows = dict.fromkeys(layer.window for layer in device.config.model.layers)
 
     def block_bytes(self, layer: LayerSpec) -> int:
-        return 2 * self._block_size * layer.kv_heads * layer.head_size * self._device.dtype.itemsize
+        numbers = self._block_size * layer.kv_heads * layer.head_size
+        return (1 if layer.latent_size else 2) * numbers * self._device.dtype.itemsize
 
-    def allocate(self, layer: LayerSpec, num_blocks: int) -> tuple[Tensor, Tensor]:
+    def allocate(self, layer: LayerSpec, num_blocks: int) -> Cache:
         # Made on the host: filling them on the device would be one more graph to compile.
         shape = (num_blocks, self._block_size, layer.kv_heads, layer.head_size)
-        keys, values = (
+        return tuple(
             torch.zeros(shape, dtype=self._device.dtype).to(self._device.torch_device)
-            for _ in range(2)
+            for _ in range(1 if layer.latent_size else 2)
         )
-        return keys, values
 
     def plan(self, batch: Batch, bucket: Bucket | None) -> _Meta:
         if bucket is None or min(bucket.sequences, bucket.query_len) > 1:
@@ -65,24 +69,30 @@ class StaticAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
         )
 
     def attend(
+        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, cache: Cache, meta: _Meta
+    ) -> Tensor:
+        return self.attend_with_sinks(layer, q, k, v, None, cache, meta)
+
+    def attend_with_sinks(
         self,
         layer: LayerSpec,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        cache: tuple[Tensor, Tensor],
+        sinks: Tensor | None,
+        cache: Cache,
         meta: _Meta,
     ) -> Tensor:
-        keys, values = cache
-        # Once, and not through a view: else the compilers copy the whole cache.
-        keys.index_put_((meta.write_blocks, meta.write_offsets), k)
-        values.index_put_((meta.write_blocks, meta.write_offsets), v)
-
         blocks, queries, ends = meta.reaches[layer.window]
         count, query_len, _ = queries.shape
-        gathered = (count, -1, layer.kv_heads, layer.head_size)
-        k = keys.index_select(0, blocks).view(gathered)
-        v = values.index_select(0, blocks).view(gathered)
+
+        def write_and_gather(part: Tensor, new: Tensor) -> Tensor:
+            # Once, and not through a view: else the compilers copy the whole cache.
+            part.index_put_((meta.write_blocks, meta.write_offsets), new)
+            return part.index_select(0, blocks).view(count, -1, layer.kv_heads, layer.head_size)
+
+        k = write_and_gather(cache[0], k)
+        v = k[..., : layer.latent_size] if layer.latent_size else write_and_gather(cache[1], v)
         seen = torch.arange(k.shape[1], dtype=torch.int32, device=q.device)
         # A weight of 0 would not keep a stale NaN out.
         v = _fill(v, (seen >= ends).view(count, -1, 1, 1), 0.0)
@@ -96,9 +106,9 @@ class StaticAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
         if layer.softcap is not None:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
         scores = scores.view(count, layer.heads, query_len, -1)
-        weights = _fill(scores, hidden.unsqueeze(1), _HIDDEN).softmax(-1).to(v.dtype)
-        out = weights.view(count, layer.kv_heads, -1, k.shape[1]) @ v.transpose(1, 2)
-        out = out.view(count, layer.heads, query_len, layer.head_size).transpose(1, 2)
+        weights = _softmax(_fill(scores, hidden.unsqueeze(1), _HIDDEN), sinks).to(v.dtype)
+        out = weights.reshape(count, layer.kv_heads, -1, k.shape[1]) @ v.transpose(1, 2)
+        out = out.view(count, layer.heads, query_len, -1).transpose(1, 2)
         return out.reshape(count * query_len, -1)
 
     def _reach(self, batch: Batch, bucket: Bucket, window: int | None) -> _Reach:
@@ -115,6 +125,14 @@ class StaticAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
         queries = past - first * size + np.arange(bucket.query_len, dtype=np.int32)
         ends = sdk.padded(batch.context_lens, count)[:, None] - first * size
         return _Reach(*map(self._device.upload, (blocks.ravel(), queries[:, :, None], ends)))
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Of `[S, heads, Q, keys]`."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]
 
 
 def _fill(x: Tensor, where: Tensor, value: float) -> Tensor:

@@ -3,14 +3,14 @@
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import torch
-from torch import Tensor
 
 from engine import sdk
-from engine.contract import Activation, Compiler, Weight, WorkerConfig
+from engine.contract import Compiler, WorkerConfig
+from engine_neuron._ops import NeuronOps
 from engine_neuron._stacks import search_path, xla_variables
 
 # The compiler counts the cache against a graph's memory (NCC_EVRF009). AWS's own server leaves it
@@ -74,27 +74,3 @@ class NeuronDevice(sdk.TorchDevice, ABC):
         host = urlsplit(self.config.rendezvous or "").hostname or "127.0.0.1"
         with socket.create_server((host, 0)) as listener:
             return f"{host}:{listener.getsockname()[1]}"
-
-
-class NeuronOps(sdk.TorchOps):
-    """The reference ops, left to the compiler to fuse."""
-
-    device: NeuronDevice
-
-    def constant(self, weight: Weight) -> Tensor:
-        placed = super().constant(weight)
-        self.device.weight_bytes += placed.numel() * placed.element_size()
-        return placed
-
-    def split_heads(self, x: Tensor, counts: Sequence[int], head_size: int) -> Sequence[Tensor]:
-        # Without functionalization, torch-xla's `split` by sizes silently gives the wrong values.
-        cuts = [sum(counts[:part]) for part in range(1, len(counts))]
-        return x.view(x.shape[0], -1, head_size).tensor_split(cuts, dim=1)
-
-    def activation(self, x: Tensor, kind: Activation) -> Tensor:
-        if kind not in ("gelu", "gelu_tanh"):
-            return super().activation(x, kind)
-        # The SDK replaces torch's `gelu` with a function that torch.compile cannot trace.
-        approximate = "tanh" if kind == "gelu_tanh" else "none"
-        activated: Tensor = torch.ops.aten.gelu.default(x, approximate=approximate)
-        return activated

@@ -29,6 +29,21 @@ if TYPE_CHECKING:
 _CHIP_DTYPES: tuple[DType, ...] = ("bfloat16", "float16", "float32")
 # Most CPUs only emulate 16-bit arithmetic.
 _SIMULATED_DTYPES: tuple[DType, ...] = ("float32", "bfloat16", "float16")
+_FEATURES = frozenset(
+    {
+        Feature.EXPERTS,
+        Feature.TENSOR_PARALLEL,
+        Feature.PRIMITIVES,
+        Feature.ROUTED_EXPERTS,
+        Feature.LATENT_ATTENTION,
+        Feature.ATTENTION_SINKS,
+        Feature.CACHE_GROUPS,
+        Feature.ROPE_POSITIONS,
+        Feature.CAUSAL_CONV,
+        Feature.GATED_DELTA_RULE,
+        Feature.SELECTIVE_SCAN,
+    }
+)
 
 
 class NeuronPlatform(PlatformInterface):
@@ -61,7 +76,7 @@ class NeuronPlatform(PlatformInterface):
             buckets=_buckets.buckets(config),
             static_shapes=True,
             mixed_batches=False,
-            features=frozenset({Feature.EXPERTS, Feature.TENSOR_PARALLEL}),
+            features=_FEATURES,
             environments=_ranks.environments(probe, config),
             # The group only introduces the ranks: on a chip, collectives are part of the graph.
             collective_backend="gloo",
@@ -69,6 +84,8 @@ class NeuronPlatform(PlatformInterface):
         )
 
     def create_worker(self, config: WorkerConfig) -> Worker:
+        from engine_neuron._ops import NeuronRecurrence
+
         device = _device_for(config)
         return sdk.TorchWorker(
             device,
@@ -77,6 +94,7 @@ class NeuronPlatform(PlatformInterface):
             ops=device.ops(),
             # On the host: the chip would need a graph for each way of sampling.
             sampler=sdk.Sampler(sdk.TorchDevice(config)),
+            recurrence=NeuronRecurrence(device),
         )
 
     def create_attention(self, config: WorkerConfig) -> AttentionBackend[Any, Any, Any]:

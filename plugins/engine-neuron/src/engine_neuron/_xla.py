@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from engine.contract import Bucket, Compiler, EngineError
-from engine_neuron._device import NeuronDevice, NeuronOps
+from engine_neuron._device import NeuronDevice
+from engine_neuron._ops import NeuronOps
 
 logger = logging.getLogger(f"engine.{__name__}")
 

@@ -13,10 +13,12 @@ from engine.contract import SCRATCH_BLOCK, AttentionBackend, Batch, Bucket, Laye
 from engine_triton._device import Gpu, SimulatedGpu
 from engine_triton._kernels.attention import LEAST_SPLIT_TOKENS, MOST_SPLITS, attend
 from engine_triton._kernels.rows import write_kv
-from engine_triton._tiles import Tiles, tiles_for
+from engine_triton._tiles import Tiles, heads_per_program, tiles_for, value_size
 
 # Even in a large batch, so that one long context does not hold up all the others.
 _LEAST_SPLITS = 4
+
+Cache = tuple[Tensor, ...]
 
 
 class _Meta(NamedTuple):
@@ -30,8 +32,11 @@ class _Meta(NamedTuple):
     """No decoding sequence has a longer context."""
 
 
-class PagedAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
-    """A layer's cache is keys and values, each `[blocks, kv_heads, block_size, head_size]`."""
+class PagedAttention(AttentionBackend[Tensor, Cache, _Meta]):
+    """A layer's cache is keys and values, each `[blocks, kv_heads, block_size, head_size]`.
+
+    A latent layer has keys alone. Nothing before a window is read.
+    """
 
     def __init__(self, device: Gpu | SimulatedGpu) -> None:
         self._device = device
@@ -45,15 +50,16 @@ class PagedAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
         }
 
     def block_bytes(self, layer: LayerSpec) -> int:
-        return 2 * layer.kv_heads * self._block_size * layer.head_size * self._device.dtype.itemsize
+        numbers = layer.kv_heads * self._block_size * layer.head_size
+        return (1 if layer.latent_size else 2) * numbers * self._device.dtype.itemsize
 
-    def allocate(self, layer: LayerSpec, num_blocks: int) -> tuple[Tensor, Tensor]:
+    def allocate(self, layer: LayerSpec, num_blocks: int) -> Cache:
         shape = (num_blocks, layer.kv_heads, self._block_size, layer.head_size)
         keys = torch.empty(shape, dtype=self._device.dtype, device=self._device.torch_device)
-        values = torch.empty_like(keys)
-        # Warming up reads it.
-        keys[SCRATCH_BLOCK] = values[SCRATCH_BLOCK] = 0
-        return keys, values
+        cache = (keys,) if layer.latent_size else (keys, torch.empty_like(keys))
+        for part in cache:
+            part[SCRATCH_BLOCK] = 0  # Warming up reads it.
+        return cache
 
     def plan(self, batch: Batch, bucket: Bucket | None) -> _Meta:
         upload = self._device.upload
@@ -82,29 +88,35 @@ class PagedAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
         )
 
     def attend(
+        self, layer: LayerSpec, q: Tensor, k: Tensor, v: Tensor, cache: Cache, meta: _Meta
+    ) -> Tensor:
+        return self.attend_with_sinks(layer, q, k, v, None, cache, meta)
+
+    def attend_with_sinks(
         self,
         layer: LayerSpec,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        cache: tuple[Tensor, Tensor],
+        sinks: Tensor | None,
+        cache: Cache,
         meta: _Meta,
     ) -> Tensor:
         write_kv(k, v, cache, meta.slots)
-        out = q.new_empty(len(q), layer.heads * layer.head_size)
+        out = q.new_empty(len(q), layer.heads * value_size(layer))
         tiles = self._tiles[layer]
         if meta.prefill:
             spans = meta.prefill[self._span_tokens(layer)]
-            attend(layer, tiles.prefill, q, cache, spans, meta.tables, out)
+            attend(layer, tiles.prefill, q, cache, sinks, spans, meta.tables, out)
         if meta.decode is not None:
-            unsplit = len(meta.decode) * layer.kv_heads
+            unsplit = len(meta.decode) * layer.heads // heads_per_program(layer)
             wanted = max(_LEAST_SPLITS, self._device.programs // unsplit)
             splits = min(wanted, MOST_SPLITS, -(-meta.longest // LEAST_SPLIT_TOKENS))
-            attend(layer, tiles.decode, q, cache, meta.decode, meta.tables, out, splits)
+            attend(layer, tiles.decode, q, cache, sinks, meta.decode, meta.tables, out, splits)
         return out
 
     def _span_tokens(self, layer: LayerSpec) -> int:
-        return self._tiles[layer].prefill.rows // (layer.heads // layer.kv_heads)
+        return self._tiles[layer].prefill.rows // heads_per_program(layer)
 
 
 def _spans(batch: Batch, sequences: NDArray[np.intp], size: int) -> NDArray[np.int32]:

@@ -19,6 +19,8 @@ Result = TypeVar("Result")
 _GRAPH_BYTES = 16 << 20
 # Left free in any case: the driver loads kernels as they are first used.
 _SPARE_BYTES = 256 << 20
+# Two are alive at once, and the pool may not be able to reuse the place of a third.
+_STATE_COPIES = 3
 
 
 class Gpu(sdk.TorchDevice):
@@ -81,7 +83,15 @@ class Gpu(sdk.TorchDevice):
         # The graphs share one pool of their own. It holds a decode step, without the sampler.
         buckets = self.config.capabilities.buckets
         graphs = step // 2 + len(buckets) * _GRAPH_BYTES if buckets else 0
-        return max(0, int(allowed) - step - graphs)
+        return max(0, int(allowed) - step - graphs - self._state_copies_bytes())
+
+    def _state_copies_bytes(self) -> int:
+        """A graph works on copies of one layer's states. The largest step has few sequences."""
+        if not self.config.model.states:
+            return 0
+        sizes = map(sdk.TorchRecurrence(self).slot_bytes, self.config.model.states)
+        sequences = (bucket.sequences for bucket in self.config.capabilities.buckets)
+        return _STATE_COPIES * max(sizes) * max(sequences, default=0)
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         # torch lends a pinned buffer out again only after the copies from it have finished.

@@ -24,13 +24,27 @@ from engine.contract import (
     WorkerConfig,
 )
 from engine_triton._software import triton_version
-from engine_triton._tiles import LARGEST_GROUP, LARGEST_HEAD
+from engine_triton._tiles import LARGEST_GROUP, LARGEST_HEAD, LARGEST_TAIL, value_size
 
 _BLOCK_SIZE = 16
 _LARGEST_GRAPH = 512
 _LARGEST_SIMULATED_GRAPH = 4
 _FEATURES = frozenset(
-    {Feature.OVERLAP, Feature.EXPERTS, Feature.TORCH_MODULES, Feature.TENSOR_PARALLEL}
+    {
+        Feature.OVERLAP,
+        Feature.EXPERTS,
+        Feature.TORCH_MODULES,
+        Feature.TENSOR_PARALLEL,
+        Feature.PRIMITIVES,
+        Feature.ROUTED_EXPERTS,
+        Feature.LATENT_ATTENTION,
+        Feature.ATTENTION_SINKS,
+        Feature.CACHE_GROUPS,
+        Feature.ROPE_POSITIONS,
+        Feature.CAUSAL_CONV,
+        Feature.GATED_DELTA_RULE,
+        Feature.SELECTIVE_SCAN,
+    }
 )
 
 
@@ -103,9 +117,12 @@ class TritonPlatform(PlatformInterface):
 
 def _check_layers(model: ModelSpec) -> None:
     for layer in model.layers:
-        if layer.head_size > LARGEST_HEAD:
-            problem = f"a head size of {layer.head_size}; they take up to {LARGEST_HEAD}"
-        elif (group := layer.heads // layer.kv_heads) > LARGEST_GROUP:
+        size, group = value_size(layer), layer.heads // layer.kv_heads
+        if size > LARGEST_HEAD:
+            problem = f"a head size of {size}; they take up to {LARGEST_HEAD}"
+        elif (tail := layer.head_size - size) > LARGEST_TAIL:
+            problem = f"{tail} rope channels in a latent key; they take up to {LARGEST_TAIL}"
+        elif group > LARGEST_GROUP and not layer.latent_size:
             problem = f"{group} query heads to a KV head; they take up to {LARGEST_GROUP}"
         else:
             continue

@@ -1,7 +1,7 @@
 """The shapes of attention's tiles, for each family of GPUs.
 
-They fit each family's registers and shared memory, as the compile tests show. Only Hopper's have
-been timed, on an H100.
+They fit each family's registers and shared memory, as the compile tests show. Only Hopper's for
+heads up to 256 have been timed, on an H100.
 """
 
 import re
@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from engine.contract import LayerSpec
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 LARGEST_GROUP = 64
+LARGEST_TAIL = 64
+"""The channels of a latent layer's keys beyond its values."""
 
 
 class Tile(NamedTuple):
@@ -32,22 +34,26 @@ _CDNA = {
     64: Tiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 2)),
     128: Tiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 1)),
     256: Tiles(Tile(64, 32, 4, 1), Tile(16, 32, 4, 1)),
+    512: Tiles(Tile(32, 32, 4, 1), Tile(16, 32, 4, 1)),
 }
 _RDNA = {
     64: Tiles(Tile(64, 32, 4, 1), Tile(16, 32, 2, 1)),
     128: Tiles(Tile(64, 16, 4, 1), Tile(16, 32, 4, 1)),
     256: Tiles(Tile(32, 16, 8, 1), Tile(16, 16, 8, 1)),
+    512: Tiles(Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)),
 }
 _HOPPER = {
     64: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
     128: Tiles(Tile(128, 32, 8, 5), Tile(16, 64, 4, 3)),
     256: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 8, 3)),
+    512: Tiles(Tile(32, 32, 8, 2), Tile(16, 32, 8, 2)),
 }
 # Sized for the 99 KiB of shared memory that the smaller cards have.
 _AMPERE = {
     64: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3)),
     128: Tiles(Tile(64, 32, 4, 3), Tile(16, 64, 4, 3)),
     256: Tiles(Tile(32, 32, 8, 2), Tile(16, 32, 4, 3)),
+    512: Tiles(Tile(32, 16, 8, 2), Tile(16, 16, 8, 2)),
 }
 _FAMILIES = {
     r"gfx9(08|0a|4.|5.)": _CDNA,
@@ -64,10 +70,21 @@ def padded_size(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def value_size(layer: LayerSpec) -> int:
+    return layer.latent_size or layer.head_size
+
+
+def heads_per_program(layer: LayerSpec) -> int:
+    """The query heads of one KV head, or as even a part of them as a program has registers for."""
+    group = layer.heads // layer.kv_heads
+    most = 16 if layer.latent_size or layer.head_size > 256 else LARGEST_GROUP
+    return max(size for size in range(1, most + 1) if group % size == 0)
+
+
 def tiles_for(architecture: str, layer: LayerSpec, dtype: str) -> Tiles:
     family = next((f for name, f in _FAMILIES.items() if re.fullmatch(name, architecture)), None)
     tiles = _PLAIN
     if family and dtype != "float32":
-        tiles = family[min(size for size in family if size >= layer.head_size)]
-    group = padded_size(layer.heads // layer.kv_heads)
+        tiles = family[min(size for size in family if size >= value_size(layer))]
+    group = padded_size(heads_per_program(layer))
     return Tiles(*(tile._replace(rows=max(tile.rows, group)) for tile in tiles))

@@ -46,18 +46,21 @@ def _write_kv(
     slot = tl.load(slots + tokens, mask=rows < count, other=0)
     places = (((slot // BLOCK).to(tl.int64) * HEADS + heads) * BLOCK + slot % BLOCK) * HEAD
     k_rows = k + tokens * k_token_stride + heads * k_head_stride
-    v_rows = v + tokens * v_token_stride + heads * v_head_stride
-    key, value = tl.load(k_rows[:, None] + columns, mask), tl.load(v_rows[:, None] + columns, mask)
+    key = tl.load(k_rows[:, None] + columns, mask)
+    if values is not None:
+        v_rows = v + tokens * v_token_stride + heads * v_head_stride
+        tl.store(values + places[:, None] + columns, tl.load(v_rows[:, None] + columns, mask), mask)
     tl.store(keys + places[:, None] + columns, key, mask)
-    tl.store(values + places[:, None] + columns, value, mask)
 
 
-def write_kv(k: Tensor, v: Tensor, cache: tuple[Tensor, Tensor], slots: Tensor) -> None:
+def write_kv(k: Tensor, v: Tensor, cache: tuple[Tensor, ...], slots: Tensor) -> None:
+    """The cache is keys and values, or keys alone."""
     tokens, heads, head_size = k.shape
     columns = padded_size(head_size)
     rows = _rows_for(columns)
     _write_kv[(-(-tokens * heads // rows),)](
-        *cache,
+        cache[0],
+        cache[1] if len(cache) > 1 else None,
         k,
         v,
         slots,
