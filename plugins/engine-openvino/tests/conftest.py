@@ -1,7 +1,10 @@
+import itertools
+
 import pytest
 
 from engine.contract import Config, Host, LayerSpec, ModelSpec, WorkerConfig
 from engine_openvino import OpenVinoPlatform
+from engine_openvino._ops import GraphOps
 
 LAYER = LayerSpec(heads=4, kv_heads=2, head_size=16, scale=0.25)
 
@@ -15,8 +18,10 @@ def platform():
 def configure(platform, tmp_path):
     """Makes a worker's configuration the way that core does."""
 
-    def configure(dtype="float32", layers=(LAYER, LAYER), device="CPU", **settings):
-        model = ModelSpec(architecture="Tiny", vocab_size=96, hidden_size=64, layers=layers)
+    def configure(dtype="float32", layers=(LAYER, LAYER), device="CPU", states=(), **settings):
+        model = ModelSpec(
+            architecture="Tiny", vocab_size=96, hidden_size=64, layers=layers, states=states
+        )
         settings |= {
             "max_model_len": 512,
             "max_num_seqs": 8,
@@ -35,3 +40,38 @@ def configure(platform, tmp_path):
         )
 
     return configure
+
+
+@pytest.fixture
+def compiled(platform):
+    """Compiles a function of the ops and of nodes for some inputs, each time in a new folder."""
+    count = itertools.count()
+
+    def compiled(config, function, *inputs):
+        return platform.create_compiler(config).compile(
+            lambda *nodes: function(GraphOps(config), *nodes),
+            inputs,
+            None,
+            config.cache_dir / str(next(count)),
+        )
+
+    return compiled
+
+
+@pytest.fixture
+def kernels():
+    """The kernels of a step that read weights, each with the type in which it holds them."""
+
+    def kernels(step):
+        found = []
+        for node in step.compiled.get_runtime_model().get_ordered_ops():
+            kind = node.get_rt_info()["layerType"].value
+            if kind in ("FullyConnected", "GatherMatmul"):
+                found.append((kind, node.input(1).get_element_type().get_type_name()))
+            elif kind == "Gather" and node.get_output_element_type(0).is_real():
+                table = node.input_value(0)
+                if table.get_node().get_rt_info()["layerType"].value == "Const":
+                    found.append((kind, table.get_element_type().get_type_name()))
+        return found
+
+    return kernels

@@ -1,11 +1,14 @@
 """PagedAttention against the reference, over caches that start full of NaN."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from engine import sdk
-from engine.contract import SCRATCH_BLOCK, Batch, LayerSpec
+from engine.contract import SCRATCH_BLOCK, Batch, LayerSpec, Weight
+from engine_openvino._attention import within_window
 
 BLOCKS = 24
 # New tokens of three sequences, step by step: prompts, chunks, mixed batches and decoding.
@@ -77,3 +80,99 @@ def test_attention_matches_reference(spec, dtype, tolerance, platform, configure
             spec, *map(torch.from_numpy, qkv), reference_cache, reference.plan(batch, None)
         )
         np.testing.assert_allclose(step(*inputs), expected.numpy(), atol=tolerance, equal_nan=False)
+
+
+def plain_attention(spec, q, k, v, sinks):
+    """The last tokens of one sequence, whose keys and values are all given."""
+    k, v = (x.repeat(spec.heads // spec.kv_heads, axis=1) for x in (k, v))
+    scores = np.einsum("qhd,khd->hqk", q, k, dtype=np.float64) * spec.scale
+    distance = np.arange(len(k))[-len(q) :, None] - np.arange(len(k))
+    weights = np.exp(scores) * ((distance >= 0) & (distance < (spec.window or np.inf)))
+    total = weights.sum(-1, keepdims=True) + (np.exp(sinks)[:, None, None] if spec.sinks else 0)
+    return np.einsum("hqk,khd->qhd", weights / total, v).reshape(len(q), -1)
+
+
+def freed(batch, window):
+    """With the scratch block in place of those before the window, as core leaves them."""
+    ends = 32 * np.arange(1, batch.block_tables.shape[1] + 1)
+    old = ends <= batch.past_lens[:, None] + 1 - (window or np.inf)
+    return replace(batch, block_tables=np.where(old, SCRATCH_BLOCK, batch.block_tables))
+
+
+MODELS = {
+    "sinks": [replace(layer(window=window), sinks=True) for window in (None, 9)] + [layer()],
+    "freed blocks": [layer(window=window) for window in (1, 7, 32, 45)],
+    "head sizes": [layer(4, 2, 256, window=9), layer(4, 1, 512), layer(4, 2, 32)],
+    "query heads": [layer(2), layer(6), replace(layer(4), sinks=True)],
+    "latent": [
+        replace(layer(5, 1, 576), latent_size=512, scale=0.05),
+        replace(layer(4, 1, 24), latent_size=16),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "cache_dtype", "tolerance"),
+    [
+        *((name, "float32", 5e-5) for name in MODELS),
+        *((name, "float16", 1e-2) for name in ("sinks", "latent")),
+        *((name, "int8", 0.2) for name in ("sinks", "latent", "freed blocks")),
+    ],
+)
+def test_layers_of_one_graph(name, cache_dtype, tolerance, platform, configure, compiled):
+    specs, rng = MODELS[name], np.random.default_rng(2)
+    config = configure(layers=tuple(specs), kv_cache_dtype=cache_dtype)
+    attention = platform.create_attention(config)
+    caches = [attention.allocate(spec, BLOCKS) for spec in specs]
+    sinks = [torch.linspace(-1, 4, spec.heads) for spec in specs]
+
+    def graph(ops, *layers):
+        results = []
+        for spec, own, (q, k, v, *rest) in zip(specs, sinks, layers, strict=True):
+            if spec.sinks:
+                node = ops.constant(Weight(name="sinks", shape=own.shape, read=own.clone))
+                results.append(attention.attend_with_sinks(spec, q, k, v, node, *rest))
+            else:
+                results.append(attention.attend(spec, q, k, v, *rest))
+        return ops.concat(results)
+
+    def sequences(spec):
+        sizes = spec.heads, spec.kv_heads, spec.kv_heads
+        q, k, v = (rng.standard_normal((3, 170, n, spec.head_size), np.float32) for n in sizes)
+        return q, k, k[..., : spec.latent_size] if spec.latent_size else v
+
+    values, step = list(map(sequences, specs)), None
+    for new, batch in zip(np.array(STEPS), batches(32), strict=True):
+        tokens = np.arange(3).repeat(new), batch.positions
+        inputs = [
+            (
+                *(np.ascontiguousarray(x[tokens]) for x in qkv),
+                cache,
+                attention.plan(within_window(freed(batch, spec.window), spec.window, 32), None),
+            )
+            for spec, qkv, cache in zip(specs, values, caches, strict=True)
+        ]
+        if step is None:
+            step = compiled(config, graph, *inputs)
+            step(*inputs)
+            for spec, cache in zip(specs, caches, strict=True):
+                size = sum(pages.tensor.byte_size for pages in set(cache))
+                assert size == BLOCKS * attention.block_bytes(spec)
+                for pages in cache:
+                    pages.tensor.data.view(np.uint8)[...] = 255  # NaN
+        spans = list(zip(np.flatnonzero(new), batch.past_lens, batch.context_lens, strict=True))
+        expected = [
+            np.concatenate(
+                [
+                    plain_attention(spec, q[s, a:b], k[s, :b], v[s, :b], own.numpy())
+                    for s, a, b in spans
+                ]
+            )
+            for spec, own, (q, k, v) in zip(specs, sinks, values, strict=True)
+        ]
+        np.testing.assert_allclose(step(*inputs), np.hstack(expected), atol=tolerance)
+
+
+def test_a_latent_layer_caches_only_its_keys(platform, configure):
+    attention = platform.create_attention(configure("float16"))
+    assert attention.block_bytes(MODELS["latent"][0]) == 32 * 576 * 2

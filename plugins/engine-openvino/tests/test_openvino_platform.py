@@ -16,7 +16,7 @@ import pytest
 
 import engine_openvino
 from engine import sdk
-from engine.contract import EngineError, Host, LayerSpec, Status, Unsupported
+from engine.contract import EngineError, Feature, Host, LayerSpec, Status, Unsupported
 from engine_openvino._compiler import Step
 from engine_openvino._device import Device
 from engine_openvino._openvino import ov
@@ -123,6 +123,18 @@ def test_only_the_gpu_refuses_small_heads(configure):
     configure(layers=layers)
     with pytest.raises(Unsupported, match=r"16 or more.* has 8.*device=CPU"):
         configure(layers=layers, device="GPU")
+
+
+def test_only_the_gpu_refuses_layers_that_differ_in_query_heads(configure):
+    layers = tuple(LayerSpec(heads=n, kv_heads=1, head_size=16, scale=1) for n in (1, 2))
+    configure(layers=layers)
+    with pytest.raises(Unsupported, match=r"number of query heads.*device=CPU"):
+        configure(layers=layers, device="GPU")
+
+
+def test_the_gpu_declares_nothing_that_only_the_cpu_has_run(configure):
+    capabilities = configure(device="GPU").capabilities
+    assert (capabilities.features, capabilities.packed) == ({Feature.OVERLAP}, ())
 
 
 def test_only_the_cpu_offers_an_int8_cache(configure):

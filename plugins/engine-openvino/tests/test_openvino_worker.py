@@ -252,6 +252,6 @@ def test_a_missing_gpu_is_an_error(configure, start):
 
 
 def test_another_paged_attention_operator_is_an_error(configure, start, monkeypatch):
-    monkeypatch.setattr("engine_openvino._attention._UNUSED_INPUTS", {})
+    monkeypatch.setattr("engine_openvino._attention._LAST_INPUTS", {})
     with pytest.raises(EngineError, match="another PagedAttention"):
         start(configure())

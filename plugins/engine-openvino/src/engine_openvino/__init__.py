@@ -13,6 +13,7 @@ from engine.contract import (
     Host,
     ModelSpec,
     Option,
+    PackedSupport,
     PlatformInterface,
     Probe,
     Status,
@@ -28,6 +29,29 @@ __all__ = ["OpenVinoPlatform", "engine_platform"]
 _BLOCK_SIZES = {"CPU": 32, "GPU": 16}
 # `PagedAttention.block_bytes` knows the CPU's layout of int8. The GPU's has float16 scales.
 _KV_CACHE_DTYPES = {"CPU": ("float16", "float32", "int8"), "GPU": ("float16", "float32")}
+# The GPU has other kernels for all that the CPU adds, and none of them has been run.
+_FEATURES = {
+    "CPU": (
+        Feature.OVERLAP,
+        Feature.PRIMITIVES,
+        Feature.EXPERTS,
+        Feature.ROUTED_EXPERTS,
+        Feature.LATENT_ATTENTION,
+        Feature.ATTENTION_SINKS,
+        Feature.CACHE_GROUPS,
+        Feature.ROPE_POSITIONS,
+        Feature.CAUSAL_CONV,
+        Feature.GATED_DELTA_RULE,
+        Feature.SELECTIVE_SCAN,
+    ),
+    "GPU": (Feature.OVERLAP,),
+}
+_PACKED = PackedSupport(
+    codes=("uint4", "uint5", "uint6", "uint8", "e2m1"),
+    group_multiple=16,
+    offsets=True,
+    permuted=True,
+)
 _SMALLEST_GPU_HEAD = 16
 _PACKAGES = ("openvino", "torch")
 
@@ -56,13 +80,15 @@ class OpenVinoPlatform(PlatformInterface):
             raise _unsupported("run a model without compiling it (--enforce-eager)")
         if config.world_size > 1:
             raise _unsupported("split a model over several workers (--tensor-parallel-size)")
-        # Its kernels give wrong results for the second of two such layers.
-        shapes = {(layer.kv_heads, layer.head_size, layer.heads) for layer in model.layers}
-        if len(shapes) > len({shape[:2] for shape in shapes}):
-            raise _unsupported("run layers that differ only in their number of query heads")
         if any(layer.softcap is not None for layer in model.layers):
             raise _unsupported(f"cap attention scores, as this {model.architecture} does")
         device = config.options["device"]
+        shapes = {(layer.kv_heads, layer.head_size, layer.heads) for layer in model.layers}
+        if device == "GPU" and len(shapes) > len({shape[:2] for shape in shapes}):
+            raise Unsupported(
+                "On a GPU, the openvino platform cannot run layers that differ only in their "
+                "number of query heads. Use --platform-option device=CPU."
+            )
         for layer in model.layers:
             if device == "GPU" and layer.head_size < _SMALLEST_GPU_HEAD:
                 raise Unsupported(
@@ -75,7 +101,8 @@ class OpenVinoPlatform(PlatformInterface):
             block_size=_BLOCK_SIZES[device],
             quantizations=("int8", "int4"),
             kv_cache_dtypes=_KV_CACHE_DTYPES[device],
-            features=frozenset({Feature.OVERLAP}),
+            features=frozenset(_FEATURES[device]),
+            packed=(_PACKED,) if device == "CPU" else (),
             # A block's keys share a scale for each channel, so a draft rounds earlier ones anew.
             # With a scale for each token, 8 bits still magnify the noise between kernels.
             speculation=config.kv_cache_dtype != "int8",

@@ -1,13 +1,14 @@
 """Attention as OpenVINO's PagedAttention operator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from engine.contract import AttentionBackend, Batch, Bucket, EngineError, LayerSpec, WorkerConfig
-from engine_openvino._openvino import Node, opset, ov
-from engine_openvino._ops import output, reshape
+from engine.contract import AttentionBackend, Batch, Bucket, LayerSpec, WorkerConfig
+from engine_openvino._nodes import narrow, output, reshape
+from engine_openvino._openvino import Node, another_operator, opset, ov
 
 
 @dataclass(eq=False)
@@ -37,18 +38,36 @@ class Meta(NamedTuple):
     max_context_len: Any
 
 
+def within_window(batch: Batch, window: int | None, block_size: int) -> Batch:
+    """Without the blocks before the window, which the kernel would read though core freed them."""
+    if window is None:
+        return batch
+    skipped = np.maximum(batch.past_lens + 1 - window, 0) // block_size
+    width = batch.block_tables.shape[1]
+    columns = np.minimum(np.arange(width - skipped.min()) + skipped[:, None], width - 1)
+    tables = np.take_along_axis(batch.block_tables, columns, 1)
+    return replace(batch, past_lens=batch.past_lens - skipped * block_size, block_tables=tables)
+
+
 class PagedAttention(AttentionBackend[Node, Cache, Meta]):
     """`attend` emits nodes, so its cache and meta must be arguments of the compiled function."""
 
     def __init__(self, config: WorkerConfig) -> None:
         self._block_size = config.capabilities.block_size
         self._dtype = np.dtype(config.kv_cache_dtype or config.dtype)
+        self._layers = config.model.layers
 
     def block_bytes(self, layer: LayerSpec) -> int:
-        return sum(self._key_and_value_bytes(layer))
+        keys, values = self._key_and_value_bytes(layer)
+        return keys if self._shares_pages(layer) else keys + values
 
     def allocate(self, layer: LayerSpec, num_blocks: int) -> Cache:
-        return Cache(*(Pages(num_blocks, size) for size in self._key_and_value_bytes(layer)))
+        keys, values = (Pages(num_blocks, size) for size in self._key_and_value_bytes(layer))
+        return Cache(keys, keys if self._shares_pages(layer) else values)
+
+    def _shares_pages(self, layer: LayerSpec) -> bool:
+        """A latent layer's keys serve as its values, except at 8 bits, where the layouts differ."""
+        return layer.latent_size is not None and self._dtype != np.int8
 
     def _key_and_value_bytes(self, layer: LayerSpec) -> tuple[int, int]:
         tokens, channels = self._block_size, layer.head_size
@@ -71,39 +90,89 @@ class PagedAttention(AttentionBackend[Node, Cache, Meta]):
         )
 
     def attend(self, layer: LayerSpec, q: Node, k: Node, v: Node, cache: Cache, meta: Meta) -> Node:
-        width, kv_width = layer.heads * layer.head_size, layer.kv_heads * layer.head_size
-        inputs = [
-            reshape(q, width),
-            reshape(k, kv_width),
-            reshape(v, kv_width),
-            cache.keys,
-            cache.values,
-            meta.past_lens,
-            meta.query_start,
-            meta.blocks,
-            meta.blocks_start,
-            np.array(layer.scale, np.float32),
-            np.array(layer.window or 0, np.int32),
-            np.empty(0, np.float32),  # ALiBi slopes
-            meta.max_context_len,
-            *_UNUSED_INPUTS.values(),
-        ]
-        outputs = [output(opset.constant(x) if isinstance(x, np.ndarray) else x) for x in inputs]
-        try:
-            node = ov.op._PagedAttentionExtension(outputs)
-        except (AttributeError, RuntimeError) as error:
-            raise EngineError(
-                f"OpenVINO {ov.get_version()} has another PagedAttention operator than the one "
-                "that this plugin was written for. Run: pip install 'openvino==2026.5.*'"
-            ) from error
-        info = node.get_rt_info()
-        info["num_k_heads"] = info["num_v_heads"] = layer.kv_heads
-        info["k_head_size"] = info["v_head_size"] = layer.head_size
-        return node.output(0)
+        return self._attend(layer, q, k, v, np.empty((0, 0, 0, 0), np.float32), cache, meta)
+
+    def attend_with_sinks(
+        self, layer: LayerSpec, q: Node, k: Node, v: Node, sinks: Node, cache: Cache, meta: Meta
+    ) -> Node:
+        by_kv_head = sinks.get_data().reshape(layer.kv_heads, -1)
+        padded = np.pad(by_kv_head, [(0, 0), (0, self._spare_queries(layer))])
+        return self._attend(layer, q, k, v, padded.reshape(1, -1, 1, 1), cache, meta)
+
+    def _attend(
+        self,
+        layer: LayerSpec,
+        q: Node,
+        k: Node,
+        v: Node,
+        sinks: NDArray[np.float32],
+        cache: Cache,
+        meta: Meta,
+    ) -> Node:
+        kv_heads, size = layer.kv_heads, layer.head_size
+        group, spare = layer.heads // kv_heads, self._spare_queries(layer)
+        if spare:
+            q = opset.pad(
+                reshape(q, kv_heads, group * size), [0, 0, 0], [0, 0, spare * size], "constant"
+            )
+        q = reshape(q, (layer.heads + kv_heads * spare) * size)
+        k = reshape(k, kv_heads * size)
+        v = reshape(v, kv_heads * size) if layer.latent_size is None else k
+        x = _operator(layer, q, k, v, sinks, cache, meta)
+        if spare:
+            x = narrow(reshape(x, kv_heads, (group + spare) * size), 0, group * size)
+        if layer.latent_size is not None:
+            x = narrow(reshape(x, layer.heads, size), 0, layer.latent_size)
+        return reshape(x, layer.heads * (layer.latent_size or size))
+
+    def _spare_queries(self, layer: LayerSpec) -> int:
+        """Query heads to add for each KV head.
+
+        Layers whose keys have one shape share a kernel, which is made for one number of heads.
+        """
+        shape = layer.kv_heads, layer.head_size
+        alike = (x for x in (layer, *self._layers) if (x.kv_heads, x.head_size) == shape)
+        return (max(x.heads for x in alike) - layer.heads) // layer.kv_heads
+
+
+def _operator(
+    layer: LayerSpec,
+    q: Node,
+    k: Node,
+    v: Node,
+    sinks: NDArray[np.float32],
+    cache: Cache,
+    meta: Meta,
+) -> Node:
+    inputs = [
+        q,
+        k,
+        v,
+        cache.keys,
+        cache.values,
+        meta.past_lens,
+        meta.query_start,
+        meta.blocks,
+        meta.blocks_start,
+        np.array(layer.scale, np.float32),
+        np.array(layer.window or 0, np.int32),
+        np.empty(0, np.float32),  # ALiBi slopes
+        meta.max_context_len,
+        *(_LAST_INPUTS | {"sinks": sinks}).values(),
+    ]
+    outputs = [output(opset.constant(x) if isinstance(x, np.ndarray) else x) for x in inputs]
+    try:
+        node = ov.op._PagedAttentionExtension(outputs)
+    except (AttributeError, RuntimeError) as error:
+        raise another_operator("PagedAttention") from error
+    info = node.get_rt_info()
+    info["num_k_heads"] = info["num_v_heads"] = layer.kv_heads
+    info["k_head_size"] = info["v_head_size"] = layer.head_size
+    return node.output(0)
 
 
 # The operator's last inputs, in order, with the values that turn their features off.
-_UNUSED_INPUTS = {
+_LAST_INPUTS = {
     "score_aggregation_window": np.empty(0, np.int32),
     "rotated_block_indices": np.empty(0, np.int32),
     "rotation_deltas": np.empty(0, np.int32),

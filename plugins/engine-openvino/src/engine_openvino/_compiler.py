@@ -16,8 +16,9 @@ from engine_openvino._openvino import Node, opset, ov
 
 
 class OpenVinoCompiler(Compiler):
-    """Inputs are arrays, `Pages`, and tuples of them. An array's first axis may change in length.
+    """Inputs are arrays, `Pages`, OpenVINO's tensors, and tuples of them.
 
+    An array is copied, and its first axis may change in length. The others are written in place.
     `fn` gets a node for each, and returns one. It is not called if its graph is on disk.
     """
 
@@ -56,10 +57,14 @@ class Step:
 
     def __call__(self, *inputs: Any) -> NDArray[np.float32]:
         for index, value in enumerate(_leaves(inputs)):
-            if not isinstance(value, Pages):
+            if isinstance(value, np.ndarray):
                 self._request.set_input_tensor(index, ov.Tensor(value))
             elif value is not self._bound[index]:
-                self._bind(index, value)
+                if isinstance(value, Pages):
+                    self._bind(index, value)
+                else:
+                    self._request.set_input_tensor(index, value)
+                self._bound[index] = value
         result: NDArray[np.float32] = self._request.infer(share_outputs=True)[0]
         return result
 
@@ -76,7 +81,6 @@ class Step:
             pages.tensor = self._device.empty(element_type, [pages.num_blocks, *block])
         # A tensor in the GPU's memory can be set only by name.
         self._request.set_tensor(port.get_any_name(), pages.tensor)
-        self._bound[index] = pages
 
 
 def _trace(fn: Callable[..., Any], example_inputs: tuple[Any, ...]) -> Any:
@@ -93,6 +97,8 @@ def _parameters(example: Any) -> Node:
         return getattr(example, "_make", tuple)(map(_parameters, example))
     if isinstance(example, Pages):
         return opset.parameter(ov.PartialShape.dynamic(4), ov.Type.dynamic)
+    if isinstance(example, ov.Tensor):
+        example = example.data
     return opset.parameter([-1, *example.shape[1:]] if example.ndim else [], example.dtype)
 
 

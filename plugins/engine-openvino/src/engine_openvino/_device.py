@@ -1,6 +1,7 @@
 """The OpenVINO device that the user chose, and the precision that it runs at."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,7 +25,7 @@ class Device:
     @cached_property
     def core(self) -> Any:
         core = ov.Core()
-        # Loads the CPU's plugin, without which PagedAttention is unknown in a saved graph.
+        # Loads the CPU's plugin, without which the paged operators are unknown in a saved graph.
         core.get_versions("CPU")
         # Listing the devices loads each one's driver, which the CPU can do without.
         if self.name == "GPU" and not any(n.startswith("GPU") for n in core.available_devices):
@@ -62,9 +63,13 @@ class Device:
         context = self.core.get_default_context(self.name)
         return context.create_tensor(element_type, ov.Shape(shape), {})
 
-    def cache_bytes(self, block_bytes: int) -> int:
+    def cache_bytes(
+        self, block_bytes: int, group_block_bytes: Sequence[int] = (), slot_bytes: int = 0
+    ) -> int:
         """The memory left for the KV cache, once the weights are loaded."""
-        on_host = sdk.host_cache_bytes(self._config, block_bytes)
+        on_host = sdk.host_cache_bytes(
+            self._config, block_bytes, group_block_bytes=group_block_bytes, slot_bytes=slot_bytes
+        )
         if self.name == "CPU":
             return on_host
         # An integrated GPU draws on the host's memory, so that limit holds as well.

@@ -8,18 +8,29 @@ that this plugin calls has telemetry.
 import os
 from typing import Any, TypeAlias
 
+from engine.contract import EngineError
+
 _users_value = os.environ.get("CI")
 os.environ["CI"] = "true"
 try:
     import openvino as ov
     from openvino import opset13 as opset
+    from openvino.opset15 import search_sorted
+    from openvino.opset17 import grouped_matmul
 finally:
     if _users_value is None:
         del os.environ["CI"]
     else:
         os.environ["CI"] = _users_value
 
-__all__ = ["Node", "opset", "ov"]
+__all__ = ["Node", "another_operator", "grouped_matmul", "opset", "ov", "search_sorted"]
 
 Node: TypeAlias = Any
 """A value in a graph: an `ov.Node` with one output, or an `ov.Output`."""
+
+
+def another_operator(name: str) -> EngineError:
+    return EngineError(
+        f"OpenVINO {ov.get_version()} has another {name} operator than the one "
+        "that this plugin was written for. Run: pip install 'openvino==2026.5.*'"
+    )

@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine.contract import Activation, Weight, WorkerConfig
-from engine_openvino import _weights
-from engine_openvino._openvino import Node, opset, ov
+from engine_openvino import _experts, _matrix, _weights
+from engine_openvino._experts import Experts, Routing
+from engine_openvino._matrix import Matrix
+from engine_openvino._nodes import reshape, shape_of_row, split
+from engine_openvino._openvino import Node, opset
+from engine_openvino._primitives import Primitives
 
 _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
     "silu": opset.swish,
@@ -16,30 +20,28 @@ _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
 }
 
 
-class GraphOps:
-    """`engine.contract.Ops`. The graph is in float32, and only its first axis is dynamic."""
+class GraphOps(Primitives):
+    """`engine.contract.Ops`, with those for experts and latent attention.
+
+    The graph is in float32, and only its first axis is dynamic.
+    """
 
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
 
     def constant(self, weight: Weight) -> Node:
-        return _weights.constant(weight.read().float())
+        if weight.role == "experts" and len(weight.shape) == 3:
+            return self.expert_matrices(weight)
+        return self.float32_constant(weight)
 
-    def matrix(self, weight: Weight) -> Node:
-        """The stored matrix, followed by the nodes that unpack it to float32."""
-        config = self._config
-        if config.quantization is None:
-            return _weights.float_matrix(weight, config.dtype)
-        # The embedding and the head suffer most from 4 bits.
-        if config.quantization == "int8" or weight.shape[0] == config.model.vocab_size:
-            return _weights.int8_matrix(weight)
-        return _weights.int4_matrix(weight)
+    def matrix(self, weight: Weight) -> Matrix:
+        return _weights.matrix(weight, self._config)
 
-    def embedding(self, ids: Node, matrix: Node) -> Node:
-        return self.take_rows(matrix, ids)
+    def embedding(self, ids: Node, matrix: Matrix) -> Node:
+        return _matrix.rows_at(ids, matrix)
 
-    def linear(self, x: Node, matrix: Node, bias: Node | None) -> Node:
-        product = opset.matmul(x, matrix, transpose_a=False, transpose_b=True)
+    def linear(self, x: Node, matrix: Matrix, bias: Node | None) -> Node:
+        product = _matrix.product(x, matrix)
         return product if bias is None else opset.add(product, bias)
 
     def rms_norm(self, x: Node, weight: Node, eps: float) -> Node:
@@ -56,7 +58,7 @@ class GraphOps:
         return opset.add(opset.multiply(normal, weight), bias)
 
     def split_heads(self, x: Node, counts: Sequence[int], head_size: int) -> Sequence[Node]:
-        parts = _split(x, [count * head_size for count in counts])
+        parts = split(x, [count * head_size for count in counts])
         return [reshape(part, n, head_size) for part, n in zip(parts, counts, strict=True)]
 
     def rope(self, q: Node, k: Node, cos: Node, sin: Node) -> tuple[Node, Node]:
@@ -66,7 +68,7 @@ class GraphOps:
         return _ACTIVATIONS[kind](x)
 
     def gated_activation(self, x: Node, kind: Activation) -> Node:
-        gate, up = _split(x, [_row_shape(x)[-1] // 2] * 2)
+        gate, up = split(x, [shape_of_row(x)[-1] // 2] * 2)
         return opset.multiply(self.activation(gate, kind), up)
 
     def add(self, a: Node, b: Node) -> Node:
@@ -81,38 +83,59 @@ class GraphOps:
     def take_rows(self, x: Node, rows: Node) -> Node:
         return opset.gather(x, rows, 0)
 
+    def expert_matrices(self, weight: Weight) -> Experts:
+        return _experts.place(weight, self._config)
 
-def reshape(x: Node, *row_shape: int) -> Node:
-    """`x` as `[T, *row_shape]`. It replaces a reshape before it, since each node costs time."""
-    if (source := output(x).get_node()).get_type_name() == "Reshape":
-        x = source.input_value(0)
-    if _row_shape(x) == row_shape:
-        return x
-    return opset.reshape(x, [-1, *row_shape], special_zero=False)
+    def dispatch(self, x: Node, weights: Node, top_k: int) -> tuple[Node, Routing]:
+        return _experts.dispatch(x, weights, top_k)
+
+    def expert_linear(
+        self, x: Node, routing: Routing, matrices: Experts, bias: Node | None
+    ) -> Node:
+        product = _experts.product(x, routing, matrices)
+        return (
+            product if bias is None else opset.add(product, self.take_rows(bias, routing.experts))
+        )
+
+    def combine(self, x: Node, routing: Routing) -> Node:
+        return _experts.combine(x, routing)
+
+    def experts(
+        self,
+        x: Node,
+        router_logits: Node,
+        gate_up: Node,
+        down: Node,
+        top_k: int,
+        renormalize: bool,
+        kind: Activation,
+    ) -> Node:
+        x, routing = self.dispatch(x, self.softmax(router_logits), top_k)
+        if renormalize:
+            weights = opset.divide(routing.weights, self.sum(routing.weights))
+            routing = routing._replace(weights=weights)
+        x = self.gated_activation(self.expert_linear(x, routing, gate_up, None), kind)
+        return self.combine(self.expert_linear(x, routing, down, None), routing)
+
+    def head_matrices(self, weight: Weight) -> Node:
+        return self.float32_constant(weight)
+
+    def head_linear(self, x: Node, matrices: Node) -> Node:
+        by_head = opset.transpose(x, [1, 0, 2])
+        product = opset.matmul(by_head, matrices, transpose_a=False, transpose_b=True)
+        return opset.transpose(product, [1, 0, 2])
 
 
 def _rotate(x: Node, cos: Node, sin: Node) -> Node:
-    (heads, head_size), (width,) = _row_shape(x), _row_shape(cos)
+    (heads, head_size), (width,) = shape_of_row(x), shape_of_row(cos)
     # The fused kernel takes [batch, heads, length, head_size], so each token is a batch of one.
     x, cos, sin = (
         reshape(x, heads, 1, head_size),
         reshape(cos, 1, 1, width),
         reshape(sin, 1, 1, width),
     )
-    x, *kept = _split(x, [width, head_size - width]) if width < head_size else [x]
-    first, second = _split(x, [width // 2] * 2)
+    x, *kept = split(x, [width, head_size - width]) if width < head_size else [x]
+    first, second = split(x, [width // 2] * 2)
     turned = opset.concat([opset.multiply(second, np.float32(-1)), first], -1)
     x = opset.add(opset.multiply(x, cos), opset.multiply(turned, sin))
     return reshape(opset.concat([x, *kept], -1) if kept else x, heads, head_size)
-
-
-def _split(x: Node, sizes: list[int]) -> list[Node]:
-    return list(opset.variadic_split(x, len(_row_shape(x)), sizes).outputs())
-
-
-def output(x: Node) -> Node:
-    return x.output(0) if isinstance(x, ov.Node) else x
-
-
-def _row_shape(x: Node) -> tuple[int, ...]:
-    return tuple(size.get_length() for size in list(output(x).get_partial_shape())[1:])

@@ -1,12 +1,14 @@
 """Matrices in the forms that OpenVINO's kernels unpack as they read them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from engine.contract import DType, EngineError, Weight
+from engine.contract import DType, EngineError, PackedRows, Weight, WorkerConfig
+from engine_openvino import _packed
+from engine_openvino._matrix import Matrix, Run
 from engine_openvino._openvino import Node, opset, ov
 
 _TYPES = {
@@ -19,6 +21,35 @@ _TYPES = {
 _GROUP_SIZES = (64, 32, 16)
 # Rounding works on float32 copies, so it takes few enough rows at a time to stay in the cache.
 _ROWS = 128
+
+
+def matrix(weight: Weight, config: WorkerConfig) -> Matrix:
+    bits = rounding_bits(weight, config)
+    if runs := kept_runs(weight, bits):
+        if weight.role == "embedding":
+            runs = [_packed.as_integers(run) for run in runs]
+        return _packed.matrix(runs, weight.shape[1])
+    return [Run(float_matrix(weight, config.dtype) if bits is None else rounded(weight, bits))]
+
+
+def rounding_bits(weight: Weight, config: WorkerConfig) -> int | None:
+    # A router is small, and an error in it changes which experts run.
+    if config.quantization is None or weight.role == "router":
+        return None
+    # The embedding and the head suffer most from 4 bits.
+    return 8 if config.quantization == "int8" or weight.role in ("embedding", "head") else 4
+
+
+def kept_runs(weight: Weight, bits: int | None) -> Sequence[PackedRows]:
+    """Its packed form, unless it has none or is to be rounded to fewer bits."""
+    runs = weight.packed or ()
+    return () if runs and bits is not None and bits < _packed.bits(runs) else runs
+
+
+def rounded(weight: Weight, bits: int) -> Node:
+    """At 4 bits, a matrix whose columns form no groups gets 8."""
+    group = next((size for size in _GROUP_SIZES if weight.shape[-1] % size == 0), None)
+    return _int4_matrix(weight, group) if bits == 4 and group else _int8_matrix(weight)
 
 
 def float_matrix(weight: Weight, dtype: DType) -> Node:
@@ -35,22 +66,27 @@ def float_matrix(weight: Weight, dtype: DType) -> Node:
     return unpacked
 
 
-def int8_matrix(weight: Weight) -> Node:
+def int16_matrices(weight: Weight) -> tuple[Node, Node]:
+    """Two that add up to it: the high and low bytes of 16-bit integers with a scale for each row."""
+    high, low, scale = _by_rows(_two_bytes, weight)
+    return _scaled(high, 256 * scale), _scaled(low, scale)
+
+
+def _int8_matrix(weight: Weight) -> Node:
     """A scale for each row. With no zero point to subtract, the kernel for few rows is faster."""
-    levels, scale = _by_rows(_symmetric, weight.read())
+    return _scaled(*_by_rows(_symmetric, weight))
+
+
+def _scaled(levels: torch.Tensor, scale: torch.Tensor) -> Node:
     return opset.multiply(opset.convert(constant(levels), ov.Type.f32), constant(scale))
 
 
-def int4_matrix(weight: Weight) -> Node:
-    """A scale and a zero point for each group of columns; or 8 bits, if they form no groups."""
-    rows, width = weight.shape
-    group = next((size for size in _GROUP_SIZES if width % size == 0), None)
-    if group is None:
-        return int8_matrix(weight)
-    levels, zero, scale = _by_rows(_asymmetric, weight.read().reshape(rows, -1, group))
+def _int4_matrix(weight: Weight, group: int) -> Node:
+    """A scale and a zero point for each group of columns."""
+    levels, zero, scale = _by_rows(lambda rows: _asymmetric(rows.unflatten(1, (-1, group))), weight)
     centred = opset.subtract(*(opset.convert(_nibbles(x), ov.Type.f32) for x in (levels, zero)))
     matrix = opset.multiply(centred, constant(scale))
-    return opset.reshape(matrix, [rows, width], special_zero=False)
+    return opset.reshape(matrix, list(weight.shape), special_zero=False)
 
 
 def constant(values: torch.Tensor) -> Node:
@@ -61,10 +97,18 @@ def constant(values: torch.Tensor) -> Node:
 
 
 def _by_rows(
-    rounding: Callable[[torch.Tensor], tuple[torch.Tensor, ...]], values: torch.Tensor
+    rounding: Callable[[torch.Tensor], tuple[torch.Tensor, ...]], weight: Weight
 ) -> list[torch.Tensor]:
-    rounded = (rounding(rows.float()) for rows in values.split(_ROWS))
-    return [torch.cat(parts) for parts in zip(*rounded, strict=True)]
+    chunks = (rounding(rows.float()) for rows in weight.read().flatten(0, -2).split(_ROWS))
+    return [torch.cat(parts).unflatten(0, weight.shape[:-1]) for parts in zip(*chunks, strict=True)]
+
+
+def _two_bytes(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    # Under a power of two, all but the smallest values of 16-bit floats stay exact.
+    scale = (values.abs().amax(-1, True) / (127 * 256)).clamp(min=1e-20).log2().ceil().exp2()
+    levels = (values / scale).round_()
+    high = ((levels + 128) / 256).floor_()
+    return high.to(torch.int8), (levels - 256 * high).to(torch.int8), scale
 
 
 def _symmetric(values: torch.Tensor) -> tuple[torch.Tensor, ...]:

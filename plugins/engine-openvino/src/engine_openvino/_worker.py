@@ -3,23 +3,30 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 
 from engine import sdk
 from engine.contract import (
+    SCRATCH_BLOCK,
     AttentionBackend,
     Batch,
     CacheBudget,
     CachePlan,
     Compiler,
+    ModelInputs,
     ModelSource,
     Sampling,
     StepResult,
+    SupportsSinks,
     Worker,
     WorkerConfig,
 )
+from engine_openvino import _recurrence
+from engine_openvino._attention import within_window
 from engine_openvino._device import Device
 from engine_openvino._openvino import Node
 from engine_openvino._ops import GraphOps
@@ -27,6 +34,20 @@ from engine_openvino._ops import GraphOps
 _log = logging.getLogger("engine.openvino")
 # The CPU's kernels pack the weights on first use: one way for a few rows, another for many.
 _WARM_UP_ROWS = (1, 8)
+
+
+class _Inputs(NamedTuple):
+    """What the graph takes, or its parameters for that."""
+
+    token_ids: Any
+    positions: Any
+    rope_positions: Any
+    logit_rows: Any
+    metas: tuple[Any, ...]
+    """One for each cache group and window."""
+    caches: tuple[Any, ...]
+    slots: Any
+    states: tuple[Any, ...]
 
 
 class OpenVinoWorker(Worker):
@@ -39,6 +60,9 @@ class OpenVinoWorker(Worker):
         self._sampler = sdk.Sampler(sdk.TorchDevice(config))
         self._step: Callable[..., Any] | None = None
         self._caches: tuple[Any, ...] = ()
+        self._states: tuple[Any, ...] = ()
+        self._zero_slot = 0
+        self._spans = list(dict.fromkeys((x.cache_group, x.window) for x in config.model.layers))
         self._logits = torch.empty(0)
         self._torch_threads: int | None = None
 
@@ -54,31 +78,34 @@ class OpenVinoWorker(Worker):
             device.cache_type,
         )
 
-        def graph(
-            token_ids: Node, positions: Node, logit_rows: Node, meta: Any, caches: Any
-        ) -> Node:
-            def attend(layer: int, q: Node, k: Node, v: Node) -> Node:
-                return attention.attend(layers[layer], q, k, v, caches[layer], meta)
-
+        def graph(*nodes: Any) -> Node:
             # Built in here, so that the checkpoint is not read if the graph is on disk.
-            return model.build(GraphOps(config))(token_ids, positions, logit_rows, attend)
+            step = model.build_step(GraphOps(config))
+            return step(self._model_inputs(_Inputs(*nodes), device)).logits
 
         # After each use torch's idle threads spin, on the cores that OpenVINO needs next.
         self._torch_threads = torch.get_num_threads()
         torch.set_num_threads(1)
-        self._caches = tuple(attention.allocate(layer, 1) for layer in layers)
+        group_bytes = [0] * (1 + max((layer.cache_group for layer in layers), default=0))
+        for layer in layers:
+            group_bytes[layer.cache_group] += attention.block_bytes(layer)
+        self._allocate([1] * len(group_bytes), num_slots=1)
         folder = sdk.compile_cache_dir(config, model, self._compiler)
         self._step = self._compiler.compile(
             graph, self._inputs(self._scratch_batch(1)), None, folder
         )
         for rows in _WARM_UP_ROWS:
             self.forward(self._scratch_batch(rows))
-        block_bytes = sum(map(attention.block_bytes, layers))
-        return CacheBudget(free_bytes=device.cache_bytes(block_bytes), block_bytes=block_bytes)
+        slot_bytes = sum(map(_recurrence.slot_bytes, model.spec.states))
+        return CacheBudget(
+            free_bytes=device.cache_bytes(group_bytes[0], group_bytes[1:], slot_bytes),
+            block_bytes=group_bytes[0],
+            group_block_bytes=tuple(group_bytes[1:]),
+            slot_bytes=slot_bytes,
+        )
 
     def allocate(self, plan: CachePlan) -> None:
-        layers = self._config.model.layers
-        self._caches = tuple(self._attention.allocate(layer, plan.num_blocks) for layer in layers)
+        self._allocate([plan.num_blocks, *plan.group_blocks], plan.num_slots)
         self.forward(self._scratch_batch(1))
 
     def forward(self, batch: Batch) -> None:
@@ -91,17 +118,70 @@ class OpenVinoWorker(Worker):
     def close(self) -> None:
         self._logits = torch.empty(0)
         self._step = None
-        self._caches = ()
+        self._caches = self._states = ()
         if self._torch_threads is not None:
             torch.set_num_threads(self._torch_threads)
             self._torch_threads = None
 
-    def _inputs(self, batch: Batch) -> tuple[Any, ...]:
-        token_ids = batch.token_ids
+    def _allocate(self, num_blocks: list[int], num_slots: int) -> None:
+        model = self._config.model
+        self._caches = tuple(
+            self._attention.allocate(layer, num_blocks[layer.cache_group]) for layer in model.layers
+        )
+        self._states = tuple(_recurrence.allocate(spec, num_slots) for spec in model.states)
+        self._zero_slot = num_slots
+
+    def _inputs(self, batch: Batch) -> _Inputs:
+        token_ids, block_size = batch.token_ids, self._config.capabilities.block_size
         if batch.carried_rows is not None:
             token_ids = self._sampler.carry(torch.from_numpy(token_ids), batch.carried_rows).numpy()
-        meta = self._attention.plan(batch, None)
-        return token_ids, batch.positions, batch.logit_rows, meta, self._caches
+        metas = tuple(
+            self._attention.plan(within_window(batch.for_group(group), window, block_size), None)
+            for group, window in self._spans
+        )
+        return _Inputs(
+            token_ids=token_ids,
+            positions=batch.positions,
+            rope_positions=batch.positions
+            if batch.rope_positions is None
+            else batch.rope_positions,
+            logit_rows=batch.logit_rows,
+            metas=metas,
+            caches=self._caches,
+            slots=_recurrence.plan(batch, self._zero_slot) if self._states else (),
+            states=self._states,
+        )
 
-    def _scratch_batch(self, sequences: int) -> Batch:
-        return sdk.scratch_batch([1] * sequences, self._config.capabilities.block_size)
+    def _model_inputs(self, nodes: _Inputs, device: Device) -> ModelInputs[Node]:
+        model, attention = self._config.model, self._attention
+
+        def cache_and_meta(layer: int) -> tuple[Any, Any]:
+            span = model.layers[layer].cache_group, model.layers[layer].window
+            return nodes.caches[layer], nodes.metas[self._spans.index(span)]
+
+        def attend(layer: int, q: Node, k: Node, v: Node) -> Node:
+            return attention.attend(model.layers[layer], q, k, v, *cache_and_meta(layer))
+
+        def attend_with_sinks(layer: int, q: Node, k: Node, v: Node, sinks: Node) -> Node:
+            return cast("SupportsSinks[Node]", attention).attend_with_sinks(
+                model.layers[layer], q, k, v, sinks, *cache_and_meta(layer)
+            )
+
+        return ModelInputs(
+            token_ids=nodes.token_ids,
+            positions=nodes.positions,
+            logit_rows=nodes.logit_rows,
+            attend=attend,
+            attend_with_sinks=attend_with_sinks,
+            rope_positions=nodes.rope_positions,
+            recur=_recurrence.PagedRecurrence(device.core, nodes.states, nodes.slots),
+        )
+
+    def _scratch_batch(self, rows: int) -> Batch:
+        """One sequence, since the selective scan refuses two that write the same slot."""
+        batch = sdk.scratch_batch([rows], self._config.capabilities.block_size, logit_rows=rows)
+        groups = max((group for group, _ in self._spans), default=0)
+        slots = np.full(1, SCRATCH_BLOCK, np.int32)
+        return replace(
+            batch, group_tables=(batch.block_tables,) * groups, read_slots=slots, write_slots=slots
+        )
