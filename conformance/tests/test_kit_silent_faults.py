@@ -182,6 +182,25 @@ def add_rms_norm(self, x, residual, weight, eps):
         "feature.experts",
         ops("def experts(self, *a):\n    return super().experts(*a[:5], True, a[6])"),
     ),
+    "freed window masked and read": (
+        "feature.cache-groups",
+        edit("Feature.OVERLAP,", "Feature.OVERLAP, Feature.CACHE_GROUPS,"),
+    ),
+    "padding passes through the state": (
+        "feature.causal-conv",
+        WITH_BUCKET
+        + edit("Feature.OVERLAP,", "Feature.OVERLAP, Feature.CAUSAL_CONV,")
+        + edit(WORKER, f"{WORKER}, recurrence=Faulty(_device(config))")
+        + overridden(
+            "sdk.TorchRecurrence",
+            """
+def plan(self, batch, bucket):
+    meta = super().plan(batch, bucket)
+    meta.groups[0].write[len(batch.past_lens) :] = meta.groups[0].write[0].item()
+    return meta
+""",
+        ),
+    ),
     "carried rows ignored": (
         "feature.overlap",
         worker("def forward(self, b):\n    super().forward(replace(b, carried_rows=None))"),
@@ -315,8 +334,23 @@ def test_without_a_fault_nothing_is_found(planted, edits):
     outcomes = [run_check(bench, check) for check in CHECKS.values() if not check.whole_engine]
     assert [finding for outcome in outcomes for finding in outcome.findings] == []
     skipped = {"attention.softcap", "setting.quantization", "setting.kv-cache-dtype"}
+    declared = bench.subject.capabilities().features
+    skipped |= {"feature.packed"} | {
+        f"feature.{feature.replace('_', '-')}"
+        for feature in set(Feature) - declared - {Feature.TENSOR_PARALLEL}
+    }
     skipped |= set() if edits else {"compiler.buckets"}
     assert {outcome.check for outcome in outcomes if outcome.skipped} == skipped
+
+
+def test_the_sdk_gives_the_template_these_features_with_static_shapes_too(planted):
+    """As docs/writing-a-plugin.md says."""
+    free = "PRIMITIVES ROUTED_EXPERTS ROPE_POSITIONS CAUSAL_CONV GATED_DELTA_RULE SELECTIVE_SCAN"
+    features = "".join(f" Feature.{name}," for name in free.split())
+    bench = planted(WITH_BUCKET + edit("Feature.OVERLAP,", f"Feature.OVERLAP,{features}"))
+    for name in free.lower().replace("_", "-").split():
+        outcome = run_check(bench, CHECKS[f"feature.{name}"])
+        assert (outcome.findings, outcome.skipped) == ((), None)
 
 
 @pytest.mark.parametrize(

@@ -254,6 +254,42 @@ def test_kernels_named_after_the_ops_are_not_taken_for_them(acme_wheel):
     assert not findings(acme_wheel(in_parts(kernels)))
 
 
+def declaring(*names):
+    features = f"features=frozenset(map(Feature, {names!r}))"
+    imported = on_import("from engine.contract import Feature")
+    return imported, ("__init__.py", "size=16", f"size=16, {features}")
+
+
+def own_ops(*methods):
+    """All the ops of 1.0, and these."""
+    every = [f"{op}(self, *a, **k)" for op in [*ALL_BUT_ROPE.split(), "rope"]]
+    return in_parts(
+        "class AcmeOps:\n" + "".join(f"    def {m}: return 1\n" for m in [*every, *methods])
+    )
+
+
+def test_a_declared_feature_needs_its_methods(acme_wheel):
+    features = declaring("primitives", "routed_experts", "latent_attention", "attention_sinks")
+    found = findings(acme_wheel(*features, own_ops("softmax(self, x, axis)")))
+    lacking = caught(found, "missing-member", "AcmeOps lacks").found
+    assert all(name in lacking for name in ("top_k_mask", "dispatch", "head_linear"))
+    caught(found, "missing-member", "AcmeAttention lacks attend_with_sinks")
+    caught(found, "signature", "softmax takes (self, x, axis)")
+    assert len(found) == 3
+
+
+def test_a_plugin_for_1_0_may_use_the_names_of_later_ops(acme_wheel):
+    subclass = in_parts("class Fused(sdk.TorchOps):\n    def softmax(self, x, axis): return x")
+    assert not findings(acme_wheel(own_ops("reshape(self, x, *shape)"), subclass))
+
+
+def test_a_feature_that_is_useless_without_primitives_is_named(acme_wheel):
+    found = findings(acme_wheel(*declaring("selective_scan", "causal_conv")))
+    assert [f.found for f in found] == [
+        "features has SELECTIVE_SCAN without PRIMITIVES, which it needs"
+    ]
+
+
 def test_a_crash_hides_no_other_finding(acme_wheel):
     crash = "a_first.py", None, "import os; os._exit(3)"
     found = findings(acme_wheel(crash, ("parts.py", "Batch, bucket)", "Batch)")))

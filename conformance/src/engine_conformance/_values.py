@@ -5,8 +5,18 @@ from collections.abc import Iterator, Mapping
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from engine.contract import Capabilities, Config, DType, EngineError, Probe, Status
+from engine.contract import Capabilities, Config, DType, EngineError, Feature, Probe, Status
 from engine_conformance._core import pack
+
+# A model cannot make their arguments, or use their results, with the ops of 1.0.
+_NEED_PRIMITIVES = frozenset(
+    {
+        Feature.ROUTED_EXPERTS,
+        Feature.LATENT_ATTENTION,
+        Feature.GATED_DELTA_RULE,
+        Feature.SELECTIVE_SCAN,
+    }
+)
 
 
 def mistyped(value: Any, kind: Any, path: str) -> Iterator[str]:
@@ -65,6 +75,12 @@ def capability_faults(capabilities: Capabilities, config: Config) -> Iterator[st
     ):
         if unknown := set(getattr(capabilities, field)).difference(known):
             yield f"{field} has {min(unknown)!r}, which is none of {', '.join(known)}"
+    if Feature.PRIMITIVES not in capabilities.features:
+        for feature in sorted(capabilities.features & _NEED_PRIMITIVES):
+            yield f"features has {feature.name} without PRIMITIVES, which it needs"
+    for support in capabilities.packed:
+        if not support.codes or support.group_multiple < 1:
+            yield f"{support} needs codes, and a group_multiple of 1 or more"
     if not capabilities.dtypes:
         yield "dtypes is empty"
     if capabilities.block_size < 1:

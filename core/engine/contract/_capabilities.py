@@ -23,7 +23,8 @@ class Feature(StrEnum):
     """The worker's tensors are torch's, and a model may run any torch code on them between ops.
     Core needs that to run transformers' own classes, and its reference for ops that are missing."""
     PRIMITIVES = "primitives"
-    """The worker's ops have `PrimitiveOps`. This feature and those below are since 1.1."""
+    """The worker's ops have `PrimitiveOps`. This feature and those below are since 1.1.
+    Routed experts, latent attention, the delta rule and the selective scan need it too."""
     ROUTED_EXPERTS = "routed_experts"
     """The worker's ops have `RoutedExpertOps`."""
     LATENT_ATTENTION = "latent_attention"

@@ -43,8 +43,8 @@ class Batch:
     """[S], for a model with `states`: the slot that holds the state after the past tokens. Where
     `past_lens` is 0 the state is zeros, and the slot is stale. Sequences may read the same one."""
     write_slots: NDArray[np.int32] | None = None
-    """[S]: the slot for the state after the new tokens. It is the sequence's read slot, or else
-    one that no sequence of the batch reads, and then the read slot must stay as it is."""
+    """[S]: the slot for the state after the new tokens. No other sequence of the batch reads or
+    writes it. If it is not the sequence's read slot, that one must stay as it is."""
 
     def for_group(self, group: int) -> "Batch":
         """The batch as the layers of one cache group see it, to hand to `AttentionBackend.plan`."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.contract import SCRATCH_BLOCK, Batch, Sampling, WorkerConfig
+from engine.contract import SCRATCH_BLOCK, Batch, Feature, ModelSpec, Sampling, WorkerConfig
 from engine_conformance._running._reference import Array
 from engine_conformance._running._verdicts import require
 
@@ -20,6 +20,17 @@ class Text:
     done: int = 0
     logits: dict[int, Array] = field(default_factory=dict)
     """By position."""
+    group_blocks: list[list[int]] = field(default_factory=list)
+    """For the cache groups from 1 on."""
+    slot: int = 0
+    """Where its recurrent state is."""
+    next_slot: int | None = None
+    """Where the next step leaves that state, if elsewhere."""
+    rope_offset: int = 0
+
+    @property
+    def write_slot(self) -> int:
+        return self.slot if self.next_slot is None else self.next_slot
 
 
 class Chunk(NamedTuple):
@@ -68,25 +79,49 @@ def fits(config: WorkerConfig, chunks: Sequence[Chunk]) -> bool:
     )
 
 
-def batch_of(chunks: Sequence[Chunk], block_size: int) -> Batch:
+def group_windows(model: ModelSpec) -> list[int | None]:
+    """For each cache group, the window before which core frees its blocks."""
+    if Feature.CACHE_GROUPS not in model.requires:
+        return [None]
+    windows = {layer.cache_group: layer.window for layer in model.layers}
+    return [windows[group] for group in range(len(windows))]
+
+
+def batch_of(chunks: Sequence[Chunk], config: WorkerConfig) -> Batch:
     spans = [range(text.done, text.done + length) for text, length, _ in chunks]
     starts = np.cumsum([0, *map(len, spans)], dtype=np.int32)
+    texts, states = [chunk.text for chunk in chunks], config.model.states
+    positions = _ints([position for span in spans for position in span])
+    offsets = _ints([c.text.rope_offset for c in chunks for _ in range(c.length)])
     tables = [
-        c.text.blocks[: span[-1] // block_size + 1] for c, span in zip(chunks, spans, strict=True)
+        _block_tables(chunks, config.capabilities.block_size, group, window)
+        for group, window in enumerate(group_windows(config.model))
     ]
-    width = max(map(len, tables))
     return Batch(
         token_ids=_ints(
             [c.text.tokens[p] for c, span in zip(chunks, spans, strict=True) for p in span]
         ),
-        positions=_ints([position for span in spans for position in span]),
+        positions=positions,
         query_start=starts,
         past_lens=_ints([span.start for span in spans]),
-        block_tables=_ints([table + [SCRATCH_BLOCK] * (width - len(table)) for table in tables]),
+        block_tables=tables[0],
         logit_rows=_ints(
             [i for c, end in zip(chunks, starts[1:], strict=True) for i in range(end - c.rows, end)]
         ),
+        group_tables=tuple(tables[1:]),
+        rope_positions=positions + offsets if offsets.any() else None,
+        read_slots=_ints([text.slot for text in texts]) if states else None,
+        write_slots=_ints([text.write_slot for text in texts]) if states else None,
     )
+
+
+def _block_tables(chunks: Sequence[Chunk], size: int, group: int, window: int | None) -> Array:
+    counts = [-(-(chunk.text.done + chunk.length) // size) for chunk in chunks]
+    tables = np.full((len(chunks), max(counts)), SCRATCH_BLOCK, np.int32)
+    for table, (text, _, _), count in zip(tables, chunks, counts, strict=True):
+        freed = max(0, text.done - window + 1) // size if window else 0
+        table[freed:count] = [text.blocks, *text.group_blocks][group][freed:count]
+    return tables
 
 
 def sampling_of(rows: Sequence[dict[str, Any]], top_logprobs: int | None = None) -> Sampling:

@@ -58,6 +58,15 @@ class Bench:
         if dynamo := sys.modules.get("torch._dynamo"):
             dynamo.reset()
 
+    def long_limits(self) -> dict[str, Any]:
+        """Settings with a context that is longer than the tiles that kernels work in."""
+        size = self.subject.capabilities().block_size
+        return {
+            "max_model_len": max(256, 4 * size),
+            "max_num_seqs": 4,
+            "max_num_batched_tokens": max(128, 2 * size),
+        }
+
     def need(self, feature: Feature) -> None:
         if feature not in self.subject.capabilities().features:
             raise Skipped(f"the platform does not declare Feature.{feature.name}")

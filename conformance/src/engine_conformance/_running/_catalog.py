@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from engine_conformance._running import _check_features as features
 from engine_conformance._running import _check_generation as generation
 from engine_conformance._running import _check_paging as paging
 from engine_conformance._running import _check_sampling as sampling
@@ -49,6 +50,20 @@ def _parts(id: str, description: str, blamed: str, fix: str) -> Check:
 def _field(name: str, description: str, run: Callable[[Bench], None]) -> Check:
     fix = "Honour this field of `Sampling` for each row, or use `engine.sdk.Sampler`."
     return Check(f"sampling.{name}", description, run, "sampler.sample", fix)
+
+
+def _feature(name: str, description: str, blamed: str, fix: str) -> Check:
+    run = getattr(features, name.replace("-", "_"))
+    fix = f"{fix} Or drop Feature.{run.__name__.upper()}."
+    return Check(f"feature.{name}", description, run, blamed, fix)
+
+
+def _recurrent(name: str, description: str) -> Check:
+    fix = (
+        f"Compute what `Recur.{name.replace('-', '_')}` describes. Begin with zeros where "
+        "`past_lens` is 0, else with `read_slots`, and write only to `write_slots`."
+    )
+    return _feature(name, description, "worker.forward", fix)
 
 
 _ATTEND, _WHOLE = "attention.attend", "platform.create_worker"
@@ -161,6 +176,52 @@ _ALL = (
         paging.stale,
         _ATTEND,
         "Do not read past a sequence's end, or replace what is read: 0 times NaN is NaN.",
+    ),
+    _feature(
+        "primitives",
+        "each primitive, on rows and heads, with each kind of operand and extreme values",
+        "ops.binary",
+        "Compute what `PrimitiveOps` describes for the named part.",
+    ),
+    _feature(
+        "routed-experts",
+        "up to 512 experts, with biases, unused ones that overflow, and a token that is NaN",
+        "ops.dispatch",
+        "Compute what `RoutedExpertOps` describes.",
+    ),
+    _feature(
+        "latent-attention",
+        "keys of 576 channels whose first 512 are the values, and `head_linear`",
+        _ATTEND,
+        "Take values from the first `latent_size` channels of the keys, and follow `LatentOps`.",
+    ),
+    _feature(
+        "attention-sinks",
+        "sinks from -100 to 100, also with a window and with capped scores",
+        "attention.attend_with_sinks",
+        "Add each head's sink to its softmax once, neither scaled nor capped.",
+    ),
+    _feature(
+        "cache-groups",
+        "each group has its own blocks, and NaN in a freed window reaches no result",
+        _ATTEND,
+        "Give a layer its group's table, and read no block before its window: 0 times NaN is NaN.",
+    ),
+    _feature(
+        "rope-positions",
+        "rope positions past 65,535 reach the model, and change nothing else",
+        "worker.forward",
+        "Pass `Batch.rope_positions` on, or the positions where it is None.",
+    ),
+    _recurrent("causal-conv", "convolutions in chunks, from stale, shared and moved slots"),
+    _recurrent("gated-delta-rule", "the delta rule likewise, with slow and sudden decay"),
+    _recurrent("selective-scan", "the selective scan likewise, with small and large steps"),
+    Check(
+        "feature.packed",
+        "each declared format is read packed, and is right in products, embeddings and experts",
+        features.packed,
+        "ops.matrix",
+        "Decode `Weight.packed` as `PackedValues` describes, or narrow `Capabilities.packed`.",
     ),
     _field("greedy", "temperature 0 takes the largest logit", sampling.greedy),
     _field("temperature", "draws follow each row's temperature", sampling.temperature),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from engine.contract import SCRATCH_BLOCK, Feature
-from engine_conformance._running._batches import Chunk, Text, batch_of, fits, sampling_of, steps
+from engine_conformance._running._batches import Chunk, Text, batch_of, fits, sampling_of
 from engine_conformance._running._bench import Bench
 from engine_conformance._running._judging import judge
 from engine_conformance._running._parts import GROUPED, PLAIN
@@ -80,7 +80,7 @@ def overlap(bench: Bench) -> None:
     first = rig.submit([Chunk(text, 1) for text in carried], sampling)
     chunks = [Chunk(text, 1) for text in reversed(texts)]
     rows = np.array([carried.index(c.text) if c.text in carried else -1 for c in chunks], np.int32)
-    batch = batch_of(chunks, rig.block_size)
+    batch = batch_of(chunks, rig.config)
     token_ids = np.where(rows >= 0, np.int32(PADDING), batch.token_ids)
     rig.step(chunks, replace(batch, token_ids=token_ids, carried_rows=rows))
     chosen, wanted = rig.result(first, sampling).token_ids.tolist(), sampling.forced_ids.tolist()
@@ -105,7 +105,7 @@ def isolation(bench: Bench) -> None:
     rig.run(dict.fromkeys(victims, 2 * size))
     writer = Text([POISON] * (2 * size + 2), [4, 2, 6])
     for end in (size, 2 * size + 1, 2 * size + 2):
-        _run_unread(rig, {writer: end})
+        rig.run_unread({writer: end})
     rig.generate(victims, decodes=0)
     judge(rig, victims)
 
@@ -116,7 +116,7 @@ def stale(bench: Bench) -> None:
     texts = [rig.text(size + 2, [2, 1]), rig.text(6, [3])]
     tables = [[SCRATCH_BLOCK], [1, 2, 3, 4]]
     for table in tables:
-        _run_unread(rig, {Text([POISON] * size * len(table), table): size * len(table)})
+        rig.run_unread({Text([POISON] * size * len(table), table): size * len(table)})
     rig.run(dict.fromkeys(texts, 3))
     rig.generate(texts, decodes=2)
     judge(rig, texts)
@@ -130,17 +130,4 @@ def _rig(bench: Bench) -> Rig:
         attention_part("the full context", layer),
         attention_part("a window across blocks", replace(layer, window=size + 3)),
     ]
-    return bench.rig(
-        bench.models(parts)[0],
-        # Longer than the tiles that kernels work in.
-        max_model_len=max(256, 4 * size),
-        max_num_seqs=4,
-        max_num_batched_tokens=max(128, 2 * size),
-    )
-
-
-def _run_unread(rig: Rig, ends: dict[Text, int]) -> None:
-    """Run texts whose logits are NaN."""
-    for chunks in steps(rig.config, ends):
-        last_rows = [chunk._replace(rows=1) for chunk in chunks]
-        rig.submit(last_rows, sampling_of([{"forced_id": 0}] * len(chunks))).result()
+    return bench.rig(bench.models(parts)[0], **bench.long_limits())

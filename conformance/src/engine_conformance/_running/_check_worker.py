@@ -8,6 +8,7 @@ import numpy as np
 
 from engine.contract import EngineError
 from engine_conformance._running._bench import Bench
+from engine_conformance._running._feature_parts import IN_EVERY_DTYPE
 from engine_conformance._running._judging import exercise, judge
 from engine_conformance._running._parts import PARTS, PLAIN
 from engine_conformance._running._synthetic import Part, Synthetic
@@ -50,8 +51,8 @@ def closes(bench: Bench) -> None:
 
 def parts_are_right(bench: Bench, parts: tuple[Part, ...]) -> None:
     for part in parts:
-        if part.requires:
-            bench.need(part.requires)
+        for feature in part.requires:
+            bench.need(feature)
         bench.subject.capabilities(Synthetic((part,)).spec)
     if bench.survey is None and not bench.careful:
         bench.careful = True
@@ -75,7 +76,9 @@ def other_dtypes(bench: Bench) -> None:
     for dtype in others:
         models = bench.models(_EVERY_PART, dtype=dtype)
         require(models, f"{dtype} runs, as it is declared", "`capabilities` refuses every model")
-        for model in models:
+        declared = bench.subject.capabilities().features
+        newer = [part for part in IN_EVERY_DTYPE if declared.issuperset(part.requires)]
+        for model in [*models, *bench.models(newer, dtype=dtype)]:
             rig = bench.rig(model, dtype=dtype)
             judge(rig, exercise(rig))
 

@@ -13,12 +13,18 @@ TOLERANCE = {"float32": 2e-4, "float16": 1e-2, "bfloat16": 6e-2}
 """An error may be this share of 1 plus the value's size: several roundings of that dtype."""
 
 
-def judge(rig: Rig, texts: Sequence[Text], parts: Sequence[Part] = (), setting: str = "") -> None:
+def judge(
+    rig: Rig,
+    texts: Sequence[Text],
+    parts: Sequence[Part] = (),
+    setting: str = "",
+    least_tolerance: float = 0,
+) -> None:
     """Every logit that the worker gave, in the columns of these parts or of all, is right."""
-    tolerance, wrong = TOLERANCE[rig.config.dtype], {}
+    tolerance, wrong = max(least_tolerance, TOLERANCE[rig.config.dtype]), {}
     for text in texts:
         positions = sorted(text.logits)
-        expected = rig.model.expected(text.tokens)[positions]
+        expected = rig.model.expected(text.tokens, text.rope_offset)[positions]
         found = np.stack([text.logits[position] for position in positions])
         near = np.abs(found - expected) <= tolerance * (1 + np.abs(expected))
         for part in parts or rig.model.parts:

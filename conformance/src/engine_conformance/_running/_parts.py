@@ -1,4 +1,4 @@
-"""A part for each op, each shape of attention, and each feature that is an op."""
+"""A part for each op, each shape of attention, and each feature of 1.0 that is an op."""
 
 from dataclasses import replace
 from typing import Any, get_args
@@ -116,7 +116,7 @@ def _experts(top_k: int, renormalize: bool, kind: Activation) -> Part:
             kind,
         )
 
-    return Part(f"{top_k} experts, {renormalize=}", 64, build, requires=Feature.EXPERTS)
+    return Part(f"{top_k} experts, {renormalize=}", 64, build, requires=(Feature.EXPERTS,))
 
 
 def _torch_code(load: Loader) -> Compute:
@@ -158,7 +158,7 @@ PARTS: dict[str, tuple[Part, ...]] = {
     "attention.softcap": (attention_part("softcap 1.5", replace(_layer(2, 1), softcap=1.5)),),
     "feature.experts": (_experts(2, True, "silu"), _experts(3, False, "gelu_tanh")),
     "feature.torch-modules": (
-        Part("torch code", _WIDTH, _torch_code, requires=Feature.TORCH_MODULES),
+        Part("torch code", _WIDTH, _torch_code, requires=(Feature.TORCH_MODULES,)),
     ),
 }
 """By the check that judges them."""

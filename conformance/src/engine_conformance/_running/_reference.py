@@ -1,13 +1,14 @@
-"""Every op, and attention, in numpy's float32. It shares no code with the sdk or any plugin."""
+"""Every op, attention and recurrence in numpy. It shares no code with the sdk or any plugin."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from engine.contract import Activation, LayerSpec
+from engine.contract import Activation, Binary, LayerSpec, Unary
 
 Array = NDArray[Any]
 
@@ -17,7 +18,7 @@ def log_softmax(x: Array) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
-def attention(layer: LayerSpec, q: Array, k: Array, v: Array) -> Array:
+def attention(layer: LayerSpec, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
     """Over one whole sequence, with no cache."""
     k, v = (part.repeat(layer.heads // layer.kv_heads, axis=1) for part in (k, v))
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * layer.scale
@@ -25,8 +26,39 @@ def attention(layer: LayerSpec, q: Array, k: Array, v: Array) -> Array:
         scores = layer.softcap * np.tanh(scores / layer.softcap)
     distance = np.subtract.outer(np.arange(len(q)), np.arange(len(q)))
     visible = (distance >= 0) & (distance < (layer.window or len(q)))
-    weights = np.exp(log_softmax(np.where(visible, scores, -np.inf)))
+    scores = np.where(visible, scores, -np.inf)
+    if sinks is not None:
+        scores = np.concatenate([scores, np.tile(sinks[:, None, None], (1, len(q), 1))], axis=-1)
+    weights = np.exp(log_softmax(scores))[..., : len(q)]
     return np.asarray((weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(q), -1))
+
+
+class ReferenceRecur:
+    """Over one whole sequence, a token at a time."""
+
+    def causal_conv(self, state: int, x: Array, weight: Array, bias: Array | None) -> Any:
+        taps = weight.shape[1]
+        windows = sliding_window_view(np.pad(x, [(taps - 1, 0), (0, 0)]), taps, axis=0)
+        return (windows * weight).sum(-1) + (0 if bias is None else bias)
+
+    def gated_delta_rule(
+        self, state: int, q: Array, k: Array, v: Array, log_decay: Array, beta: Array
+    ) -> Any:
+        return _scan(q, k, v, log_decay, beta, delta_rule=True)
+
+    def selective_scan(self, state: int, q: Array, k: Array, v: Array, dt: Array, a: Array) -> Any:
+        return _scan(q, k, v, a * dt, dt, delta_rule=False)
+
+
+def _scan(q: Array, k: Array, v: Array, log_decay: Array, rate: Array, delta_rule: bool) -> Array:
+    q, k = (part.repeat(v.shape[1] // part.shape[1], axis=1) for part in (q, k))
+    state, out = np.zeros((*k.shape[1:], v.shape[2])), np.empty_like(v)
+    for t in range(len(v)):
+        state *= np.exp(log_decay[t])[:, None, None]
+        new = v[t] - (k[t, :, None] @ state)[:, 0] if delta_rule else v[t]
+        state += k[t, :, :, None] * (rate[t, :, None] * new)[:, None]
+        out[t] = (q[t, :, None] @ state)[:, 0]
+    return out
 
 
 class ReferenceOps:
@@ -103,3 +135,58 @@ class ReferenceOps:
                 inner = self.gated_activation(gate_up[expert] @ x[token], kind)
                 out[token] += shares[expert] / total * (down[expert] @ inner)
         return out
+
+    def to_float32(self, x: Array) -> Any:
+        return x
+
+    def to_activation_dtype(self, x: Array) -> Any:
+        return x
+
+    def reshape(self, x: Array, row_shape: Sequence[int]) -> Any:
+        return x.reshape(len(x), *row_shape)
+
+    def narrow(self, x: Array, start: int, size: int) -> Any:
+        return x[..., start : start + size]
+
+    def concat(self, parts: Sequence[Array]) -> Any:
+        return np.concatenate(parts, axis=-1)
+
+    def unary(self, x: Array, kind: Unary) -> Any:
+        match kind:
+            case "sigmoid":
+                return np.exp(-np.logaddexp(0, -x))
+            case "softplus":
+                return np.logaddexp(0, x)
+            case "rsqrt":
+                return x**-0.5
+            case "exp" | "log":
+                return getattr(np, kind)(x)
+
+    def binary(self, a: Array, b: Array | float, kind: Binary) -> Any:
+        return getattr(np, kind)(a, b)
+
+    def sum(self, x: Array) -> Any:
+        return x.sum(-1, keepdims=True)
+
+    def softmax(self, x: Array) -> Any:
+        return np.exp(log_softmax(x))
+
+    def top_k_mask(self, x: Array, k: int) -> Any:
+        return (np.argsort(np.argsort(-x)) < k).astype(x.dtype)
+
+    def dispatch(self, x: Array, weights: Array, top_k: int) -> Any:
+        tokens, experts = np.nonzero(weights)
+        return x[tokens], (tokens, experts, weights)
+
+    def expert_linear(self, x: Array, routing: Any, matrices: Array, bias: Array | None) -> Any:
+        _, experts, _ = routing
+        return (matrices[experts] @ x[..., None])[..., 0] + (0 if bias is None else bias[experts])
+
+    def combine(self, x: Array, routing: Any) -> Any:
+        tokens, experts, weights = routing
+        out = np.zeros((len(weights), x.shape[1]), x.dtype)
+        np.add.at(out, tokens, x * weights[tokens, experts, None])
+        return out
+
+    def head_linear(self, x: Array, matrices: Array) -> Any:
+        return (matrices @ x[..., None])[..., 0]

@@ -8,11 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from engine.contract import Batch, CacheBudget, CachePlan, Sampling, StepResult, WorkerConfig
-from engine_conformance._running._batches import Chunk, Text, batch_of, sampling_of, steps
+from engine.contract import (
+    Batch,
+    CacheBudget,
+    CachePlan,
+    RecurrenceSpec,
+    Sampling,
+    StepResult,
+    WorkerConfig,
+)
+from engine_conformance._running._batches import (
+    Chunk,
+    Text,
+    batch_of,
+    group_windows,
+    sampling_of,
+    steps,
+)
 from engine_conformance._running._subject import Subject, place_of
 from engine_conformance._running._synthetic import POISON, TOKENS, Synthetic
 from engine_conformance._running._verdicts import require
+
+_SLOTS = 10
 
 
 class Rig:
@@ -23,9 +40,13 @@ class Rig:
         self.model, self.config, self._made = model, config, made
         self.block_size = config.capabilities.block_size
         self.num_blocks = 1 + config.max_num_seqs * -(-config.max_model_len // self.block_size)
+        # More than group 0 has, so that a cache of the wrong size shows.
+        self.group_blocks = tuple(2 * self.num_blocks for _ in group_windows(model.spec)[1:])
+        self.num_slots = _SLOTS if model.spec.states else 0
         self._compiles = self._compiles_when_warm = 0
         self._random = np.random.default_rng(0)
-        self._free: list[int] = []
+        self._free: list[list[int]] = []
+        self._free_slots: list[int] = []
         self.stepping = False
 
         factories = vars(subject.platform)
@@ -53,7 +74,11 @@ class Rig:
             "a CacheBudget of whole bytes, with room for a block",
             budget,
         )
-        nothing = self.worker.allocate(CachePlan(num_blocks=self.num_blocks))
+        self._check_groups_and_slots(budget)
+        plan = CachePlan(
+            num_blocks=self.num_blocks, group_blocks=self.group_blocks, num_slots=self.num_slots
+        )
+        nothing = self.worker.allocate(plan)
         self._returned("allocate", nothing is None, "None", nothing)
         self._compiles_when_warm = self._compiles + _dynamo_graphs()
 
@@ -62,18 +87,31 @@ class Rig:
         return self._compiles + _dynamo_graphs() - self._compiles_when_warm
 
     def free_blocks(self) -> None:
-        """From here on `text` hands out all blocks again, in no order."""
-        self._free = self._random.permutation(range(1, self.num_blocks)).tolist()
+        """From here on `text` hands out all blocks and slots again, in no order."""
+        *self._free, self._free_slots = (
+            self._random.permutation(range(1, count)).tolist()
+            for count in (self.num_blocks, *self.group_blocks, self.num_slots)
+        )
+
+    def take_slot(self) -> int:
+        return self._free_slots.pop() if self.num_slots else 0
 
     def text(self, length: int, blocks: list[int] | None = None) -> Text:
-        if blocks is None:
-            blocks = [self._free.pop() for _ in range(-(-length // self.block_size))]
-        return Text(self._random.integers(POISON + 1, TOKENS, length).tolist(), blocks)
+        count = -(-length // self.block_size)
+        tables = [blocks or [free.pop() for _ in range(count)] for free in self._free]
+        tokens = self._random.integers(POISON + 1, TOKENS, length).tolist()
+        return Text(tokens, tables[0], group_blocks=tables[1:], slot=self.take_slot())
 
     def run(self, ends: dict[Text, int]) -> None:
         """Take each text up to that position, and keep its logits."""
         for chunks in steps(self.config, ends):
             self.step(chunks)
+
+    def run_unread(self, ends: dict[Text, int]) -> None:
+        """Run texts whose logits are NaN."""
+        for chunks in steps(self.config, ends):
+            last_rows = [chunk._replace(rows=1) for chunk in chunks]
+            self.submit(last_rows, sampling_of([{"forced_id": 0}] * len(chunks))).result()
 
     def generate(self, texts: Sequence[Text], decodes: int) -> None:
         """All but the last tokens as prompts, and those one at a time."""
@@ -98,13 +136,14 @@ class Rig:
         self, chunks: Sequence[Chunk], sampling: Sampling, batch: Batch | None = None
     ) -> Future[StepResult]:
         self.stepping = True
-        nothing = self.worker.forward(batch or batch_of(chunks, self.block_size))
+        nothing = self.worker.forward(batch or batch_of(chunks, self.config))
         self._returned("forward", nothing is None, "None", nothing)
         future: Future[StepResult] = self.worker.sample(sampling)
         self._returned("sample", isinstance(future, Future), "a concurrent Future", future)
         self.stepping = False
-        for chunk in chunks:
-            chunk.text.done += chunk.length
+        for text, length, _ in chunks:
+            text.done += length
+            text.slot, text.next_slot = text.write_slot, None
         return future
 
     def result(self, future: Future[StepResult], sampling: Sampling) -> StepResult:
@@ -124,6 +163,19 @@ class Rig:
             wanted = f"{dtype}{list(shape)}"
             self._returned("sample", str(found) == wanted, f"{name} as numpy's {wanted}", found)
         return result
+
+    def _check_groups_and_slots(self, budget: CacheBudget) -> None:
+        groups, states = budget.group_block_bytes, self.model.spec.states
+        holds = len(groups) == len(self.group_blocks) and all(size > 0 for size in groups)
+        self._returned("load", holds, "`group_block_bytes` for each cache group from 1 on", budget)
+        # A convolution's state may have any precision, but it takes a byte for each number.
+        least = sum(
+            4 * state.heads * state.key_size * state.value_size
+            if isinstance(state, RecurrenceSpec)
+            else state.channels * (state.kernel_size - 1)
+            for state in states
+        )
+        self._returned("load", budget.slot_bytes >= least, f"{least} `slot_bytes` or more", budget)
 
     def _returned(self, method: str, holds: bool, wanted: str, found: object) -> None:
         if not holds:

@@ -13,16 +13,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.contract import Feature, LayerSpec, ModelSource, ModelSpec, Weight
-from engine_conformance._running._reference import Array, ReferenceOps, attention
+from engine.contract import (
+    ConvSpec,
+    Feature,
+    LayerSpec,
+    ModelInputs,
+    ModelOutputs,
+    ModelSource,
+    ModelSpec,
+    ModelStep,
+    RecurrenceSpec,
+    Weight,
+)
+from engine_conformance._running._reference import Array, ReferenceOps, ReferenceRecur, attention
 from engine_conformance._running._subject import PLAIN_LAYER
+from engine_conformance._running._verdicts import Failed
 
 TOKENS = 64
 """The ids that a model takes. All but the next two are ordinary."""
 PADDING = 0
 """The id that batches are padded with. Its values are huge, so that a stray one shows."""
 POISON = 1
-"""Its keys and values are NaN."""
+"""Its keys and values are NaN, and so is a state that it has passed through."""
+_SINKS = (2.5, 100, 0.5, -100, 5, 4)
+"""Most weigh as much as a few tokens. The exponentials of two leave the range of float32."""
 
 
 class Loader:
@@ -36,28 +50,32 @@ class Loader:
         return self.random.normal(0, deviation, shape)
 
     def constant(self, values: Array) -> Any:
-        return self._place("constant", values.astype(np.float32))
+        return self.place("constant", values)
 
     def matrix(self, values: Array) -> Any:
-        return self._place("matrix", values.astype(np.float32))
+        return self.place("matrix", values)
 
     def table(self, width: int, deviation: float = 1) -> Any:
         """A random row for each token."""
         return self.constant(self.normal(TOKENS, width, deviation=deviation))
 
-    def _place(self, method: str, values: Array) -> Any:
+    def place(self, method: str, values: Array, **fields: Any) -> Any:
+        """Through that method of the ops, with these further fields of `Weight`."""
+        values = values.astype(np.float32)
         if isinstance(self.ops, ReferenceOps):
             return values
         import torch
 
         self._count += 1
         read = partial(torch.tensor, values)
-        weight = Weight(name=f"{self._name}.{self._count}", shape=values.shape, read=read)
+        name = f"{self._name}.{self._count}"
+        weight = Weight(name=name, shape=values.shape, read=read, **fields)
         return getattr(self.ops, method)(weight)
 
 
 Compute = Callable[[Any, Any, Any], Any]
-"""`[T, width]` from the token ids, the positions, and `attend(q, k, v)` of the part's layer."""
+"""`[T, width]` from the token ids, the positions, and the part's own layer: `attend(q, k, v)`, or
+a method of `Recur` without its first argument. A part that requires rope positions gets those."""
 
 
 class Part(NamedTuple):
@@ -65,7 +83,8 @@ class Part(NamedTuple):
     width: int
     build: Callable[[Loader], Compute]
     layer: LayerSpec | None = None
-    requires: Feature | None = None
+    requires: tuple[Feature, ...] = ()
+    state: ConvSpec | RecurrenceSpec | None = None
 
 
 def attention_part(name: str, layer: LayerSpec, silent: bool = False) -> Part:
@@ -80,11 +99,12 @@ def attention_part(name: str, layer: LayerSpec, silent: bool = False) -> Part:
         values[PADDING, q_width:-kv_width], values[PADDING, -kv_width:] = 0, 1000
         values[POISON, q_width:] = np.nan
         table = load.constant(np.zeros_like(values) if silent else values)
+        sinks = [load.constant(np.resize(_SINKS, layer.heads))] if layer.sinks else []
         return lambda ids, positions, attend: attend(
-            *ops.split_heads(ops.take_rows(table, ids), counts, layer.head_size)
+            *ops.split_heads(ops.take_rows(table, ids), counts, layer.head_size), *sinks
         )
 
-    return Part(name, q_width, build, layer)
+    return Part(name, q_width, build, layer, (Feature.ATTENTION_SINKS,) if layer.sinks else ())
 
 
 @dataclass(frozen=True)
@@ -113,7 +133,8 @@ class Synthetic:
             vocab_size=1 + sum(part.width for part in self.parts),
             hidden_size=128,
             layers=tuple(part.layer for part in self.parts if part.layer),
-            requires=frozenset(part.requires for part in self.parts if part.requires),
+            requires=frozenset(feature for part in self.parts for feature in part.requires),
+            states=tuple(part.state for part in self.parts if part.state),
         )
 
     def source(self, on_build: Callable[[Any], None]) -> ModelSource:
@@ -125,34 +146,68 @@ class Synthetic:
         digest = hashlib.sha256(identity.encode()).hexdigest()
         return ModelSource(spec=self.spec, build=build, fingerprint=digest)
 
-    def expected(self, tokens: Sequence[int]) -> Array:
+    def expected(self, tokens: Sequence[int], rope_offset: int = 0) -> Array:
         """The reference's logits at each position."""
         positions, layers = np.arange(len(tokens)), self.spec.layers
-        logits = self._reference(
-            np.array(tokens), positions, positions, lambda i, *qkv: attention(layers[i], *qkv)
+
+        def attend(layer: int, *tensors: Array) -> Array:
+            return attention(layers[layer], *tensors)
+
+        given: dict[str, Any] = {"attend": attend, "attend_with_sinks": attend}
+        inputs = ModelInputs(
+            token_ids=np.array(tokens),
+            positions=positions,
+            logit_rows=positions,
+            rope_positions=positions + rope_offset,
+            recur=ReferenceRecur(),
+            **given,
         )
-        return np.asarray(logits, np.float32)
+        with np.errstate(all="ignore"):  # Some parts overflow, or hold NaN, on purpose.
+            return np.asarray(self._reference.run(inputs).logits, np.float32)
 
     @cached_property
-    def _reference(self) -> Any:
+    def _reference(self) -> ModelStep[Any]:
         return self._build(ReferenceOps())
 
-    def _build(self, ops: Any) -> Any:
-        built, layer = [], -1
+    def _build(self, ops: Any) -> ModelStep[Any]:
+        built, layer, state = [], -1, -1
         for part in self.parts:
             load = Loader(ops, part.name, self.seed)
             compute = part.build(load)
-            # There is no op that joins tensors, so a matrix of ones and zeros places each part.
-            placing = np.eye(self.spec.vocab_size, part.width, -self.columns[part.name].start)
+            # No op of 1.0 joins tensors, so a matrix of ones and zeros places each part.
+            first = self.columns[part.name].start
+            placing = np.eye(self.spec.vocab_size, part.width, -first, np.float32)
             layer += part.layer is not None
-            built.append((compute, load.matrix(placing), layer))
+            state += part.state is not None
+            built.append((compute, load.matrix(placing), _arguments(part, layer, state)))
 
-        def forward(token_ids: Any, positions: Any, logit_rows: Any, attend: Any) -> Any:
+        def run(inputs: ModelInputs[Any]) -> ModelOutputs[Any]:
             logits = None
-            for compute, placing, layer in built:
-                out = compute(token_ids, positions, partial(attend, layer))
-                placed = ops.linear(ops.take_rows(out, logit_rows), placing, None)
+            for compute, placing, arguments in built:
+                out = compute(inputs.token_ids, *arguments(inputs))
+                placed = ops.linear(ops.take_rows(out, inputs.logit_rows), placing, None)
                 logits = placed if logits is None else ops.add(logits, placed)
-            return logits
+            return ModelOutputs(logits=logits)
 
-        return forward
+        return ModelStep(run)
+
+
+def _arguments(part: Part, layer: int, state: int) -> Callable[[ModelInputs[Any]], tuple[Any, Any]]:
+    """Picks the part's positions and its layer from the inputs of a step."""
+    positions = "rope_positions" if Feature.ROPE_POSITIONS in part.requires else "positions"
+    attend = "attend_with_sinks" if part.layer and part.layer.sinks else "attend"
+    recurrent = getattr(part.state, "kind", "causal_conv") if part.state else None
+
+    def pick(inputs: ModelInputs[Any]) -> tuple[Any, Any]:
+        if recurrent:
+            return inputs.positions, partial(getattr(_field(inputs, "recur"), recurrent), state)
+        return _field(inputs, positions), partial(_field(inputs, attend), layer)
+
+    return pick
+
+
+def _field(inputs: ModelInputs[Any], name: str) -> Any:
+    value = getattr(inputs, name)
+    if value is None:
+        raise Failed(f"the worker calls `build_step`, and fills in `ModelInputs.{name}`", "None")
+    return value

@@ -19,9 +19,17 @@ from engine_conformance._wheel import within
 
 MISSING = "static.missing-member"
 _OPS = (contract.Ops, contract.ExpertOps, contract.ParallelOps)
+# These count only where their feature is declared: a plugin for 1.0 may have its own `softmax`.
+_SINCE_1_1: dict[contract.Feature, tuple[type, type]] = {
+    contract.Feature.PRIMITIVES: (contract.Ops, contract.PrimitiveOps),
+    contract.Feature.ROUTED_EXPERTS: (contract.Ops, contract.RoutedExpertOps),
+    contract.Feature.LATENT_ATTENTION: (contract.Ops, contract.LatentOps),
+    contract.Feature.ATTENTION_SINKS: (contract.AttentionBackend, contract.SupportsSinks),
+}
+"""For each feature, the class that it extends, and the protocol that it adds to that."""
 
 
-def check_classes(session: Session) -> None:
+def check_classes(session: Session, features: frozenset[contract.Feature]) -> None:
     calls = [call for source in session.sources.values() for call in source.every(ast.Call)]
     called = {ast.unparse(call.func).rpartition(".")[2].partition("[")[0] for call in calls}
     classes = [cls for cls in _subclasses(object) if session.wheel.owns(str(cls.__module__))]
@@ -36,13 +44,25 @@ def check_classes(session: Session) -> None:
     for cls in dict.fromkeys(classes):
         if interfaces := _interfaces(cls):
             is_base = bool(cls.__subclasses__()) or ABC in cls.__bases__ or _own_abstracts(cls)
-            _check_class(session, cls, interfaces, complete=cls.__name__ in called or not is_base)
+            wanted = _wanted(interfaces, features)
+            _check_class(session, cls, wanted, complete=cls.__name__ in called or not is_base)
     _check_local_classes(session)
 
 
-def _check_class(session: Session, cls: type, interfaces: list[type], complete: bool) -> None:
-    place = _place(session, cls)
+def _wanted(interfaces: list[type], features: frozenset[contract.Feature]) -> dict[str, type]:
+    """Each method that a class needs, and the class of core that describes it."""
     wanted = {name: base for base in reversed(interfaces) for name in _public_methods(base)}
+    for feature, (extended, protocol) in _SINCE_1_1.items():
+        for name in _public_methods(protocol) if extended in interfaces else ():
+            if feature in features:
+                wanted[name] = protocol
+            else:
+                wanted.pop(name, None)
+    return wanted
+
+
+def _check_class(session: Session, cls: type, wanted: dict[str, type], complete: bool) -> None:
+    place = _place(session, cls)
     missing = set(getattr(cls, "__abstractmethods__", ()))
     for name, base in wanted.items():
         owner = next((c for c in cls.__mro__ if name in vars(c)), None)

@@ -43,7 +43,8 @@ def main(job_file: str) -> None:
     _import_all(session)
     for checks in platforms:
         checks.construct()
-    check_classes(session)
+    declared = [features for checks in platforms for features in checks.features]
+    check_classes(session, frozenset.intersection(*declared) if declared else frozenset())
     check_core_use(session)
     for name in core.changes():
         session.report(

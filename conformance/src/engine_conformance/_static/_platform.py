@@ -13,6 +13,7 @@ from engine.contract import (
     Config,
     Device,
     EngineError,
+    Feature,
     Host,
     LayerSpec,
     ModelSpec,
@@ -87,6 +88,11 @@ class PlatformChecks:
         self._plan(
             ready[0] if ready else Probe(status=Status.READY, devices=(Device(name="stub"),))
         )
+
+    @property
+    def features(self) -> list[frozenset[Feature]]:
+        """What `describe` found declared, for each choice of an option."""
+        return [config.capabilities.features for config in self._configs]
 
     def construct(self) -> None:
         """The factories, for the real device: they must not touch it, so they run anywhere."""
