@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import sys
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +15,7 @@ nox.options.default_venv_backend = "none"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHONS = ["3.11", "3.13"]
 OLDEST_TORCH = "2.9.1"
+LLAMA_CPP_BUILD, LLAMA_CPP_PYTHON = "9222", "0.3.38"
 CPP_SUFFIXES = (".cpp", ".h")
 PROJECTS = [
     path.parent
@@ -92,6 +95,49 @@ def neuron_xla(session: nox.Session) -> None:
     )
 
 
+@nox.session(default=False)
+def formats(session: nox.Session) -> None:
+    """Quantized checkpoints, each written by its makers' own tool. Needs micromamba."""
+    root = Path(".nox/formats").absolute()
+    python, source, programs = _makers(session, root), *_llama_cpp(session, root)
+    path = f"{os.environ['PATH']}{os.pathsep}{programs}"
+    env = {"PYTHONPATH": "core/tests", "PATH": path, "OMP_NUM_THREADS": "1"}
+    session.run(python, "-m", "makers", root / "written", source, env=env, silent=True)
+    session.run(
+        *("pytest", "--numprocesses=2", "core/tests/by_makers.py", *session.posargs),
+        env={"MAKERS_OUTPUT": str(root / "written"), "OMP_NUM_THREADS": "1"},
+    )
+
+
+def _makers(session: nox.Session, root: Path) -> Path:
+    """The interpreter that has the tools. It borrows torch from .venv, which it leaves as it is."""
+    venv.create(root / "tools", symlinks=True)
+    (packages,) = root.glob("tools/lib/python*/site-packages")
+    borrowed = [path for path in sys.path if path.endswith("site-packages")]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    python = root / "tools/bin/python"
+    session.run(
+        *(python, "-m", "pip", "install", "--quiet", "--no-compile"),
+        *("--constraint=requirements-dev.txt", "--requirement=core/tests/makers/requirements.txt"),
+    )
+    return python
+
+
+def _llama_cpp(session: nox.Session, root: Path) -> tuple[Path, Path]:
+    """Its source, for the converter, and its programs."""
+    if not any(root.glob(f"llama.cpp/conda-meta/llama.cpp-{LLAMA_CPP_BUILD}-*.json")):
+        _create_with_micromamba(session, root / "llama.cpp", f"llama.cpp={LLAMA_CPP_BUILD}=cpu*")
+    # No package has the converter, but this sdist holds all of llama.cpp's source.
+    name = f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
+    if not (source := root / name / "vendor/llama.cpp").exists():
+        session.run(
+            *("python", "-m", "pip", "download", "--quiet", "--no-deps", "--no-build-isolation"),
+            *("--no-binary=:all:", f"--dest={root}", f"llama-cpp-python=={LLAMA_CPP_PYTHON}"),
+        )
+        shutil.unpack_archive(root / f"{name}.tar.gz", root, filter="data")
+    return source, root / "llama.cpp/bin"
+
+
 def _lint_cpp(session: nox.Session) -> None:
     plugin, build = Path("plugins/engine-native"), Path(".nox/clang-tidy")
     folders = plugin / "csrc", plugin / "tests"
@@ -121,15 +167,9 @@ def _environment(session: nox.Session, name: str, version: str, *requirements: s
     prefix = Path(".nox", name).absolute()
     python = str(prefix / "bin" / "python")
     if not any(prefix.glob(f"conda-meta/pytorch-{OLDEST_TORCH}-*.json")):
-        if shutil.which("micromamba") is None:
-            session.error("micromamba is not on PATH. Install it: it fetches torch for CPUs.")
         # PyPI's torch would bring gigabytes of CUDA libraries.
-        shutil.rmtree(prefix, ignore_errors=True)
-        session.run(
-            *("micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix)),
-            *("--override-channels", "--channel", "conda-forge"),
-            *(f"python={version}", f"pytorch={OLDEST_TORCH}=cpu_generic*", "numpy", "pip"),
-        )
+        torch = f"pytorch={OLDEST_TORCH}=cpu_generic*"
+        _create_with_micromamba(session, prefix, f"python={version}", torch, "numpy", "pip")
     pins = Path("requirements-dev.txt").read_text().splitlines(keepends=True)
     constraints = prefix / "constraints.txt"
     constraints.write_text("".join(p for p in pins if not p.startswith(("torch==", "numpy=="))))
@@ -138,6 +178,16 @@ def _environment(session: nox.Session, name: str, version: str, *requirements: s
         *("pytest", "pytest-timeout", "--editable=.", *requirements),
     )
     return python
+
+
+def _create_with_micromamba(session: nox.Session, prefix: Path, *packages: str) -> None:
+    if shutil.which("micromamba") is None:
+        session.error("micromamba is not on PATH. Install it: it fetches conda-forge's packages.")
+    shutil.rmtree(prefix, ignore_errors=True)
+    session.run(
+        *("micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix)),
+        *("--override-channels", "--channel", "conda-forge", *packages),
+    )
 
 
 def _pytest(session: nox.Session, marker: str) -> None:

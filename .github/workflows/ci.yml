@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, test, slow, pythons, neuron_xla]
+        session: [lint, test, slow, formats, pythons, neuron_xla]
     env:
       # PyPI's torch takes gigabytes of a small disk, even without a second copy.
       PIP_NO_CACHE_DIR: "1"
@@ -28,7 +28,7 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - if: matrix.session == 'pythons' || matrix.session == 'neuron_xla'
+      - if: contains(fromJSON('["formats", "pythons", "neuron_xla"]'), matrix.session)
         uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
