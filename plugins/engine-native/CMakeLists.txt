@@ -24,11 +24,16 @@ add_library(
   kernels OBJECT
   csrc/attention.cpp
   csrc/dispatch.cpp
-  csrc/experts.cpp
   csrc/linear.cpp
   csrc/matrix.cpp
+  csrc/operations/layers.cpp
+  csrc/operations/primitives.cpp
+  csrc/operations/products.cpp
+  csrc/operations/rows.cpp
   csrc/packing.cpp
   csrc/program.cpp
+  csrc/recurrent.cpp
+  csrc/routing.cpp
   csrc/step.cpp
   csrc/thread_pool.cpp
   csrc/isa/portable.cpp)

@@ -1,5 +1,8 @@
 #include "attention.h"
 
+#include <cmath>
+#include <numeric>
+
 namespace native {
 namespace {
 
@@ -7,7 +10,8 @@ namespace {
 constexpr int kQueriesInBlock = 64;
 // Contexts are split among the threads too if a task is more than this part of a thread's share.
 constexpr int kTasksPerThread = 4;
-// A split needs a partial result for each segment. Past this many floats it is not made.
+// A split needs a partial result for each segment. Past this many floats it is made only for a
+// lone block, which would otherwise leave all threads but one idle.
 constexpr std::size_t kMostPartialFloats = 8 << 20;
 
 // Some tokens of one sequence, with the query heads of one KV head.
@@ -22,23 +26,29 @@ struct QueryBlock {
   int segments() const { return end_segment - first_segment; }
 };
 
-// What a thread's scratch memory holds. Each part has room for the largest block.
+// What a thread's scratch memory holds. Each part has room for the largest block. After them come
+// a segment's values, if the layer is latent.
 enum ScratchPart : std::uint8_t { kTotals, kPackedQueries, kPartials, kScratchParts };
 
 class Attention {
  public:
-  Attention(Backend& backend, const PagedLayer& paged, const Step& step, Rows queries, Rows out)
+  Attention(Backend& backend, const PagedLayer& paged, const Step& step, Rows queries,
+            const float* sinks, Rows out)
       : backend_(backend),
         kernels_(backend.kernels),
         paged_(paged),
         layer_(paged.layer),
+        step_(step),
         group_(layer_.heads / layer_.kv_heads),
         key_layout_{.columns = layer_.head_size, .type = layer_.cache_type},
         queries_(queries),
+        sinks_(sinks),
         out_(out) {
     // A whole number of tiles, whatever the group. Head by head, so that a thread finds the blocks
     // that sequences share in its cache.
-    const int most = round_up(ceil_div(kQueriesInBlock, group_), kernels_.float_tile_tokens);
+    const int tile = kernels_.float_tile_tokens;
+    const int most = round_up(ceil_div(kQueriesInBlock, group_), tile / std::gcd(tile, group_));
+    const std::size_t query_floats = std::max(layer_.partial_floats(), layer_.padded_head_size());
     for (int kv_head = 0; kv_head < layer_.kv_heads; ++kv_head) {
       for (const Sequence& sequence : step.sequences) {
         for (int first = 0; first < sequence.tokens; first += most) {
@@ -50,15 +60,20 @@ class Attention {
                              .tokens = tokens,
                              .first_segment = visible_from(position).first / kSegmentTokens,
                              .end_segment = ceil_div(position + tokens, kSegmentTokens)});
-          block_floats_ = std::max(block_floats_, floats_of(blocks_.back()));
+          block_floats_ = std::max(block_floats_, query_floats * tokens * group_);
         }
       }
     }
-    backend.reserve_scratch(kScratchParts * block_floats_);
+    const std::size_t values_bytes = layer_.is_latent() ? layer_.values_bytes() : 0;
+    backend.reserve_scratch((kScratchParts * block_floats_) +
+                            (kSegmentBlocks * values_bytes / sizeof(float)));
   }
 
   void run(Scratch& partials) {
-    if (should_split()) return run_split(partials.reserve<float>(kMostPartialFloats));
+    if (const std::size_t floats = floats_if_split(); floats != 0) {
+      return run_split(
+          partials.reserve<float>(std::bit_ceil(std::max(floats, kMostPartialFloats))));
+    }
     backend_.pool.run(static_cast<int>(blocks_.size()), [&](int index, int thread) {
       const Rows totals = scratch(thread, kTotals);
       accumulate(blocks_[index], totals, thread);
@@ -72,8 +87,9 @@ class Attention {
     return static_cast<std::size_t>(block.tokens) * group_ * layer_.partial_floats();
   }
 
-  // A block's partial results, one for each segment, are also a measure of its work.
-  bool should_split() const {
+  // Of all partial results, or 0 if contexts are better left whole. A block's partial results, one
+  // for each segment, are also a measure of its work.
+  std::size_t floats_if_split() const {
     std::size_t total = 0;
     std::size_t largest = 0;
     for (const QueryBlock& block : blocks_) {
@@ -82,8 +98,8 @@ class Attention {
       if (block.segments() > 1) largest = std::max(largest, floats);
     }
     const int threads = backend_.pool.size();
-    return threads > 1 && largest * kTasksPerThread * threads > total &&
-           total <= kMostPartialFloats;
+    const bool pays = threads > 1 && largest * kTasksPerThread * threads > total;
+    return pays && (total <= kMostPartialFloats || blocks_.size() == 1) ? total : 0;
   }
 
   // The segments are merged in the order in which `accumulate` would, so the result is the same.
@@ -119,26 +135,42 @@ class Attention {
     packed.tokens = block.tokens * group_;
     packed.data = reinterpret_cast<std::byte*>(scratch(thread, kPackedQueries).data);
     for (int query = 0; query < packed.tokens; ++query) {
-      kernels_.pack_input(place_of(block, query, queries_), key_layout_, packed, query);
+      kernels_.pack_input(place_of(block, query, queries_, layer_.head_size), key_layout_, packed,
+                          query);
       totals[query][layer_.sum_index()] = 0;
     }
 
     const Sequence& sequence = *block.sequence;
     const int position = sequence.past + block.first_token - sequence.first_token;
-    const PagedHead head = paged_.head(sequence, block.kv_head);
+    const PagedHead head = paged_.head(step_, sequence, block.kv_head);
+    const Visible seen{.first = visible_from(position).first, .end = position + block.tokens};
     const Rows partials = scratch(thread, kPartials);
     for (int segment = block.first_segment; segment < block.end_segment; ++segment) {
+      const std::byte* values =
+          layer_.is_latent() ? latent_values(head, segment, seen, thread) : nullptr;
       for (int first = 0; first < packed.tokens; first += packed.tile_tokens) {
         const int count = packed.tokens_in_tile(first);
         Visible visible[kMostTileTokens];
         for (int i = 0; i < count; ++i) {
           visible[i] = visible_from(position + ((first + i) / group_));
         }
-        kernels_.attend_segment(layer_, head, segment, packed.slice(first, first + count), visible,
-                                partials);
+        kernels_.attend_segment(layer_, head, segment, values, packed.slice(first, first + count),
+                                visible, partials);
         merge(partials, count, {.data = totals[first], .stride = totals.stride});
       }
     }
+  }
+
+  const std::byte* latent_values(const PagedHead& head, int segment, Visible seen,
+                                 int thread) const {
+    auto* values = reinterpret_cast<std::byte*>(scratch(thread, kScratchParts).data);
+    const int first = std::max(segment * kSegmentBlocks, seen.first / kBlockTokens);
+    const int end = std::min((segment + 1) * kSegmentBlocks, ceil_div(seen.end, kBlockTokens));
+    for (int block = first; block < end; ++block) {
+      kernels_.keys_to_values(layer_, head.block(block),
+                              values + (block % kSegmentBlocks * layer_.values_bytes()));
+    }
+    return values;
   }
 
   void merge(Rows partials, int count, Rows totals) const {
@@ -147,8 +179,12 @@ class Attention {
 
   void finish(const QueryBlock& block, Rows totals) const {
     for (int query = 0; query < block.tokens * group_; ++query) {
-      const float sum = totals[query][layer_.sum_index()];
-      kernels_.scale(totals[query], 1 / sum, layer_.head_size, place_of(block, query, out_));
+      float sum = totals[query][layer_.sum_index()];
+      if (sinks_ != nullptr) {
+        sum += std::exp(sinks_[head_of(block, query)] - totals[query][layer_.largest_index()]);
+      }
+      const int size = layer_.value_size();
+      kernels_.scale(totals[query], 1 / sum, size, place_of(block, query, out_, size));
     }
   }
 
@@ -157,9 +193,12 @@ class Attention {
     return {.first = first, .end = position + 1};
   }
 
-  float* place_of(const QueryBlock& block, int query, Rows rows) const {
-    const int head = (block.kv_head * group_) + (query % group_);
-    return rows[block.first_token + (query / group_)] + (head * layer_.head_size);
+  int head_of(const QueryBlock& block, int query) const {
+    return (block.kv_head * group_) + (query % group_);
+  }
+
+  float* place_of(const QueryBlock& block, int query, Rows rows, int head_size) const {
+    return rows[block.first_token + (query / group_)] + (head_of(block, query) * head_size);
   }
 
   Rows scratch(int thread, ScratchPart part) const {
@@ -171,12 +210,14 @@ class Attention {
   const Kernels& kernels_;
   const PagedLayer& paged_;
   const AttentionLayer& layer_;
+  const Step& step_;
   int group_;
   Layout key_layout_;
   Rows queries_;
+  const float* sinks_;
   Rows out_;
   std::vector<QueryBlock> blocks_;
-  // A partial result for each query of the largest block.
+  // A partial result, or a packed query, for each query of the largest block.
   std::size_t block_floats_ = 0;
 };
 
@@ -188,14 +229,14 @@ void write_kv(const Kernels& kernels, const PagedLayer& paged, const Step& step,
   const int index = token - sequence.first_token;
   for (int kv_head = 0; kv_head < paged.layer.kv_heads; ++kv_head) {
     const int offset = kv_head * paged.layer.head_size;
-    kernels.write_kv(paged.layer, paged.head(sequence, kv_head), sequence.past + index,
+    kernels.write_kv(paged.layer, paged.head(step, sequence, kv_head), sequence.past + index,
                      index + 1 == sequence.tokens, keys + offset, values + offset);
   }
 }
 
-void attend(Backend& backend, const PagedLayer& paged, const Step& step, Rows queries, Rows out,
-            Scratch& partials) {
-  Attention(backend, paged, step, queries, out).run(partials);
+void attend(Backend& backend, const PagedLayer& paged, const Step& step, Rows queries,
+            const float* sinks, Rows out, Scratch& partials) {
+  Attention(backend, paged, step, queries, sinks, out).run(partials);
 }
 
 }  // namespace native

@@ -8,21 +8,23 @@ namespace native {
 
 struct PagedLayer {
   AttentionLayer layer;
-  std::byte* cache = nullptr;
+  int cache_group = 0;
+  std::span<std::byte> cache;
 
-  PagedHead head(const Sequence& sequence, int kv_head) const {
-    return {.start = cache + (2 * layer.keys_bytes() * kv_head),
+  PagedHead head(const Step& step, const Sequence& sequence, int kv_head) const {
+    return {.start = cache.data() + (layer.head_bytes() * kv_head),
             .block_bytes = layer.block_bytes(),
-            .block_table = sequence.block_table};
+            .block_table = step.block_table(sequence, cache_group)};
   }
 };
 
-// Stores one token's keys and values, of all heads.
+// Stores one token's keys and values, of all heads. A latent layer does not read `values`.
 void write_kv(const Kernels& kernels, const PagedLayer& paged, const Step& step, int token,
               const float* keys, const float* values);
 
-// The step's own keys and values are in the cache already. `partials` is scratch memory.
-void attend(Backend& backend, const PagedLayer& paged, const Step& step, Rows queries, Rows out,
-            Scratch& partials);
+// The step's own keys and values are in the cache already. `sinks` is null, or has a score for
+// each head. `partials` is scratch memory.
+void attend(Backend& backend, const PagedLayer& paged, const Step& step, Rows queries,
+            const float* sinks, Rows out, Scratch& partials);
 
 }  // namespace native

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <unistd.h>
@@ -61,6 +62,14 @@ const float* row_of(const Floats& values, View out) {
   return values.data();
 }
 
+const float* data_or_null(const std::optional<Floats>& values) {
+  return values ? values->data() : nullptr;
+}
+
+Indices span_or_empty(const std::optional<Ints>& values) {
+  return values ? span_of(*values) : Indices{};
+}
+
 const Kernels& kernels_named(const std::string& name) {
   const auto found = std::ranges::find(supported_kernels(), name, &Kernels::name);
   if (found == supported_kernels().end()) throw std::invalid_argument("This CPU has no " + name);
@@ -77,16 +86,34 @@ void bind_enums(nb::module_& scope) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
+  nb::enum_<Unary>(scope, "Unary")
+      .value("sigmoid", Unary::sigmoid)
+      .value("softplus", Unary::softplus)
+      .value("exp", Unary::exp)
+      .value("log", Unary::log)
+      .value("rsqrt", Unary::rsqrt);
+  nb::enum_<Binary>(scope, "Binary")
+      .value("add", Binary::add)
+      .value("multiply", Binary::multiply)
+      .value("divide", Binary::divide)
+      .value("minimum", Binary::minimum)
+      .value("maximum", Binary::maximum);
+  nb::enum_<Recurrence>(scope, "Recurrence")
+      .value("gated_delta_rule", Recurrence::gated_delta_rule)
+      .value("selective_scan", Recurrence::selective_scan);
   nb::enum_<Axis>(scope, "Axis")
       .value("tokens", Axis::tokens)
-      .value("logit_rows", Axis::logit_rows);
+      .value("logit_rows", Axis::logit_rows)
+      .value("pairs", Axis::pairs);
   nb::enum_<Index>(scope, "Index")
       .value("token_ids", Index::token_ids)
-      .value("positions", Index::positions);
+      .value("positions", Index::positions)
+      .value("rope_positions", Index::rope_positions);
 }
 
 void bind_records(nb::module_& scope) {
   nb::class_<View>(scope, "View").def(nb::init<int, int, int>());
+  nb::class_<Broadcast>(scope, "Broadcast").def(nb::init<int, int, bool>());
   nb::class_<Layout>(scope, "Layout")
       .def(nb::init<int, int, int, FloatType, int, int, bool>(), "rows"_a, "columns"_a,
            "panel_rows"_a, "type"_a, "integer_bits"_a, "group"_a, "zero_points"_a)
@@ -100,9 +127,15 @@ void bind_records(nb::module_& scope) {
           },
           "layout"_a, "data"_a.noconvert(), "count"_a);
   nb::class_<AttentionLayer>(scope, "AttentionLayer")
-      .def(nb::init<int, int, int, float, int, float, FloatType>(), "heads"_a, "kv_heads"_a,
-           "head_size"_a, "scale"_a, "window"_a, "softcap"_a, "cache_type"_a)
+      .def(nb::init<int, int, int, float, int, float, FloatType, int>(), "heads"_a, "kv_heads"_a,
+           "head_size"_a, "scale"_a, "window"_a, "softcap"_a, "cache_type"_a, "latent_size"_a)
       .def_prop_ro("block_bytes", &AttentionLayer::block_bytes);
+  nb::class_<ConvLayer>(scope, "ConvLayer")
+      .def(nb::init<int, int>())
+      .def_prop_ro("slot_floats", &ConvLayer::slot_floats);
+  nb::class_<RecurrenceLayer>(scope, "RecurrenceLayer")
+      .def(nb::init<Recurrence, int, int, int, int>())
+      .def_prop_ro("slot_floats", &RecurrenceLayer::slot_floats);
 }
 
 void bind_backend(nb::module_& scope) {
@@ -136,12 +169,8 @@ void bind_backend(nb::module_& scope) {
 }
 
 // Arrays that the program keeps pointers into are never converted, since a copy would not last.
-void bind_program(nb::module_& scope) {
-  nb::class_<Program>(scope, "Program")
-      .def(nb::init<Backend&, int>(), nb::keep_alive<1, 2>())
-      .def("add_buffer", &Program::add_buffer)
-      .def("add_layer", &Program::add_layer)
-      .def("embedding", &Program::embedding)
+void bind_operations(nb::class_<Program>& program) {
+  program.def("embedding", &Program::embedding)
       .def(
           "table_rows",
           [](Program& self, View out, Index index, const Floats& table) {
@@ -174,18 +203,52 @@ void bind_program(nb::module_& scope) {
       .def("add", &Program::add)
       .def("scale", &Program::scale)
       .def("softcap", &Program::softcap)
-      .def("attention", &Program::attention)
-      .def("experts",
-           [](Program& self, View out, View x, View router_logits, const Matrix& gate_up,
-              const Matrix& down, int top_k, bool renormalize, Activation kind) {
-             self.experts(out, x, router_logits,
-                          {.gate_up = gate_up,
-                           .down = down,
-                           .count = router_logits.width,
-                           .top_k = top_k,
-                           .renormalize = renormalize,
-                           .activation = kind});
-           })
+      .def("narrow", &Program::narrow)
+      .def("concat", &Program::concat)
+      .def("unary", &Program::unary)
+      .def("binary", &Program::binary)
+      .def(
+          "binary_constant",
+          [](Program& self, View out, View a, const Floats& b, Binary kind, Broadcast broadcast) {
+            self.binary_constant(out, a, b.data(), kind, broadcast);
+          },
+          "out"_a, "a"_a, "b"_a.noconvert(), "kind"_a, "broadcast"_a)
+      .def("binary_number", &Program::binary_number)
+      .def("sum", &Program::sum)
+      .def("softmax", &Program::softmax)
+      .def("top_k_mask", &Program::top_k_mask)
+      .def("head_linear", &Program::head_linear)
+      .def("route", &Program::route)
+      .def("dispatch", &Program::dispatch)
+      .def(
+          "expert_linear",
+          [](Program& self, View out, View x, const Matrix& matrices,
+             const std::optional<Floats>& biases) {
+            self.expert_linear(out, x, matrices, data_or_null(biases));
+          },
+          "out"_a, "x"_a, "matrices"_a, "biases"_a.noconvert().none())
+      .def("combine", &Program::combine)
+      .def(
+          "attention",
+          [](Program& self, View out, View q, View k, View v, const std::optional<Floats>& sinks,
+             int layer) { self.attention(out, q, k, v, data_or_null(sinks), layer); },
+          "out"_a, "q"_a, "k"_a, "v"_a, "sinks"_a.noconvert().none(), "layer"_a)
+      .def(
+          "causal_conv",
+          [](Program& self, View out, View x, const Floats& weight,
+             const std::optional<Floats>& bias,
+             int state) { self.causal_conv(out, x, weight.data(), data_or_null(bias), state); },
+          "out"_a, "x"_a, "weight"_a.noconvert(), "bias"_a.noconvert().none(), "state"_a)
+      .def("recurrence", &Program::recurrence);
+}
+
+void bind_program(nb::module_& scope) {
+  nb::class_<Program> program(scope, "Program");
+  bind_operations(program);
+  program.def(nb::init<Backend&, int, int>(), nb::keep_alive<1, 2>())
+      .def("add_buffer", &Program::add_buffer)
+      .def("add_layer", &Program::add_layer)
+      .def("add_state", &Program::add_state)
       .def(
           "set_cache",
           [](Program& self, int layer, const Array<std::uint8_t>& memory) {
@@ -193,16 +256,31 @@ void bind_program(nb::module_& scope) {
           },
           "layer"_a, "memory"_a.noconvert())
       .def(
-          "run",
-          [](Program& self, const Ints& token_ids, const Ints& positions, const Ints& logit_rows,
-             const Ints& query_start, const Ints& past_lens, const Ints& block_tables) {
-            self.run({.token_ids = span_of(token_ids),
-                      .positions = span_of(positions),
-                      .logit_rows = span_of(logit_rows),
-                      .query_start = span_of(query_start),
-                      .past_lens = span_of(past_lens),
-                      .block_tables = span_of(block_tables)});
+          "set_slots",
+          [](Program& self, int state, const Array<float>& memory) {
+            self.set_slots(state, span_of(memory));
           },
+          "state"_a, "memory"_a.noconvert())
+      .def(
+          "run",
+          [](Program& self, const Ints& token_ids, const Ints& positions,
+             const Ints& rope_positions, const Ints& logit_rows, const Ints& query_start,
+             const Ints& past_lens, const std::vector<Ints>& block_tables,
+             const std::optional<Ints>& read_slots, const std::optional<Ints>& write_slots) {
+            Batch batch{.token_ids = span_of(token_ids),
+                        .positions = span_of(positions),
+                        .rope_positions = span_of(rope_positions),
+                        .logit_rows = span_of(logit_rows),
+                        .query_start = span_of(query_start),
+                        .past_lens = span_of(past_lens),
+                        .block_tables = {},
+                        .read_slots = span_or_empty(read_slots),
+                        .write_slots = span_or_empty(write_slots)};
+            for (const Ints& tables : block_tables) batch.block_tables.push_back(span_of(tables));
+            self.run(batch);
+          },
+          "token_ids"_a, "positions"_a, "rope_positions"_a, "logit_rows"_a, "query_start"_a,
+          "past_lens"_a, "block_tables"_a, "read_slots"_a.none(), "write_slots"_a.none(),
           ReleaseGil())
       .def(
           "result",

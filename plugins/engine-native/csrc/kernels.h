@@ -16,6 +16,9 @@
 namespace native {
 
 enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, relu };
+enum class Unary : std::uint8_t { sigmoid, softplus, exp, log, rsqrt };
+enum class Binary : std::uint8_t { add, multiply, divide, minimum, maximum };
+enum class Recurrence : std::uint8_t { gated_delta_rule, selective_scan };
 
 // What activations are converted to before they meet a matrix.
 enum class InputType : std::uint8_t { float32, bfloat16, int8 };
@@ -67,16 +70,18 @@ struct Rows {
   std::ptrdiff_t stride = 0;
 
   float* operator[](int row) const { return data + (row * stride); }
+  Rows from(int row, int column) const { return {.data = (*this)[row] + column, .stride = stride}; }
 };
 
 // An odd number of cache lines, so that a column's values do not all fall into one set of a cache.
 constexpr int row_stride(int width) { return 16 * (ceil_div(width, 16) | 1); }
 
 // The KV cache's block: each head's keys, and then its values, both as panels of floats. Keys have
-// a row for each token, and values a row for each channel.
+// a row for each token, and values a row for each channel. A latent layer has only the keys.
 constexpr int kBlockTokens = kChunk;
 // Attention takes the softmax over this many positions at a time, and merges the results.
-constexpr int kSegmentTokens = 8 * kBlockTokens;
+constexpr int kSegmentBlocks = 8;
+constexpr int kSegmentTokens = kSegmentBlocks * kBlockTokens;
 
 struct AttentionLayer {
   int heads = 0;
@@ -86,17 +91,25 @@ struct AttentionLayer {
   int window = 0;     // 0 if there is none.
   float softcap = 0;  // Likewise.
   FloatType cache_type = FloatType::float32;
+  // If not 0, a value is the first so many channels of its key.
+  int latent_size = 0;
 
+  bool is_latent() const { return latent_size != 0; }
+  int value_size() const { return is_latent() ? latent_size : head_size; }
   int padded_head_size() const { return round_up(head_size, kChunk); }
-  std::size_t keys_bytes() const {
-    return static_cast<std::size_t>(kBlockTokens) * padded_head_size() * size_of(cache_type);
-  }
-  std::size_t block_bytes() const { return 2 * keys_bytes() * kv_heads; }
+  int padded_value_size() const { return round_up(value_size(), kChunk); }
+
+  // Of one head in one block.
+  std::size_t channel_bytes() const { return std::size_t{kBlockTokens} * size_of(cache_type); }
+  std::size_t keys_bytes() const { return channel_bytes() * padded_head_size(); }
+  std::size_t values_bytes() const { return channel_bytes() * padded_value_size(); }
+  std::size_t head_bytes() const { return keys_bytes() + (is_latent() ? 0 : values_bytes()); }
+  std::size_t block_bytes() const { return head_bytes() * kv_heads; }
 
   // A partial softmax: the weighted sum of values, then the largest score and the weights' sum.
-  int partial_floats() const { return padded_head_size() + 16; }
-  int largest_index() const { return padded_head_size(); }
-  int sum_index() const { return padded_head_size() + 1; }
+  int partial_floats() const { return padded_value_size() + 16; }
+  int largest_index() const { return padded_value_size(); }
+  int sum_index() const { return padded_value_size() + 1; }
 };
 
 // One KV head of one sequence.
@@ -112,6 +125,26 @@ struct PagedHead {
 struct Visible {
   int first;
   int end;
+};
+
+constexpr int kStripColumns = 32;
+
+// Some value channels of one head's recurrent state, as `[key_size][kStripColumns]`.
+struct StateStrip {
+  const float* before;
+  float* after;  // It may be the same.
+  int key_size;
+  int columns;  // The rest is padding, and stays zero.
+};
+
+// For each token: `S *= exp(log_decay); S += outer(k, rate * v)`, and the result is `q @ S`.
+// The delta rule takes `v - k @ S` for `v`.
+struct RecurrenceInputs {
+  Rows q;
+  Rows k;
+  Rows v;
+  Rows log_decay;
+  Rows rate;
 };
 
 struct Kernels {
@@ -133,11 +166,19 @@ struct Kernels {
   // `is_last` says that the next position is not being written.
   void (*write_kv)(const AttentionLayer& layer, const PagedHead& head, int position, bool is_last,
                    const float* key, const float* value) = nullptr;
-  // A partial softmax over one segment, for each query of one tile.
+  // One block of a latent layer's keys, as a block of values.
+  void (*keys_to_values)(const AttentionLayer& layer, const std::byte* keys,
+                         std::byte* values) = nullptr;
+  // A partial softmax over one segment, for each query of one tile. For a latent layer,
+  // `latent_values` holds the segment's blocks of values end to end.
   void (*attend_segment)(const AttentionLayer& layer, const PagedHead& head, int segment,
-                         const PackedInput& queries, const Visible* visible,
-                         Rows partials) = nullptr;
+                         const std::byte* latent_values, const PackedInput& queries,
+                         const Visible* visible, Rows partials) = nullptr;
   void (*merge_partial)(const AttentionLayer& layer, const float* partial, float* total) = nullptr;
+
+  // `inputs` and `out` start at the strip's own head and columns.
+  void (*recur)(Recurrence kind, const StateStrip& strip, const RecurrenceInputs& inputs,
+                int tokens, Rows out) = nullptr;
 
   // These work on one row of `size` floats. `out` may be an input.
   void (*rms_norm)(const float* x, const float* weight, float eps, int size, float* out) = nullptr;
@@ -149,8 +190,19 @@ struct Kernels {
                    float* out) = nullptr;
   // `a + b * factor`
   void (*add_scaled)(const float* a, const float* b, float factor, int size, float* out) = nullptr;
+  // `a * b + c`, where `c` may be null.
+  void (*multiply_add)(const float* a, const float* b, const float* c, int size,
+                       float* out) = nullptr;
   void (*scale)(const float* x, float factor, int size, float* out) = nullptr;
   void (*softcap)(const float* x, float cap, int size, float* out) = nullptr;
+  void (*unary)(Unary kind, const float* x, int size, float* out) = nullptr;
+  // With `repeat_b`, `b` is a single value.
+  void (*binary)(Binary kind, const float* a, const float* b, bool repeat_b, int size,
+                 float* out) = nullptr;
+  float (*sum)(const float* x, int size) = nullptr;
+  void (*softmax)(const float* x, int size, float* out) = nullptr;
+  // Here `out` may not be `x`. NaN counts as the largest value.
+  void (*top_k_mask)(const float* x, int k, int size, float* out) = nullptr;
 
   // An input for that matrix, with no memory yet. `round` allows less than float32.
   PackedInput input_for(const Layout& layout, bool round) const {

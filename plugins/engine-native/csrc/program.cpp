@@ -3,8 +3,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "linear.h"
-
 namespace native {
 namespace {
 
@@ -12,15 +10,6 @@ namespace {
 constexpr int kStepTokens = 256;
 // An expert sees only a small share of a step's tokens.
 constexpr int kStepTokensWithExperts = 1024;
-constexpr int kMostStepTokens = std::max(kStepTokens, kStepTokensWithExperts);
-
-int count_of(Axis axis, const Step& step) {
-  return static_cast<int>(axis == Axis::tokens ? step.token_ids.size() : step.logit_tokens.size());
-}
-
-int index_at(Index index, const Step& step, int token) {
-  return (index == Index::token_ids ? step.token_ids : step.positions)[token];
-}
 
 void require(bool holds, const char* otherwise) {
   if (!holds) throw std::invalid_argument(otherwise);
@@ -33,149 +22,34 @@ bool all_below(Indices values, std::size_t limit) {
 
 }  // namespace
 
-Program::Program(Backend& backend, int max_logit_rows)
+Program::Program(Backend& backend, int max_logit_rows, int max_top_k)
     : backend_(backend),
       kernels_(backend.kernels),
       max_logit_rows_(max_logit_rows),
-      step_tokens_(kStepTokens) {}
+      max_top_k_(max_top_k),
+      step_tokens_(max_top_k == 0 ? kStepTokens : kStepTokensWithExperts),
+      routing_(step_tokens_, max_top_k) {}
 
 void Program::add_buffer(int width, Axis axis) {
-  const std::size_t capacity = axis == Axis::tokens ? kMostStepTokens : max_logit_rows_;
   const int stride = row_stride(width);
   buffers_.push_back({.axis = axis, .stride = stride, .memory = {}});
+  const std::size_t capacity = axis == Axis::logit_rows ? max_logit_rows_ : most_rows(axis);
   buffers_.back().memory.reserve<float>(capacity * stride);
 }
 
-void Program::add_layer(const AttentionLayer& layer) {
-  layers_.push_back({.layer = layer});
-  blocks_of_layer_.push_back(0);
+void Program::add_layer(const AttentionLayer& layer, int cache_group) {
+  layers_.push_back({.layer = layer, .cache_group = cache_group, .cache = {}});
 }
 
-void Program::embedding(View out, Index index, const Matrix& matrix) {
-  limit_index(index, matrix.layout.rows);
-  for_each_row(out, [=, this](const Step& step, int row) {
-    read_row(matrix, index_at(index, step, row), rows(out, step)[row]);
-  });
-}
-
-void Program::table_rows(View out, Index index, std::span<const float> table) {
-  limit_index(index, table.size() / out.width);
-  for_each_row(out, [=, this](const Step& step, int row) {
-    const std::size_t source = index_at(index, step, row);
-    std::copy_n(&table[source * out.width], out.width, rows(out, step)[row]);
-  });
-}
-
-void Program::logit_rows(View out, View x) {
-  for_each_row(out, [=, this](const Step& step, int row) {
-    std::copy_n(rows(x, step)[step.logit_tokens[row]], out.width, rows(out, step)[row]);
-  });
-}
-
-void Program::linear(View out, View x, const Matrix& matrix, const float* bias) {
-  const PackedInput unplaced = backend_.input_for(matrix.layout);
-  packed_input_.reserve<std::byte>(kMostStepTokens * unplaced.token_bytes());
-  const auto input_for = [=, this, axis = axis_of(x)](const Step& step) {
-    PackedInput input = unplaced;
-    input.tokens = count_of(axis, step);
-    input.data = packed_input_.as<std::byte>();
-    return input;
-  };
-  for_each_row(x, [=, this](const Step& step, int row) {
-    kernels_.pack_input(rows(x, step)[row], matrix.layout, input_for(step), row);
-  });
-  matrices_.push_back(matrix);
-  stages_.back().last = [=, this, next = matrices_.size()](const Step& step, int /*rows*/) {
-    const Matrix& upcoming = matrices_[next % matrices_.size()];
-    backend_.pool.read_ahead({upcoming.data, upcoming.layout.bytes()});
-    const Product product{
-        .matrix = matrix, .input = input_for(step), .bias = bias, .out = rows(out, step)};
-    multiply(backend_, {&product, 1});
-  };
-}
-
-void Program::rms_norm(View out, View x, std::span<const float> weight, float eps) {
-  const int size = static_cast<int>(weight.size());
-  for_each_row(out, [=, this](const Step& step, int row) {
-    const float* from = rows(x, step)[row];
-    float* to = rows(out, step)[row];
-    for (int first = 0; first < out.width; first += size) {
-      kernels_.rms_norm(from + first, weight.data(), eps, size, to + first);
-    }
-  });
-}
-
-void Program::layer_norm(View out, View x, const float* weight, const float* bias, float eps) {
-  for_each_row(out, [=, this](const Step& step, int row) {
-    kernels_.layer_norm(rows(x, step)[row], weight, bias, eps, out.width, rows(out, step)[row]);
-  });
-}
-
-void Program::rope(View out, View x, View cos, View sin, int head_size) {
-  for_each_row(out, [=, this](const Step& step, int row) {
-    const float* from = rows(x, step)[row];
-    const float* cosines = rows(cos, step)[row];
-    const float* sines = rows(sin, step)[row];
-    float* to = rows(out, step)[row];
-    if (cos.width < head_size) std::copy_n(from, out.width, to);
-    for (int first = 0; first < out.width; first += head_size) {
-      kernels_.rope(from + first, cosines, sines, cos.width, to + first);
-    }
-  });
-}
-
-void Program::activation(View out, View x, Activation kind) {
-  for_each_row(out, [=, this](const Step& step, int row) {
-    kernels_.activate(kind, rows(x, step)[row], nullptr, out.width, rows(out, step)[row]);
-  });
-}
-
-void Program::gated_activation(View out, View x, Activation kind) {
-  for_each_row(out, [=, this](const Step& step, int row) {
-    const float* gate = rows(x, step)[row];
-    kernels_.activate(kind, gate, gate + out.width, out.width, rows(out, step)[row]);
-  });
-}
-
-void Program::add(View out, View a, View b) {
-  for_each_row(out, [=, this](const Step& step, int row) {
-    kernels_.add_scaled(rows(a, step)[row], rows(b, step)[row], 1, out.width, rows(out, step)[row]);
-  });
-}
-
-void Program::scale(View out, View x, float factor) {
-  for_each_row(out, [=, this](const Step& step, int row) {
-    kernels_.scale(rows(x, step)[row], factor, out.width, rows(out, step)[row]);
-  });
-}
-
-void Program::softcap(View out, View x, float cap) {
-  for_each_row(out, [=, this](const Step& step, int row) {
-    kernels_.softcap(rows(x, step)[row], cap, out.width, rows(out, step)[row]);
-  });
-}
-
-void Program::attention(View out, View q, View k, View v, int layer) {
-  for_each_row(out, [=, this](const Step& step, int row) {
-    write_kv(kernels_, layers_[layer], step, row, rows(k, step)[row], rows(v, step)[row]);
-  });
-  stages_.back().last = [=, this](const Step& step, int /*rows*/) {
-    attend(backend_, layers_[layer], step, rows(q, step), rows(out, step), attention_partials_);
-  };
-}
-
-void Program::experts(View out, View x, View router_logits, const Experts& experts) {
-  step_tokens_ = kStepTokensWithExperts;
-  open_stage(axis_of(out)).last = [=, this](const Step& step, int count) {
-    mix_experts(backend_, experts, count, rows(x, step), rows(router_logits, step), rows(out, step),
-                expert_scratch_);
-  };
+void Program::add_state(const StateLayer& layer) {
+  states_.push_back({.layer = layer, .slots = {}});
 }
 
 void Program::set_cache(int layer, std::span<std::byte> memory) {
-  layers_.at(layer).cache = memory.data();
-  blocks_of_layer_[layer] = memory.size() / layers_[layer].layer.block_bytes();
+  layers_.at(layer).cache = memory;
 }
+
+void Program::set_slots(int state, std::span<float> memory) { states_.at(state).slots = memory; }
 
 void Program::run(const Batch& batch) {
   check(batch);
@@ -185,12 +59,12 @@ void Program::run(const Batch& batch) {
   for (int first = 0; first < tokens; first += part) {
     const Step step(batch, first, std::min(tokens, first + part));
     for (const Stage& stage : stages_) {
+      if (count_of(stage.origin, step) == 0) continue;
       const int count = count_of(stage.axis, step);
-      if (count == 0) continue;
       backend_.for_each_row(stage.row_operations.empty() ? 0 : count, [&](int row) {
         for (const RowOperation& operation : stage.row_operations) operation(step, row);
       });
-      if (stage.last) stage.last(step, count);
+      if (stage.last) stage.last(step);
     }
   }
 }
@@ -200,9 +74,19 @@ Rows Program::all_rows(View view) const {
   return {.data = buffer.memory.as<float>() + view.offset, .stride = buffer.stride};
 }
 
+int Program::count_of(Axis axis, const Step& step) const {
+  if (axis == Axis::pairs) return routing_.rows();
+  return axis == Axis::tokens ? step.tokens : static_cast<int>(step.logit_tokens.size());
+}
+
+std::size_t Program::most_rows(Axis axis) const {
+  return static_cast<std::size_t>(step_tokens_) * (axis == Axis::pairs ? max_top_k_ : 1);
+}
+
 Program::Stage& Program::open_stage(Axis axis) {
   if (stages_.empty() || stages_.back().last || stages_.back().axis != axis) {
     stages_.emplace_back().axis = axis;
+    stages_.back().origin = axis == Axis::pairs ? routed_axis_ : axis;
   }
   return stages_.back();
 }
@@ -226,25 +110,58 @@ void Program::check(const Batch& batch) const {
   const std::size_t tokens = batch.token_ids.size();
   const std::size_t sequences = batch.past_lens.size();
   require(sequences > 0 && batch.positions.size() == tokens &&
-              batch.query_start.size() == sequences + 1 && batch.query_start.front() == 0 &&
-              std::cmp_equal(batch.query_start.back(), tokens),
+              batch.rope_positions.size() == tokens && batch.query_start.size() == sequences + 1 &&
+              batch.query_start.front() == 0 && std::cmp_equal(batch.query_start.back(), tokens),
           "The batch's arrays do not agree in length.");
-  require(all_below(batch.token_ids, index_limits_[static_cast<int>(Index::token_ids)]),
-          "A token id is outside the vocabulary.");
-  require(all_below(batch.positions, index_limits_[static_cast<int>(Index::positions)]),
+  const auto is_in_tables = [&](Index index) {
+    return all_below(indices_of(index, batch), index_limits_[static_cast<int>(index)]);
+  };
+  require(is_in_tables(Index::token_ids), "A token id is outside the vocabulary.");
+  require(is_in_tables(Index::positions) && is_in_tables(Index::rope_positions),
           "A position is past the model's length.");
   require(std::cmp_less_equal(batch.logit_rows.size(), max_logit_rows_) &&
               all_below(batch.logit_rows, tokens) &&
               std::ranges::adjacent_find(batch.logit_rows, std::greater_equal{}) ==
                   batch.logit_rows.end(),
           "The logit rows are too many, out of order, or outside the batch.");
-  require(layers_.empty() || all_below(batch.block_tables, std::ranges::min(blocks_of_layer_)),
-          "A block is outside the KV cache.");
-  const auto slots = static_cast<int>(batch.block_tables.size() / sequences * kBlockTokens);
   for (std::size_t index = 0; index < sequences; ++index) {
-    const int count = batch.query_start[index + 1] - batch.query_start[index];
-    require(count > 0 && batch.past_lens[index] >= 0 && batch.past_lens[index] <= slots - count,
-            "A sequence is empty, or longer than its block table.");
+    require(batch.query_start[index + 1] > batch.query_start[index] && batch.past_lens[index] >= 0,
+            "A sequence is empty, or has a negative length.");
+  }
+  check_blocks(batch);
+  check_slots(batch);
+}
+
+void Program::check_blocks(const Batch& batch) const {
+  std::vector<std::size_t> blocks(batch.block_tables.size(), kNoLimit);
+  for (const PagedLayer& paged : layers_) {
+    require(std::cmp_less(paged.cache_group, blocks.size()), "A cache group has no block tables.");
+    std::size_t& limit = blocks[paged.cache_group];
+    limit = std::min(limit, paged.cache.size() / paged.layer.block_bytes());
+  }
+  const std::size_t sequences = batch.past_lens.size();
+  for (std::size_t group = 0; group < blocks.size(); ++group) {
+    const Indices tables = batch.block_tables[group];
+    require(all_below(tables, blocks[group]), "A block is outside the KV cache.");
+    const auto room = static_cast<int>(tables.size() / sequences * kBlockTokens);
+    for (std::size_t index = 0; index < sequences; ++index) {
+      const int count = batch.query_start[index + 1] - batch.query_start[index];
+      require(batch.past_lens[index] <= room - count, "A sequence is longer than its block table.");
+    }
+  }
+}
+
+void Program::check_slots(const Batch& batch) const {
+  std::size_t slots = kNoLimit;
+  for (const State& state : states_) {
+    const auto floats =
+        std::visit([](const auto& layer) { return layer.slot_floats(); }, state.layer);
+    if (floats != 0) slots = std::min(slots, state.slots.size() / floats);
+  }
+  const bool needs_slots = !states_.empty() || !batch.write_slots.empty();
+  for (const Indices wanted : {batch.read_slots, batch.write_slots}) {
+    require(!needs_slots || (wanted.size() == batch.past_lens.size() && all_below(wanted, slots)),
+            "A sequence has no slot, or one outside the recurrent state.");
   }
 }
 

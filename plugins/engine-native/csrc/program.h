@@ -11,15 +11,21 @@
 
 #include "attention.h"
 #include "backend.h"
-#include "experts.h"
+#include "recurrent.h"
+#include "routing.h"
 #include "step.h"
 
 namespace native {
 
-// What a buffer has a row for.
-enum class Axis : std::uint8_t { tokens, logit_rows };
+// What a buffer has a row for. A pair is a token with one of its experts.
+enum class Axis : std::uint8_t { tokens, logit_rows, pairs };
 
-enum class Index : std::uint8_t { token_ids, positions };
+enum class Index : std::uint8_t { token_ids, positions, rope_positions };
+
+inline Indices indices_of(Index index, const Batch& batch) {
+  if (index == Index::token_ids) return batch.token_ids;
+  return index == Index::positions ? batch.positions : batch.rope_positions;
+}
 
 // Some columns of a buffer.
 struct View {
@@ -28,23 +34,33 @@ struct View {
   int width = 0;
 };
 
-// The operations are those of `engine.contract.Ops`. Each writes to `out`: a buffer of its own or,
-// for a norm or an elementwise operation, its first input. Weights stay the caller's, and must
-// outlive the program.
+// How the second operand of `binary` lines up with the first, which is taken in runs.
+struct Broadcast {
+  int run = 0;
+  // From the operand's values for one run to those for the next.
+  int stride = 0;
+  // Whether it has one value for a whole run.
+  bool repeats = false;
+};
+
+// The operations are those of `engine.contract`, and stand in the folder `operations`. Each writes
+// to `out`: a buffer of its own or, for a norm or an elementwise operation, its first input.
+// Weights stay the caller's, and must outlive the program.
 class Program {
  public:
-  Program(Backend& backend, int max_logit_rows);
+  // `max_top_k` is the most experts that a token chooses in a layer: 0 if the model has none.
+  Program(Backend& backend, int max_logit_rows, int max_top_k);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
-  // Buffers are numbered in the order in which they are added. So are attention layers.
+  // Buffers are numbered in the order in which they are added. So are layers and states.
   void add_buffer(int width, Axis axis);
-  void add_layer(const AttentionLayer& layer);
+  void add_layer(const AttentionLayer& layer, int cache_group);
+  void add_state(const StateLayer& layer);
 
   void embedding(View out, Index index, const Matrix& matrix);
   void table_rows(View out, Index index, std::span<const float> table);
   void logit_rows(View out, View x);
-  void linear(View out, View x, const Matrix& matrix, const float* bias);
   // Of each run of `weight.size()` columns.
   void rms_norm(View out, View x, std::span<const float> weight, float eps);
   void layer_norm(View out, View x, const float* weight, const float* bias, float eps);
@@ -54,10 +70,36 @@ class Program {
   void add(View out, View a, View b);
   void scale(View out, View x, float factor);
   void softcap(View out, View x, float cap);
-  void attention(View out, View q, View k, View v, int layer);
-  void experts(View out, View x, View router_logits, const Experts& experts);
+
+  // Those with a `run` work on each run of so many columns of `x`, such as a head.
+  void narrow(View out, View x, int run, int start);
+  void concat(View out, View a, View b, int runs);
+  void unary(View out, View x, Unary kind);
+  void binary(View out, View a, View b, Binary kind, Broadcast broadcast);
+  void binary_constant(View out, View a, const float* b, Binary kind, Broadcast broadcast);
+  void binary_number(View out, View a, float b, Binary kind);
+  void sum(View out, View x, int run);
+  void softmax(View out, View x, int run);
+  void top_k_mask(View out, View x, int run, int k);
+
+  void linear(View out, View x, const Matrix& matrix, const float* bias);
+  // `matrices` is the first of a stack, which lie end to end.
+  void head_linear(View out, View x, const Matrix& matrices);
+  // Chooses each token's experts, and gives their weights. The three below go by the last `route`.
+  void route(View out, View weights);
+  void dispatch(View out, View x);
+  // `x` has a row for each pair, or else for each token, which saves the copy that `dispatch`
+  // makes.
+  void expert_linear(View out, View x, const Matrix& matrices, const float* biases);
+  void combine(View out, View x, View chosen_weights);
+
+  // `sinks` may be null.
+  void attention(View out, View q, View k, View v, const float* sinks, int layer);
+  void causal_conv(View out, View x, const float* weight, const float* bias, int state);
+  void recurrence(View out, View q, View k, View v, View log_decay, View rate, int state);
 
   void set_cache(int layer, std::span<std::byte> memory);
+  void set_slots(int state, std::span<float> memory);
 
   // Throws std::invalid_argument for a batch that would reach outside a table or the cache.
   void run(const Batch& batch);
@@ -66,6 +108,13 @@ class Program {
 
  private:
   using RowOperation = std::function<void(const Step&, int row)>;
+
+  static constexpr std::size_t kNoLimit = std::numeric_limits<std::int32_t>::max();
+
+  struct State {
+    StateLayer layer;
+    std::span<float> slots;
+  };
 
   struct Buffer {
     Axis axis;
@@ -76,32 +125,44 @@ class Program {
   // Row operations, and then one that needs all their rows.
   struct Stage {
     Axis axis = Axis::tokens;
+    // For pairs, the rows that were routed. Otherwise `axis`.
+    Axis origin = Axis::tokens;
     std::vector<RowOperation> row_operations;
-    std::function<void(const Step&, int rows)> last;
+    std::function<void(const Step&)> last;
   };
 
+  int count_of(Axis axis, const Step& step) const;
+  // In one step.
+  std::size_t most_rows(Axis axis) const;
   Stage& open_stage(Axis axis);
   void for_each_row(View view, RowOperation operation);
   Rows rows(View view, const Step& step) const;
   Axis axis_of(View view) const { return buffers_.at(view.buffer).axis; }
   void limit_index(Index index, std::size_t rows);
+  // Room for the left factor of a product with that many rows. All products share it.
+  PackedInput reserve_input(const Layout& layout, std::size_t rows);
+  PackedInput placed(PackedInput input, int first_row, int rows) const;
   void check(const Batch& batch) const;
+  void check_blocks(const Batch& batch) const;
+  void check_slots(const Batch& batch) const;
 
   Backend& backend_;
   const Kernels& kernels_;
   int max_logit_rows_;
+  int max_top_k_;
   int step_tokens_;
+  Routing routing_;
+  // While the program is built: the rows of the last `route`.
+  Axis routed_axis_ = Axis::tokens;
   // In the order in which they are read.
   std::vector<Matrix> matrices_;
   std::vector<Buffer> buffers_;
   std::vector<Stage> stages_;
   std::vector<PagedLayer> layers_;
-  std::vector<std::size_t> blocks_of_layer_;
-  std::size_t index_limits_[2] = {std::numeric_limits<std::int32_t>::max(),
-                                  std::numeric_limits<std::int32_t>::max()};
+  std::vector<State> states_;
+  std::size_t index_limits_[3] = {kNoLimit, kNoLimit, kNoLimit};
   Scratch packed_input_;
   Scratch attention_partials_;
-  ExpertScratch expert_scratch_;
 };
 
 }  // namespace native

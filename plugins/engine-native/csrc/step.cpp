@@ -5,18 +5,22 @@
 namespace native {
 
 Step::Step(const Batch& batch, int first, int end)
-    : token_ids(batch.token_ids.subspan(first, end - first)),
-      positions(batch.positions.subspan(first, end - first)) {
-  const std::size_t width = batch.block_tables.size() / batch.past_lens.size();
-  for (std::size_t index = 0; index < batch.past_lens.size(); ++index) {
+    : batch(batch), first_token(first), tokens(end - first) {
+  for (int index = 0; index < std::ssize(batch.past_lens); ++index) {
     const int start = std::max(first, batch.query_start[index]);
-    const int tokens = std::min(end, batch.query_start[index + 1]) - start;
-    if (tokens <= 0) continue;
-    sequence_of_token.insert(sequence_of_token.end(), tokens, static_cast<int>(sequences.size()));
-    sequences.push_back({.first_token = start - first,
-                         .tokens = tokens,
-                         .past = batch.past_lens[index] + start - batch.query_start[index],
-                         .block_table = batch.block_tables.subspan(index * width, width)});
+    const int count = std::min(end, batch.query_start[index + 1]) - start;
+    if (count <= 0) continue;
+    const int in_earlier_steps = start - batch.query_start[index];
+    Sequence sequence{.index = index,
+                      .first_token = start - first,
+                      .tokens = count,
+                      .past = batch.past_lens[index] + in_earlier_steps};
+    if (!batch.write_slots.empty()) {
+      sequence.write_slot = batch.write_slots[index];
+      sequence.read_slot = in_earlier_steps == 0 ? batch.read_slots[index] : sequence.write_slot;
+    }
+    sequence_of_token.insert(sequence_of_token.end(), count, static_cast<int>(sequences.size()));
+    sequences.push_back(sequence);
   }
   for (const int token : batch.logit_rows) {
     if (token < first) {
@@ -25,6 +29,12 @@ Step::Step(const Batch& batch, int first, int end)
       logit_tokens.push_back(token - first);
     }
   }
+}
+
+Indices Step::block_table(const Sequence& sequence, int cache_group) const {
+  const Indices tables = batch.block_tables[cache_group];
+  const std::size_t width = tables.size() / batch.past_lens.size();
+  return tables.subspan(sequence.index * width, width);
 }
 
 }  // namespace native

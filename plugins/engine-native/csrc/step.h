@@ -13,25 +13,35 @@ using Indices = std::span<const std::int32_t>;
 struct Batch {
   Indices token_ids;
   Indices positions;
+  Indices rope_positions;
   Indices logit_rows;
   Indices query_start;
   Indices past_lens;
-  Indices block_tables;  // The rows end to end.
+  // One for each cache group, with its rows end to end.
+  std::vector<Indices> block_tables;
+  // Empty for a model without recurrent state.
+  Indices read_slots;
+  Indices write_slots;
 };
 
 struct Sequence {
+  int index = 0;  // In the batch.
   int first_token = 0;
   int tokens = 0;
   int past = 0;
-  Indices block_table;
+  int read_slot = 0;
+  int write_slot = 0;
 };
 
-// A run of a batch's tokens. Tokens are counted from its start.
+// A run of a batch's tokens. Tokens are counted from its start. The batch must outlive it.
 struct Step {
   Step(const Batch& batch, int first, int end);
 
-  Indices token_ids;
-  Indices positions;
+  Indices block_table(const Sequence& sequence, int cache_group) const;
+
+  const Batch& batch;
+  int first_token;
+  int tokens;
   std::vector<Sequence> sequences;
   std::vector<int> sequence_of_token;
   std::vector<int> logit_tokens;

@@ -4,7 +4,10 @@
 #include "kernels/attention.h"
 #include "kernels/elementwise.h"
 #include "kernels/input.h"
+#include "kernels/latent.h"
 #include "kernels/matmul.h"
+#include "kernels/primitives.h"
+#include "kernels/recurrence.h"
 
 namespace native {
 namespace {
@@ -17,15 +20,23 @@ Kernels make_kernels(const char* name) {
           .pack_input = pack_input,
           .multiply_panel = multiply_panel,
           .write_kv = write_kv,
+          .keys_to_values = keys_to_values,
           .attend_segment = attend_segment,
           .merge_partial = merge_partial,
+          .recur = recur,
           .rms_norm = rms_norm,
           .layer_norm = layer_norm,
           .rope = rope,
           .activate = activate,
           .add_scaled = add_scaled,
+          .multiply_add = multiply_add,
           .scale = scale,
-          .softcap = softcap};
+          .softcap = softcap,
+          .unary = unary,
+          .binary = binary,
+          .sum = sum_row,
+          .softmax = softmax_row,
+          .top_k_mask = top_k_mask};
 }
 
 }  // namespace

@@ -10,20 +10,14 @@ namespace native {
 namespace {
 
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-constexpr int kSegmentBlocks = kSegmentTokens / kBlockTokens;
-
-template <FloatType kType>
-NATIVE_INLINE void narrow(Floats values, std::byte* to) {
-  if constexpr (kType == FloatType::float32) store(to, values);
-  if constexpr (kType == FloatType::float16) narrow_to_float16(values, to);
-  if constexpr (kType == FloatType::bfloat16) narrow_to_bfloat16(values, to);
-}
 
 template <FloatType kType>
 void write_kv_as(const AttentionLayer& layer, std::byte* keys, int token, bool is_last,
                  const float* key, const float* value) {
   constexpr int kSize = size_of(kType);
   constexpr int kKeysTogether = kType == FloatType::bfloat16 ? 2 : 1;
+  // Values are read in pairs of tokens, and a stale NaN would survive its weight of zero.
+  const bool clears_next = is_last && token % 2 == 0;
   const int head_size = layer.head_size;
   const int channels = layer.padded_head_size();
   std::byte* key_panel = keys + (token / kPanelRows * kPanelRows * channels * kSize);
@@ -31,12 +25,20 @@ void write_kv_as(const AttentionLayer& layer, std::byte* keys, int token, bool i
   for (int first = 0; first < channels; first += kLanes) {
     const Span at{.first = first, .count = head_size - first};
     std::byte narrowed[kVectorBytes];
+    const auto write_key = [&](int row) {
+      std::byte* to = key_panel + float_offset(kType, kPanelRows, row, first);
+      NATIVE_UNROLL
+      for (int i = 0; i < kLanes; i += kKeysTogether) {
+        std::memcpy(to + float_offset(kType, kPanelRows, 0, i), narrowed + (i * kSize),
+                    kKeysTogether * kSize);
+      }
+    };
     narrow<kType>(at.read(key), narrowed);
-    std::byte* to = key_panel + float_offset(kType, kPanelRows, token % kPanelRows, first);
-    NATIVE_UNROLL
-    for (int i = 0; i < kLanes; i += kKeysTogether) {
-      std::memcpy(to + float_offset(kType, kPanelRows, 0, i), narrowed + (i * kSize),
-                  kKeysTogether * kSize);
+    write_key(token % kPanelRows);
+    if (layer.is_latent()) {
+      std::memset(narrowed, 0, sizeof narrowed);
+      if (clears_next) write_key((token % kPanelRows) + 1);
+      continue;
     }
 
     narrow<kType>(at.read(value), narrowed);
@@ -49,8 +51,7 @@ void write_kv_as(const AttentionLayer& layer, std::byte* keys, int token, bool i
       }
     };
     write_value(token);
-    // Values are read in pairs of tokens, and a stale NaN would survive its weight of zero.
-    if (is_last && token % 2 == 0) {
+    if (clears_next) {
       std::memset(narrowed, 0, sizeof narrowed);
       write_value(token + 1);
     }
@@ -68,6 +69,7 @@ void write_kv(const AttentionLayer& layer, const PagedHead& head, int position, 
 // The blocks of one segment that a tile of queries sees. Positions count from the first of them.
 struct SeenBlocks {
   const std::byte* keys[kSegmentBlocks];
+  const std::byte* values[kSegmentBlocks];
   int count;
   int first_position;
   int end;
@@ -145,17 +147,17 @@ void softmax(float* scores, int stride, int blocks, Visible visible, float softc
 template <class Product, int kQueries>
 __attribute__((noinline)) void weigh_values(const AttentionLayer& layer, const SeenBlocks& blocks,
                                             const std::byte* weights, Rows out) {
-  std::size_t offset = layer.keys_bytes();
-  for (int channel = 0; channel < layer.padded_head_size(); channel += kPanelRows) {
+  std::size_t offset = 0;
+  for (int channel = 0; channel < layer.padded_value_size(); channel += kPanelRows) {
     Sums<kQueries> sums = {};
     for (int block = 0; block < blocks.count; ++block) {
       const int tokens = std::min(kBlockTokens, blocks.end - (block * kBlockTokens));
       const std::byte* x = weights + (block * kQueries * chunk_bytes(Product::input));
       const bool is_last = block + 1 == blocks.count;
-      Prefetcher next(blocks.keys[is_last ? 0 : block + 1],
+      Prefetcher next(blocks.values[is_last ? 0 : block + 1],
                       is_last ? offset + Product::chunk_weight_bytes : offset);
-      multiply_floats<Product, kQueries>(sums, blocks.keys[block] + offset, x, ceil_div(tokens, 2),
-                                         next);
+      multiply_floats<Product, kQueries>(sums, blocks.values[block] + offset, x,
+                                         ceil_div(tokens, 2), next);
     }
     NATIVE_UNROLL
     for (int q = 0; q < kQueries; ++q) {
@@ -169,7 +171,8 @@ __attribute__((noinline)) void weigh_values(const AttentionLayer& layer, const S
 }
 
 void attend_segment(const AttentionLayer& layer, const PagedHead& head, int segment,
-                    const PackedInput& queries, const Visible* visible, Rows partials) {
+                    const std::byte* latent_values, const PackedInput& queries,
+                    const Visible* visible, Rows partials) {
   const int count = queries.tokens;
   const int first_block = std::max(segment * kSegmentBlocks, visible[0].first / kBlockTokens);
   SeenBlocks blocks;
@@ -177,7 +180,13 @@ void attend_segment(const AttentionLayer& layer, const PagedHead& head, int segm
   blocks.end =
       std::min((segment + 1) * kSegmentTokens, visible[count - 1].end) - blocks.first_position;
   blocks.count = std::max(0, ceil_div(blocks.end, kBlockTokens));
-  for (int i = 0; i < blocks.count; ++i) blocks.keys[i] = head.block(first_block + i);
+  for (int i = 0; i < blocks.count; ++i) {
+    const int block = first_block + i;
+    blocks.keys[i] = head.block(block);
+    blocks.values[i] = layer.is_latent()
+                           ? latent_values + (block % kSegmentBlocks * layer.values_bytes())
+                           : blocks.keys[i] + layer.keys_bytes();
+  }
 
   TileScores tile;
   with_float_product(layer.cache_type, queries.type, [&]<class Product>(Product) {
@@ -207,7 +216,7 @@ void merge_partial(const AttentionLayer& layer, const float* partial, float* tot
   const float largest = std::max(partial[top], total[top]);
   const Floats kept = exp(splat(total[top] - largest));
   const Floats added = exp(splat(partial[top] - largest));
-  for_each_vector(layer.padded_head_size(), [&](Span at) {
+  for_each_vector(layer.padded_value_size(), [&](Span at) {
     at.write(total, fma(at.read(total), kept, at.read(partial) * added));
   });
   total[top] = largest;

@@ -72,6 +72,12 @@ void add_scaled(const float* a, const float* b, float factor, int size, float* o
                   [&](Span at) { at.write(out, fma(at.read(b), splat(factor), at.read(a))); });
 }
 
+void multiply_add(const float* a, const float* b, const float* c, int size, float* out) {
+  for_each_vector(size, [&](Span at) {
+    at.write(out, fma(at.read(a), at.read(b), c != nullptr ? at.read(c) : Floats{}));
+  });
+}
+
 void scale(const float* x, float factor, int size, float* out) {
   for_each_vector(size, [&](Span at) { at.write(out, at.read(x) * factor); });
 }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 #include <numeric>
 #include <span>
@@ -81,9 +82,77 @@ inline double activate(Activation kind, double x) {
 
 inline double softcap(double x, double cap) { return cap * std::tanh(x / cap); }
 
-// attend_segment and merge_partial, over all segments: one head of the query at `position`.
+inline double unary(Unary kind, double x) {
+  switch (kind) {
+    case Unary::sigmoid: return 1 / (1 + std::exp(-x));
+    case Unary::softplus: return x > 40 ? x : std::log(1 + std::exp(x));
+    case Unary::exp: return std::exp(x);
+    case Unary::log: return std::log(x);
+    case Unary::rsqrt: break;
+  }
+  return 1 / std::sqrt(x);
+}
+
+inline double binary(Binary kind, double a, double b) {
+  switch (kind) {
+    case Binary::add: return a + b;
+    case Binary::multiply: return a * b;
+    case Binary::divide: return a / b;
+    case Binary::minimum: return std::min(a, b);
+    case Binary::maximum: break;
+  }
+  return std::max(a, b);
+}
+
+inline double sum(Values x) { return std::accumulate(x.begin(), x.end(), 0.0); }
+
+inline Row softmax(Values x) {
+  const double largest = std::ranges::max(x);
+  const Row powers = generate(x.size(), [&](std::size_t i) { return std::exp(x[i] - largest); });
+  const double total = sum(powers);
+  return generate(x.size(), [&](std::size_t i) { return powers[i] / total; });
+}
+
+inline Row top_k_mask(Values x, int k) {
+  return generate(x.size(), [&](std::size_t i) {
+    int ahead = 0;
+    for (std::size_t j = 0; j < x.size(); ++j)
+      ahead += x[j] > x[i] || (x[j] == x[i] && j < i) ? 1 : 0;
+    return ahead < k ? 1 : 0;
+  });
+}
+
+// multiply_add, over all taps: the result at `position` of a whole sequence.
+inline Row causal_conv(const std::vector<Row>& x, const std::vector<Row>& taps, Values bias,
+                       int position) {
+  const int count = static_cast<int>(taps.size());
+  return generate(taps[0].size(), [&](std::size_t channel) {
+    double total = bias.empty() ? 0 : bias[channel];
+    for (int back = 0; back < std::min(count, position + 1); ++back) {
+      total += double{taps[count - 1 - back][channel]} * x[position - back][channel];
+    }
+    return total;
+  });
+}
+
+// recur, over all strips: one token of one head. `state` has a row for each value channel.
+inline Row recur(Recurrence kind, std::vector<Row>& state, Values q, Values k, Values v,
+                 double log_decay, double rate) {
+  return generate(v.size(), [&](std::size_t channel) {
+    Row& own = state[channel];
+    own = generate(k.size(), [&](std::size_t i) { return own[i] * std::exp(log_decay); });
+    const double recalled = kind == Recurrence::gated_delta_rule ? dot(k, own) : 0;
+    own = generate(k.size(),
+                   [&](std::size_t i) { return own[i] + (k[i] * rate * (v[channel] - recalled)); });
+    return dot(q, own);
+  });
+}
+
+// attend_segment and merge_partial, over all segments: one head of the query at `position`. The
+// values of a latent layer are its keys.
 inline Row attention(const AttentionLayer& layer, Values query, const std::vector<Row>& keys,
-                     const std::vector<Row>& values, int position) {
+                     const std::vector<Row>& values, int position,
+                     double sink = -std::numeric_limits<double>::infinity()) {
   const int first = layer.window != 0 ? std::max(0, position + 1 - layer.window) : 0;
   std::vector<double> weights;
   for (int seen = first; seen <= position; ++seen) {
@@ -92,8 +161,8 @@ inline Row attention(const AttentionLayer& layer, Values query, const std::vecto
   }
   const double largest = std::ranges::max(weights);
   for (double& weight : weights) weight = std::exp(weight - largest);
-  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
-  return generate(query.size(), [&](std::size_t channel) {
+  const double total = std::accumulate(weights.begin(), weights.end(), std::exp(sink - largest));
+  return generate(layer.value_size(), [&](std::size_t channel) {
     double sum = 0;
     for (std::size_t i = 0; i < weights.size(); ++i) sum += weights[i] * values[first + i][channel];
     return sum / total;

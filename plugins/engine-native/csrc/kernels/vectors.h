@@ -31,10 +31,15 @@ NATIVE_INLINE Floats abs(Floats x) {
   return std::bit_cast<Floats>(std::bit_cast<Words>(x) & 0x7fffffffU);
 }
 
-// Returns `b` if either is NaN.
+// These two return `b` if either is NaN.
 template <class Vector>
 NATIVE_INLINE Vector max(Vector a, Vector b) {
   return a > b ? a : b;
+}
+
+template <class Vector>
+NATIVE_INLINE Vector min(Vector a, Vector b) {
+  return a < b ? a : b;
 }
 
 template <int kDistance, class Vector, int... kLane>
@@ -101,6 +106,13 @@ NATIVE_INLINE void narrow_to_bfloat16(Floats values, std::byte* to) {
   const auto bits = std::bit_cast<Words>(values);
   const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   store(to, __builtin_convertvector(values != values ? Words{} + 0x7fc0 : rounded, Halves));
+}
+
+template <FloatType kType>
+NATIVE_INLINE void narrow(Floats values, std::byte* to) {
+  if constexpr (kType == FloatType::float32) store(to, values);
+  if constexpr (kType == FloatType::float16) narrow_to_float16(values, to);
+  if constexpr (kType == FloatType::bfloat16) narrow_to_bfloat16(values, to);
 }
 
 NATIVE_INLINE Floats load_floats(const std::byte* from, FloatType type) {

@@ -29,6 +29,21 @@ __all__ = ["NativePlatform", "engine_platform"]
 _BLOCK_SIZE = 32
 _MOST_THREADS = 1024
 _ISAS = ("auto", "avx512_bf16", "avx512", "avx2", "neon", "portable")
+_FEATURES = frozenset(
+    {
+        Feature.OVERLAP,
+        Feature.EXPERTS,
+        Feature.PRIMITIVES,
+        Feature.ROUTED_EXPERTS,
+        Feature.LATENT_ATTENTION,
+        Feature.ATTENTION_SINKS,
+        Feature.CACHE_GROUPS,
+        Feature.ROPE_POSITIONS,
+        Feature.CAUSAL_CONV,
+        Feature.GATED_DELTA_RULE,
+        Feature.SELECTIVE_SCAN,
+    }
+)
 
 
 class NativePlatform(PlatformInterface):
@@ -62,7 +77,7 @@ class NativePlatform(PlatformInterface):
             block_size=_BLOCK_SIZE,
             quantizations=("int8", "int4"),
             kv_cache_dtypes=dtypes,
-            features=frozenset({Feature.OVERLAP, Feature.EXPERTS}),
+            features=_FEATURES,
         )
 
     def create_worker(self, config: WorkerConfig) -> Worker:

@@ -7,13 +7,14 @@ from numpy.typing import NDArray
 
 from engine.contract import AttentionBackend, Batch, Bucket, LayerSpec, WorkerConfig
 from engine_native import _kernels, _memory
-from engine_native._graph import Value, record, require
+from engine_native._graph import Parameter, Value, record, require
 
 
 class Meta(NamedTuple):
     query_start: NDArray[np.int32]
     past_lens: NDArray[np.int32]
-    block_tables: NDArray[np.int32]
+    block_tables: list[NDArray[np.int32]]
+    """For each cache group."""
 
 
 class PagedAttention(AttentionBackend[Value, NDArray[np.uint8] | int, Meta]):
@@ -29,7 +30,7 @@ class PagedAttention(AttentionBackend[Value, NDArray[np.uint8] | int, Meta]):
         return _memory.zeros(num_blocks * self.block_bytes(layer))
 
     def plan(self, batch: Batch, bucket: Bucket | None) -> Meta:
-        return Meta(batch.query_start, batch.past_lens, batch.block_tables)
+        return Meta(batch.query_start, batch.past_lens, [batch.block_tables, *batch.group_tables])
 
     def attend(
         self,
@@ -40,13 +41,30 @@ class PagedAttention(AttentionBackend[Value, NDArray[np.uint8] | int, Meta]):
         cache: NDArray[np.uint8] | int,
         meta: Meta,
     ) -> Value:
+        return self.attend_with_sinks(layer, q, k, v, None, cache, meta)
+
+    def attend_with_sinks(
+        self,
+        layer: LayerSpec,
+        q: Value,
+        k: Value,
+        v: Value,
+        sinks: Parameter | None,
+        cache: NDArray[np.uint8] | int,
+        meta: Meta,
+    ) -> Value:
+        value_size = layer.latent_size or layer.head_size
         require(
             q.node.axis is _kernels.Axis.tokens
             and q.width == layer.heads * layer.head_size
-            and k.width == v.width == layer.kv_heads * layer.head_size,
+            and k.width == layer.kv_heads * layer.head_size
+            and v.width == layer.kv_heads * value_size <= k.width
+            and (sinks is None or sinks.weight.shape == (layer.heads,)),
             "attention with other shapes than its layer's",
         )
-        return record("attention", q.width, q, k, v, cache)
+        # Latent values are read from the keys' cache, so nothing needs to compute them.
+        values = k if layer.latent_size else v
+        return record("attention", layer.heads * value_size, q, k, values, sinks, cache)
 
 
 def kernel_layer(layer: LayerSpec, config: WorkerConfig) -> _kernels.AttentionLayer:
@@ -60,4 +78,5 @@ def kernel_layer(layer: LayerSpec, config: WorkerConfig) -> _kernels.AttentionLa
         window=window,
         softcap=layer.softcap or 0,
         cache_type=_kernels.FloatType[config.kv_cache_dtype or config.dtype],
+        latent_size=layer.latent_size or 0,
     )

@@ -10,7 +10,6 @@ from typing import IO, Any
 from engine.contract import Bucket, Compiler, Host, Unsupported, WorkerConfig
 from engine_native import _kernels, _store
 from engine_native._lowering import Plan, lower
-from engine_native._ops import protect_matrix_behind
 from engine_native._program import CompiledStep
 from engine_native._threads import thread_count
 
@@ -18,9 +17,9 @@ _log = logging.getLogger("engine.native")
 
 
 class NativeCompiler(Compiler):
-    """Compiles `fn(token_ids, positions, logit_rows, meta, caches)` over `RecordingOps`.
+    """Compiles a `fn()` that records a step on `RecordingOps`, and returns its logits.
 
-    `fn` is not called if its plan is on disk.
+    `fn` is not called if its plan is on disk. `CompiledStep` says what the result takes.
     """
 
     def __init__(self, config: WorkerConfig) -> None:
@@ -38,11 +37,7 @@ class NativeCompiler(Compiler):
         def write(file: IO[bytes]) -> Plan:
             from engine_native._packing import Packer  # It loads torch.
 
-            *_, caches = example_inputs
-            ids, positions = _kernels.Index.token_ids, _kernels.Index.positions
-            logits = fn(ids, positions, _kernels.Axis.logit_rows, None, range(len(caches)))
-            protect_matrix_behind(logits)
-            plan, parameters = lower(logits)
+            plan, parameters = lower(fn())
             plan["parameters"] = Packer(config, backend).write(parameters, file)
             return plan
 

@@ -1,9 +1,9 @@
 """A model's step as data: what the ops record, in place of computing."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.contract import Unsupported, Weight
 from engine_native._kernels import Axis
@@ -35,6 +35,22 @@ class Value:
     width: int
     head_size: int | None = None
 
+    @property
+    def last_axis(self) -> int:
+        return self.head_size or self.width
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (self.width // self.head_size, self.head_size) if self.head_size else (self.width,)
+
+
+class Broadcast(NamedTuple):
+    """As in csrc/program.h."""
+
+    run: int
+    stride: int
+    repeats: bool
+
 
 class Role(Enum):
     """What a model uses a weight for, which decides how it is stored."""
@@ -57,7 +73,17 @@ def record(op: str, width: int, *arguments: Any) -> Value:
     """A node with the rows of its inputs or, if it has none, with a row for each token."""
     axes = {value.node.axis for value in arguments if isinstance(value, Value)} or {Axis.tokens}
     require(len(axes) == 1, f"{op} of tensors with different rows")
-    return Value(Node(op, width, axes.pop(), arguments), 0, width)
+    return record_on(axes.pop(), op, width, *arguments)
+
+
+def record_like(x: Value, op: str, *arguments: object) -> Value:
+    """A node whose first argument is `x`, and whose result has that shape."""
+    return replace(record(op, x.width, x, *arguments), head_size=x.head_size)
+
+
+def record_on(axis: Axis, op: str, width: int, *arguments: Any) -> Value:
+    """A node with other rows than its inputs'."""
+    return Value(Node(op, width, axis, arguments), 0, width)
 
 
 def require(holds: bool, otherwise: str) -> None:

@@ -4,14 +4,17 @@ from collections import defaultdict
 from enum import Enum
 from typing import Any, TypedDict
 
-from engine_native._graph import Node, Parameter, Value, nodes_behind, require
+from engine_native._graph import Broadcast, Node, Parameter, Value, nodes_behind, require
 from engine_native._kernels import Axis
 
 Argument = list[Any]
-"""A kind, and then its fields: `view`, `parameter`, `plain`, or the name of an enum."""
+"""A kind, and then its fields: `view`, `parameter`, `broadcast`, `plain`, or an enum's name."""
 
 # These may overwrite their first argument, a value whose row is in the cache just then.
-_IN_PLACE = {"activation", "add", "gated_activation", "layer_norm", "rms_norm", "scale", "softcap"}
+_IN_PLACE = {
+    *("activation", "add", "gated_activation", "layer_norm", "rms_norm", "scale", "softcap"),
+    *("binary", "binary_constant", "binary_number", "softmax", "unary"),
+}
 
 
 class Plan(TypedDict):
@@ -19,6 +22,7 @@ class Plan(TypedDict):
     """The width and the axis of each."""
     calls: list[tuple[str, list[Argument]]]
     result: Argument
+    max_top_k: int
     parameters: list[dict[str, Any]]
     """Where each weight is, and in which layout. The packer fills them in."""
 
@@ -35,6 +39,8 @@ def lower(result: Value) -> tuple[Plan, list[Parameter]]:
             return ["view", buffer_of[argument.node], argument.offset, argument.width]
         if isinstance(argument, Parameter):
             return ["parameter", parameters.setdefault(argument, len(parameters))]
+        if isinstance(argument, Broadcast):
+            return ["broadcast", *argument]
         if isinstance(argument, Enum):
             return [type(argument).__name__, argument.name]
         return ["plain", argument]
@@ -43,7 +49,10 @@ def lower(result: Value) -> tuple[Plan, list[Parameter]]:
         (node.op, [encoded(x) for x in (Value(node, 0, node.width), *node.arguments)])
         for node in nodes
     ]
-    plan = Plan(buffers=buffers, calls=calls, result=encoded(result), parameters=[])
+    top_k = max((node.width for node in nodes if node.op == "route"), default=0)
+    plan = Plan(
+        buffers=buffers, calls=calls, result=encoded(result), max_top_k=top_k, parameters=[]
+    )
     return plan, list(parameters)
 
 
@@ -56,9 +65,8 @@ def _assign_buffers(nodes: list[Node]) -> tuple[dict[Node, int], list[tuple[int,
     free: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
     for node in nodes:
         shape = node.width, node.axis.name
-        first = node.arguments[0]
-        if node.op in _IN_PLACE and first.offset == 0 and last_reader[first.node] is node:
-            buffer_of[node] = buffer_of[first.node]
+        if _may_overwrite_first(node) and last_reader[node.inputs[0]] is node:
+            buffer_of[node] = buffer_of[node.inputs[0]]
         elif free[shape]:
             buffer_of[node] = free[shape].pop()
         else:
@@ -68,3 +76,9 @@ def _assign_buffers(nodes: list[Node]) -> tuple[dict[Node, int], list[tuple[int,
             if last_reader[source] is node and buffer_of[source] != buffer_of[node]:
                 free[buffers[buffer_of[source]]].append(buffer_of[source])
     return buffer_of, buffers
+
+
+def _may_overwrite_first(node: Node) -> bool:
+    """Not if it has yet to read other columns of the same buffer."""
+    first = node.arguments[0]
+    return node.op in _IN_PLACE and first.offset == 0 and node.inputs.count(first.node) == 1

@@ -1,4 +1,4 @@
-"""`engine.contract.Ops` and `ExpertOps`, which record a graph."""
+"""`engine.contract.Ops`, `LatentOps` and `ExpertOps`, which record a graph."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,21 +6,28 @@ from itertools import accumulate
 
 from engine.contract import Activation, Weight
 from engine_native import _kernels
-from engine_native._graph import Node, Parameter, Role, Value, record, require
+from engine_native._experts import RecordingExperts
+from engine_native._graph import Parameter, Role, Value, record, record_like, record_on, require
 from engine_native._kernels import Axis, Index
+from engine_native._primitives import RecordingPrimitives
+
+_SENSITIVE_ROLES = ("embedding", "head", "router")
 
 
-class RecordingOps:
+class RecordingOps(RecordingPrimitives, RecordingExperts):
     """A step's token ids and positions are an `Index`, and its logit rows `Axis.logit_rows`."""
 
     def constant(self, weight: Weight) -> Parameter:
         return Parameter(weight, Role.FLOATS)
 
     def matrix(self, weight: Weight) -> Parameter:
+        sensitive = weight.role in _SENSITIVE_ROLES
+        return Parameter(weight, Role.SENSITIVE_MATRIX if sensitive else Role.MATRIX)
+
+    def head_matrices(self, weight: Weight) -> Parameter:
         return Parameter(weight, Role.MATRIX)
 
     def embedding(self, ids: Index, matrix: Parameter) -> Value:
-        matrix.role = Role.SENSITIVE_MATRIX
         return record("embedding", matrix.weight.shape[1], ids, matrix)
 
     def linear(self, x: Value, matrix: Parameter, bias: Parameter | None) -> Value:
@@ -28,9 +35,14 @@ class RecordingOps:
         require(x.width == columns, f"{matrix.weight.name} on {x.width} columns")
         return record("linear", rows, x, matrix, bias)
 
+    def head_linear(self, x: Value, matrices: Parameter) -> Value:
+        heads, rows, columns = matrices.weight.shape
+        require(x.row_shape == (heads, columns), f"{matrices.weight.name} on {x.row_shape}")
+        return replace(record("head_linear", heads * rows, x, matrices), head_size=rows)
+
     def rms_norm(self, x: Value, weight: Parameter, eps: float) -> Value:
-        require(weight.weight.shape == (x.head_size or x.width,), "a norm of another width")
-        return _like(x, "rms_norm", weight, float(eps))
+        require(weight.weight.shape == (x.last_axis,), "a norm of another width")
+        return record_like(x, "rms_norm", weight, float(eps))
 
     def add_rms_norm(
         self, x: Value, residual: Value, weight: Parameter, eps: float
@@ -40,7 +52,7 @@ class RecordingOps:
 
     def layer_norm(self, x: Value, weight: Parameter, bias: Parameter, eps: float) -> Value:
         require(weight.weight.shape == (x.width,), "a layer norm of part of a row")
-        return _like(x, "layer_norm", weight, bias, float(eps))
+        return record_like(x, "layer_norm", weight, bias, float(eps))
 
     def split_heads(self, x: Value, counts: Sequence[int], head_size: int) -> Sequence[Value]:
         widths = [count * head_size for count in counts]
@@ -51,12 +63,12 @@ class RecordingOps:
     def rope(self, q: Value, k: Value, cos: Value, sin: Value) -> tuple[Value, Value]:
         def rotated(x: Value) -> Value:
             require(cos.width == sin.width <= (x.head_size or 0), "a rope wider than its heads")
-            return _like(x, "rope", cos, sin, x.head_size)
+            return record_like(x, "rope", cos, sin, x.head_size)
 
         return rotated(q), rotated(k)
 
     def activation(self, x: Value, kind: Activation) -> Value:
-        return _like(x, "activation", _kernels.Activation[kind])
+        return record_like(x, "activation", _kernels.Activation[kind])
 
     def gated_activation(self, x: Value, kind: Activation) -> Value:
         require(x.head_size is None, "a gated activation of heads")
@@ -64,13 +76,13 @@ class RecordingOps:
 
     def add(self, a: Value, b: Value) -> Value:
         require(a.width == b.width, "a sum of different widths")
-        return _like(a, "add", b)
+        return record_like(a, "add", b)
 
     def scale(self, x: Value, factor: float) -> Value:
-        return _like(x, "scale", float(factor))
+        return record_like(x, "scale", float(factor))
 
     def softcap(self, x: Value, cap: float) -> Value:
-        return _like(x, "softcap", float(cap))
+        return record_like(x, "softcap", float(cap))
 
     def take_rows(self, x: Value | Parameter, rows: Index | Axis) -> Value:
         if isinstance(x, Parameter):
@@ -80,7 +92,7 @@ class RecordingOps:
             rows is Axis.logit_rows and x.node.axis is Axis.tokens,
             "take_rows of an activation at other than the logit rows",
         )
-        return Value(Node("logit_rows", x.width, Axis.logit_rows, (x,)), 0, x.width, x.head_size)
+        return replace(record_on(Axis.logit_rows, "logit_rows", x.width, x), head_size=x.head_size)
 
     def experts(
         self,
@@ -92,27 +104,11 @@ class RecordingOps:
         renormalize: bool,
         kind: Activation,
     ) -> Value:
-        count, width, inner = down.weight.shape
-        require(
-            gate_up.weight.shape == (count, 2 * inner, width)
-            and (router_logits.width, x.width) == (count, width)
-            and 0 < top_k <= count,
-            f"{top_k} of {count} experts with these shapes",
-        )
         gate_up.role = down.role = Role.MATRIX
-        protect_matrix_behind(router_logits)
-        settings = top_k, bool(renormalize), _kernels.Activation[kind]
-        return record("experts", width, x, router_logits, gate_up, down, *settings)
-
-
-def protect_matrix_behind(logits: Value) -> None:
-    """Marks the matrix that these logits come from as sensitive."""
-    node = logits.node
-    while node.op != "linear" and len(node.inputs) == 1:
-        (node,) = node.inputs
-    if node.op == "linear":
-        node.arguments[1].role = Role.SENSITIVE_MATRIX
-
-
-def _like(x: Value, op: str, *arguments: object) -> Value:
-    return replace(record(op, x.width, x, *arguments), head_size=x.head_size)
+        chosen = self.top_k_mask(router_logits, top_k)
+        weights = self.binary(self.softmax(router_logits), chosen, "multiply")
+        if renormalize:
+            weights = self.binary(weights, self.sum(weights), "divide")
+        rows, routing = self.dispatch(x, weights, top_k)
+        inner = self.gated_activation(self.expert_linear(rows, routing, gate_up, None), kind)
+        return self.combine(self.expert_linear(inner, routing, down, None), routing)

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.contract import WorkerConfig
+from engine.contract import Batch, WorkerConfig
 from engine_native import _kernels
 from engine_native._attention import Meta, kernel_layer
 from engine_native._lowering import Argument, Plan
+from engine_native._recurrence import kernel_state
 
 
 class CompiledStep:
@@ -22,33 +23,47 @@ class CompiledStep:
         plan: Plan,
         weights: NDArray[np.uint8],
     ) -> None:
-        # The program has only the addresses of the weights and the caches.
+        # The program has only the addresses of the weights, the caches and the slots.
         self.weights = weights
-        self._caches: Sequence[NDArray[np.uint8]] = ()
-        self._program = program = _kernels.Program(backend, config.max_logit_rows)
+        self._memory: object = None
+        self._program = program = _kernels.Program(
+            backend, config.max_logit_rows, plan["max_top_k"]
+        )
         parameters = [_parameter(place, weights) for place in plan["parameters"]]
         for width, axis in plan["buffers"]:
             program.add_buffer(width, _kernels.Axis[axis])
         for layer in config.model.layers:
-            program.add_layer(kernel_layer(layer, config))
+            program.add_layer(kernel_layer(layer, config), layer.cache_group)
+        for state in config.model.states:
+            program.add_state(kernel_state(state))
         for op, arguments in plan["calls"]:
             getattr(program, op)(*(_decoded(argument, parameters) for argument in arguments))
         self._logits = program.result(_decoded(plan["result"], ()), config.max_logit_rows)
 
+    def attach(
+        self, caches: Sequence[NDArray[np.uint8]], slots: Sequence[NDArray[np.float32]]
+    ) -> None:
+        """Gives each attention layer its cache, and each recurrent layer its slots."""
+        for layer, cache in enumerate(caches):
+            self._program.set_cache(layer, cache)
+        for state, memory in enumerate(slots):
+            self._program.set_slots(state, memory)
+        self._memory = caches, slots
+
     def __call__(
-        self,
-        token_ids: NDArray[np.int32],
-        positions: NDArray[np.int32],
-        logit_rows: NDArray[np.int32],
-        meta: Meta,
-        caches: Sequence[NDArray[np.uint8]],
+        self, token_ids: NDArray[np.int32], batch: Batch, meta: Meta
     ) -> NDArray[np.float32]:
-        if caches is not self._caches:
-            for layer, cache in enumerate(caches):
-                self._program.set_cache(layer, cache)
-            self._caches = caches
-        self._program.run(token_ids, positions, logit_rows, *meta)
-        return self._logits[: len(logit_rows)]
+        """`token_ids` are the batch's, with the carried ones filled in."""
+        self._program.run(
+            token_ids,
+            batch.positions,
+            batch.positions if batch.rope_positions is None else batch.rope_positions,
+            batch.logit_rows,
+            *meta,
+            batch.read_slots,
+            batch.write_slots,
+        )
+        return self._logits[: len(batch.logit_rows)]
 
 
 def kernel_layout(layout: Mapping[str, Any]) -> _kernels.Layout:
@@ -68,6 +83,8 @@ def _decoded(argument: Argument, parameters: Sequence[object]) -> Any:
             return _kernels.View(buffer, offset, width)
         case ["parameter", index]:
             return parameters[index]
+        case ["broadcast", *fields]:
+            return _kernels.Broadcast(*fields)
         case ["plain", value]:
             return value
     enum, name = argument

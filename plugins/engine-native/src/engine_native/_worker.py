@@ -1,6 +1,5 @@
 """Runs a model as one compiled step, and samples from its logits."""
 
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -14,12 +13,15 @@ from engine.contract import (
     CacheBudget,
     CachePlan,
     Compiler,
+    ModelInputs,
     ModelSource,
     Sampling,
     StepResult,
     Worker,
     WorkerConfig,
 )
+from engine_native import _recurrence
+from engine_native._kernels import Axis, Index
 from engine_native._ops import RecordingOps
 from engine_native._program import CompiledStep
 
@@ -34,39 +36,51 @@ class NativeWorker(Worker):
         self._attention = attention
         self._compiler = compiler
         self._sampler = sdk.NumpySampler()
-        self._step: Callable[..., Any] | None = None
-        self._caches: tuple[Any, ...] = ()
+        self._step: CompiledStep | None = None
         self._logits = _NO_LOGITS
 
     def load(self, model: ModelSource) -> CacheBudget:
-        config, attention, layers = self._config, self._attention, model.spec.layers
-
-        def step(token_ids: Any, positions: Any, logit_rows: Any, meta: Any, caches: Any) -> Any:
-            def attend(layer: int, q: Any, k: Any, v: Any) -> Any:
-                return attention.attend(layers[layer], q, k, v, caches[layer], meta)
-
-            # Built in here, so that the checkpoint is not read if the plan is on disk.
-            ops: Any = RecordingOps()
-            return model.build(ops)(token_ids, positions, logit_rows, attend)
-
-        self.allocate(CachePlan(num_blocks=1))
-        example = self._inputs(sdk.scratch_batch([1], config.capabilities.block_size))
+        config, spec = self._config, model.spec
         # These do not change what is packed. The compiler's fingerprint has the instruction set.
         packed_for = replace(config, options={}, kv_cache_dtype=None)
         folder = sdk.compile_cache_dir(packed_for, model, self._compiler)
-        self._step = compiled = self._compiler.compile(step, example, None, folder)
-        assert isinstance(compiled, CompiledStep)
-        block_bytes = sum(map(attention.block_bytes, layers))
-        free_bytes = sdk.host_cache_bytes(config, block_bytes, mapped_bytes=compiled.weights.nbytes)
-        return CacheBudget(free_bytes=free_bytes, block_bytes=block_bytes)
+        step = self._compiler.compile(lambda: self._record(model), (), None, folder)
+        assert isinstance(step, CompiledStep)
+        self._step = step
+
+        sizes = [0] * (1 + max((layer.cache_group for layer in spec.layers), default=0))
+        for layer in spec.layers:
+            sizes[layer.cache_group] += self._attention.block_bytes(layer)
+        block_bytes, *group_block_bytes = sizes
+        slot_bytes = sum(map(_recurrence.slot_bytes, spec.states))
+        free_bytes = sdk.host_cache_bytes(
+            config,
+            block_bytes,
+            mapped_bytes=step.weights.nbytes,
+            group_block_bytes=group_block_bytes,
+            slot_bytes=slot_bytes,
+        )
+        return CacheBudget(
+            free_bytes=free_bytes,
+            block_bytes=block_bytes,
+            group_block_bytes=tuple(group_block_bytes),
+            slot_bytes=slot_bytes,
+        )
 
     def allocate(self, plan: CachePlan) -> None:
-        layers = self._config.model.layers
-        self._caches = tuple(self._attention.allocate(layer, plan.num_blocks) for layer in layers)
+        assert self._step is not None, "load comes first"
+        spec, blocks = self._config.model, (plan.num_blocks, *plan.group_blocks)
+        self._step.attach(
+            [self._attention.allocate(layer, blocks[layer.cache_group]) for layer in spec.layers],
+            [_recurrence.allocate(state, plan.num_slots) for state in spec.states],
+        )
 
     def forward(self, batch: Batch) -> None:
         assert self._step is not None, "load comes first"
-        self._logits = self._step(*self._inputs(batch))
+        token_ids = batch.token_ids
+        if batch.carried_rows is not None:
+            token_ids = self._sampler.carry(token_ids, batch.carried_rows)
+        self._logits = self._step(token_ids, batch, self._attention.plan(batch, None))
 
     def sample(self, sampling: Sampling) -> Future[StepResult]:
         return self._sampler.sample(self._logits, sampling)
@@ -74,11 +88,23 @@ class NativeWorker(Worker):
     def close(self) -> None:
         self._logits = _NO_LOGITS
         self._step = None
-        self._caches = ()
 
-    def _inputs(self, batch: Batch) -> tuple[Any, ...]:
-        token_ids = batch.token_ids
-        if batch.carried_rows is not None:
-            token_ids = self._sampler.carry(token_ids, batch.carried_rows)
-        meta = self._attention.plan(batch, None)
-        return token_ids, batch.positions, batch.logit_rows, meta, self._caches
+    def _record(self, model: ModelSource) -> Any:
+        """Only this reads the checkpoint, and it is not called if the plan is on disk."""
+        attention: Any = self._attention
+        ops: Any = RecordingOps()
+        layers = model.spec.layers
+
+        def attend(layer: int, q: Any, k: Any, v: Any, sinks: Any = None) -> Any:
+            return attention.attend_with_sinks(layers[layer], q, k, v, sinks, layer, None)
+
+        inputs = ModelInputs[Any](
+            token_ids=Index.token_ids,
+            positions=Index.positions,
+            rope_positions=Index.rope_positions,
+            logit_rows=Axis.logit_rows,
+            attend=attend,
+            attend_with_sinks=attend,
+            recur=_recurrence.RecordingRecur(model.spec.states),
+        )
+        return model.build_step(ops)(inputs).logits

@@ -45,6 +45,24 @@ std::vector<Row> random_rows(int count, std::size_t size, float deviation) {
 
 int random_below(int limit) { return static_cast<int>(generator()() % limit); }
 
+Batch LoneSequence::batch() const {
+  return {.token_ids = ids,
+          .positions = ids,
+          .rope_positions = ids,
+          .logit_rows = {},
+          .query_start = query_start,
+          .past_lens = {&past, 1},
+          .block_tables = {block_table},
+          .read_slots = {&read_slot, 1},
+          .write_slots = {&write_slot, 1}};
+}
+
+std::vector<std::int32_t> counted(int count) {
+  std::vector<std::int32_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
 Row flattened(const std::vector<Row>& rows) {
   Row all;
   for (const Row& row : rows) all.insert(all.end(), row.begin(), row.end());
@@ -75,7 +93,9 @@ int main() {  // NOLINT(bugprone-exception-escape)
     const int before = failures;
     for (const auto test :
          {test_elementwise, test_float_types, test_float_matrices, test_stored_integer_formats,
-          test_quantization, test_attention, test_experts, test_program, test_thread_pool}) {
+          test_quantization, test_attention, test_primitives, test_causal_conv, test_recurrence,
+          test_head_linear, test_experts, test_experts_on_logit_rows, test_program,
+          test_thread_pool}) {
       test(kernels);
     }
     std::cout << kernels.name << (failures == before ? ": passed" : ": failed") << '\n';

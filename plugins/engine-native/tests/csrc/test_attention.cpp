@@ -14,6 +14,7 @@ constexpr int kBlocks = ceil_div(kLength, kBlockTokens);
 
 struct Text {
   std::vector<Row> q, k, v;
+  Row sinks;  // Empty if there are none.
 };
 
 // Values that every type of cache holds exactly.
@@ -29,30 +30,29 @@ std::vector<Row> coarse_rows(int width) {
 Row attended(Backend& backend, const AttentionLayer& layer, const Text& text,
              const std::vector<int>& ends) {
   std::vector<std::byte> cache(kBlocks * layer.block_bytes(), std::byte{0xff});
-  const PagedLayer paged{.layer = layer, .cache = cache.data()};
+  const PagedLayer paged{.layer = layer, .cache = cache};
   std::vector<std::int32_t> table(kBlocks);
   std::iota(table.rbegin(), table.rend(), 0);
   const int width = layer.heads * layer.head_size;
   Row queries = flattened(text.q);
-  Row out(queries.size());
+  const int out_width = layer.heads * layer.value_size();
+  Row out(kLength * out_width);
   Scratch partials;
   std::int32_t past = 0;
   for (const int end : ends) {
-    const std::vector<std::int32_t> ids(end - past);
-    const std::vector<std::int32_t> query_start{0, end - past};
-    const Step step({.token_ids = ids,
-                     .positions = ids,
-                     .logit_rows = {},
-                     .query_start = query_start,
-                     .past_lens = {&past, 1},
-                     .block_tables = table},
-                    0, end - past);
+    LoneSequence sequence{.ids = counted(end - past), .past = past, .block_table = table};
+    // Blocks before the window are freed. This one is far outside the cache.
+    const int freed = layer.window != 0 ? (past + 1 - layer.window) / kBlockTokens : 0;
+    std::fill_n(sequence.block_table.begin(), std::max(0, freed), 1 << 30);
+    const Batch batch = sequence.batch();
+    const Step step(batch, 0, end - past);
     // Backwards, since threads write tokens in any order.
     for (int at = end - 1; at >= past; --at) {
       write_kv(backend.kernels, paged, step, at - past, text.k[at].data(), text.v[at].data());
     }
     attend(backend, paged, step, {.data = &queries[past * width], .stride = width},
-           {.data = &out[past * width], .stride = width}, partials);
+           text.sinks.empty() ? nullptr : text.sinks.data(),
+           {.data = &out[past * out_width], .stride = out_width}, partials);
     past = end;
   }
   return out;
@@ -72,9 +72,10 @@ Row expected(const AttentionLayer& layer, const Text& text) {
     const int kv_head = head / (layer.heads / layer.kv_heads);
     const auto q = head_of(text.q, head);
     const auto k = head_of(text.k, kv_head);
-    const auto v = head_of(text.v, kv_head);
+    const auto v = layer.is_latent() ? k : head_of(text.v, kv_head);
+    const float sink = text.sinks.empty() ? -INFINITY : text.sinks[head];
     for (int at = 0; at < kLength; ++at) {
-      out[(at * layer.heads) + head] = reference::attention(layer, q[at], k, v, at);
+      out[(at * layer.heads) + head] = reference::attention(layer, q[at], k, v, at, sink);
     }
   }
   return flattened(out);
@@ -87,10 +88,19 @@ void test_attention(const Kernels& kernels) {
            {.heads = 3, .kv_heads = 1, .head_size = 35, .scale = 0.3F},
            {.heads = 2, .kv_heads = 2, .head_size = 6, .scale = 9, .window = 37},
            {.heads = 11, .kv_heads = 1, .head_size = 3, .scale = 1, .window = 1},
-           {.heads = 1, .kv_heads = 1, .head_size = 32, .scale = 1, .softcap = 1.5F}}) {
+           {.heads = 1, .kv_heads = 1, .head_size = 32, .scale = 1, .softcap = 1.5F},
+           {.heads = 1, .kv_heads = 1, .head_size = 512, .scale = 0.05F, .window = 70},
+           {.heads = 5, .kv_heads = 1, .head_size = 75, .scale = 0.2F, .latent_size = 41},
+           {.heads = 2,
+            .kv_heads = 2,
+            .head_size = 9,
+            .scale = 1,
+            .window = 40,
+            .latent_size = 9}}) {
     const Text text{.q = coarse_rows(layer.heads * layer.head_size),
                     .k = coarse_rows(layer.kv_heads * layer.head_size),
-                    .v = coarse_rows(layer.kv_heads * layer.head_size)};
+                    .v = coarse_rows(layer.kv_heads * layer.head_size),
+                    .sinks = random_row(layer.kv_heads == 2 ? layer.heads : 0, 3)};
     const Row wanted = expected(layer, text);
     for (const FloatType type : {float32, float16, bfloat16}) {
       layer.cache_type = type;

@@ -1,79 +1,166 @@
-#include <limits>
-#include <numeric>
+// Products with a stack of matrices: experts, and the heads of latent attention.
+#include <cmath>
 
-#include "experts.h"
+#include "program.h"
 #include "testing.h"
 
 namespace native::testing {
 namespace {
 
-constexpr int kExperts = 6;
+constexpr int kMatrices = 6;
 constexpr int kUnchosen = 2;
 constexpr int kWidth = 45;
 constexpr int kInner = 19;
+constexpr int kTokens = 29;
 
-Row expected(const Experts& experts, const Row& x, const Row& logits) {
-  std::vector<int> order(kExperts);
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](int expert) { return std::pair{-logits[expert], expert}; });
-  double total = 0;
-  for (int i = 0; i < (experts.renormalize ? experts.top_k : kExperts); ++i) {
-    total += std::exp(logits[order[i]]);
+struct Stacked {
+  Stacked(Backend& backend, int rows, int columns, bool spoil_unchosen)
+      : layout{.rows = rows, .columns = columns, .panel_rows = backend.kernels.panel_rows} {
+    for (int i = 0; i < kMatrices; ++i) matrices.push_back(random_rows(rows, columns, 0.2F));
+    // It would spoil the result if it were multiplied, even by a weight of zero.
+    if (spoil_unchosen) std::ranges::fill(matrices[kUnchosen], Row(columns, NAN));
+    std::vector<Row> all;
+    for (const auto& matrix : matrices) all.push_back(flattened(matrix));
+    data = packed(backend, flattened(all), layout);
   }
-  Row out(kWidth);
-  for (const int expert : std::span(order).first(experts.top_k)) {
-    const auto weights_of = [&](const Matrix& first) {
-      return unpacked(
-          {.layout = first.layout, .data = first.data + (expert * first.layout.bytes())});
-    };
-    const Row both = reference::linear(x, weights_of(experts.gate_up));
-    const Row inner = reference::generate(kInner, [&](std::size_t i) {
-      return reference::activate(experts.activation, both[i]) * both[kInner + i];
-    });
-    const Row own = reference::linear(inner, weights_of(experts.down));
-    const double share = std::exp(logits[expert]) / total;
-    out = reference::generate(kWidth, [&](std::size_t i) { return out[i] + (share * own[i]); });
+
+  Matrix stack() const { return {.layout = layout, .data = data.data()}; }
+
+  Layout layout;
+  std::vector<std::vector<Row>> matrices;
+  std::vector<std::byte> data;
+};
+
+// A program in which each view has a buffer of its own.
+struct Builder {
+  Program program;
+  int buffers = 0;
+
+  View view(int width, Axis axis = Axis::tokens) {
+    program.add_buffer(width, axis);
+    return {.buffer = buffers++, .width = width};
   }
-  return out;
-}
+
+  View input(const Row& table) {
+    const View rows = view(static_cast<int>(table.size()) / kTokens);
+    program.table_rows(rows, Index::token_ids, table);
+    return rows;
+  }
+
+  void run(int tokens) { program.run(LoneSequence{.ids = counted(tokens)}.batch()); }
+  Values row(View of, int token) const { return std::span(program.all_rows(of)[token], of.width); }
+};
 
 }  // namespace
 
 void test_experts(const Kernels& kernels) {
+  constexpr int kTopK = 3;
+  constexpr int kSpoiled = 4;
   Backend backend(kernels, 2, false);
-  const auto stack = [&](const Layout& layout) {
-    std::vector<Row> matrices = random_rows(kExperts, layout.rows * layout.columns, 0.2F);
-    // It would spoil the result if it were multiplied, even by a weight of zero.
-    std::ranges::fill(matrices[kUnchosen], std::numeric_limits<float>::quiet_NaN());
-    return packed(backend, flattened(matrices), layout);
-  };
-  const Layout up{.rows = 2 * kInner, .columns = kWidth, .panel_rows = kernels.panel_rows};
-  const Layout down{.rows = kWidth, .columns = kInner, .panel_rows = kernels.panel_rows};
-  const std::vector<std::byte> up_data = stack(up);
-  const std::vector<std::byte> down_data = stack(down);
-  ExpertScratch scratch;
-  for (const auto& [tokens, top_k, renormalize] :
-       {std::tuple{1, 1, false}, {3, 2, true}, {29, 5, false}}) {
-    const Experts experts{.gate_up = {.layout = up, .data = up_data.data()},
-                          .down = {.layout = down, .data = down_data.data()},
-                          .count = kExperts,
-                          .top_k = top_k,
-                          .renormalize = renormalize};
-    const std::vector<Row> x = random_rows(tokens, kWidth);
-    std::vector<Row> logits = random_rows(tokens, kExperts);
-    std::ranges::fill(logits[0], 1.0F);  // A tie.
-    std::vector<Row> wanted;
-    for (int token = 0; token < tokens; ++token) {
-      logits[token][kUnchosen] = -9;
-      wanted.push_back(expected(experts, x[token], logits[token]));
+  const Stacked up(backend, kInner, kWidth, true);
+  const Stacked down(backend, kWidth, kInner, true);
+  const std::vector<Row> x = random_rows(kTokens, kWidth);
+  const std::vector<Row> biases = random_rows(kMatrices, kInner);
+  // From no expert to kTopK of them.
+  std::vector<Row> weights(kTokens, Row(kMatrices));
+  for (int token = 0; token < kTokens; ++token) {
+    for (int i = 0; i <= token % kTopK; ++i) weights[token][random_below(kMatrices)] = 0.3F + i;
+    weights[token][kUnchosen] = 0;
+  }
+  weights[kSpoiled] = {1, 1, 0, 1, NAN, NAN};
+  const Row all_x = flattened(x);
+  const Row all_biases = flattened(biases);
+  const Row all_weights = flattened(weights);
+
+  for (const bool dispatches : {false, true}) {
+    Builder built{.program = {backend, 1, kTopK + 1}};
+    Program& program = built.program;
+    View rows = built.input(all_x);
+    const View chosen = built.view(kTopK);
+    program.route(chosen, built.input(all_weights));
+    if (dispatches) {
+      const View tokens = rows;
+      rows = built.view(kWidth, Axis::pairs);
+      program.dispatch(rows, tokens);
     }
-    Row all_x = flattened(x);
-    Row all_logits = flattened(logits);
-    Row out(all_x.size());
-    mix_experts(backend, experts, tokens, {.data = all_x.data(), .stride = kWidth},
-                {.data = all_logits.data(), .stride = kExperts},
-                {.data = out.data(), .stride = kWidth}, scratch);
-    expect_near(out, flattened(wanted), 2e-5, "experts");
+    const View inner = built.view(kInner, Axis::pairs);
+    const View results = built.view(kWidth, Axis::pairs);
+    const View out = built.view(kWidth);
+    program.expert_linear(inner, rows, up.stack(), all_biases.data());
+    program.expert_linear(results, inner, down.stack(), nullptr);
+    program.combine(out, results, chosen);
+
+    for (const int tokens : {kTokens, 1, 3}) {
+      built.run(tokens);
+      for (int token = 0; token < tokens; ++token) {
+        if (token == kSpoiled) continue;
+        Row wanted(kWidth);
+        for (int expert = 0; expert < kMatrices; ++expert) {
+          if (weights[token][expert] == 0) continue;
+          const Row own =
+              reference::linear(reference::linear(x[token], up.matrices[expert], biases[expert]),
+                                down.matrices[expert]);
+          for (int i = 0; i < kWidth; ++i) wanted[i] += weights[token][expert] * own[i];
+        }
+        expect_near(built.row(out, token), wanted, 2e-5, "experts");
+      }
+      expect(tokens <= kSpoiled || std::isnan(built.row(out, kSpoiled)[0]), "NaN spoils its token");
+    }
+  }
+}
+
+// The last layer's experts see only the logit rows, of which a part of a batch may have none.
+void test_experts_on_logit_rows(const Kernels& kernels) {
+  constexpr int kBatch = 1100;
+  Backend backend(kernels, 2, false);
+  const Stacked experts(backend, kInner, kWidth, false);
+  const std::vector<Row> x = random_rows(kTokens, kWidth);
+  const Row all_x = flattened(x);
+  Row weights(kTokens * kMatrices);
+  for (int token = 0; token < kTokens; ++token)
+    weights[(token * kMatrices) + (token % kMatrices)] = 1;
+
+  Builder built{.program = {backend, 1, 1}};
+  const auto at_logit_rows = [&](View all) {
+    const View some = built.view(all.width, Axis::logit_rows);
+    built.program.logit_rows(some, all);
+    return some;
+  };
+  const View rows = at_logit_rows(built.input(all_x));
+  const View chosen = built.view(1, Axis::logit_rows);
+  const View results = built.view(kInner, Axis::pairs);
+  const View out = built.view(kInner, Axis::logit_rows);
+  built.program.route(chosen, at_logit_rows(built.input(weights)));
+  built.program.expert_linear(results, rows, experts.stack(), nullptr);
+  built.program.combine(out, results, chosen);
+
+  LoneSequence sequence{.ids = counted(kBatch)};
+  for (std::int32_t& id : sequence.ids) id %= kTokens;
+  for (const std::int32_t row : {3, kBatch - 1}) {
+    Batch batch = sequence.batch();
+    batch.logit_rows = {&row, 1};
+    built.program.run(batch);
+    const int id = row % kTokens;
+    expect_near(built.row(out, 0), reference::linear(x[id], experts.matrices[id % kMatrices]), 2e-5,
+                "experts on logit rows");
+  }
+}
+
+void test_head_linear(const Kernels& kernels) {
+  Backend backend(kernels, 2, false);
+  const Stacked heads(backend, kInner, kWidth, false);
+  const Row x = random_row(kTokens * kMatrices * kWidth);
+  Builder built{.program = {backend, 1, 0}};
+  const View out = built.view(kMatrices * kInner);
+  built.program.head_linear(out, built.input(x), heads.stack());
+  for (const int tokens : {1, kTokens}) {
+    built.run(tokens);
+    for (int at = 0; at < tokens * kMatrices; ++at) {
+      const int head = at % kMatrices;
+      expect_near(built.row(out, at / kMatrices).subspan(head * kInner, kInner),
+                  reference::linear(Values(x).subspan(at * kWidth, kWidth), heads.matrices[head]),
+                  2e-5, "head_linear");
+    }
   }
 }
 

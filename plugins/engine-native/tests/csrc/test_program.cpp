@@ -23,22 +23,31 @@ void test_program(const Kernels& kernels) {
   const Matrix matrix{.layout = layout, .data = data.data()};
   const AttentionLayer layer{.heads = 1, .kv_heads = 1, .head_size = kWidth, .scale = 0.2F};
 
-  Program program(backend, 4);
-  program.add_layer(layer);
+  Program program(backend, 4, 0);
+  program.add_layer(layer, 1);
+  program.add_state(ConvLayer{.channels = kWidth, .kernel_size = 2});
   program.add_buffer(kWidth, Axis::tokens);
   program.add_buffer(kWidth, Axis::tokens);
   program.add_buffer(kWidth, Axis::logit_rows);
   program.add_buffer(kVocabulary, Axis::logit_rows);
+  program.add_buffer(kWidth, Axis::tokens);
   const View x{.buffer = 0, .width = kWidth};
   const View attended{.buffer = 1, .width = kWidth};
   const View last{.buffer = 2, .width = kWidth};
   const View logits{.buffer = 3, .width = kVocabulary};
+  const View delayed{.buffer = 4, .width = kWidth};
   program.embedding(x, Index::token_ids, matrix);
-  program.attention(attended, x, x, x, 0);
+  // It gives each token the one before it, also across the parts of a batch.
+  Row taps(2 * kWidth);
+  std::fill_n(taps.begin(), kWidth, 1.0F);
+  program.causal_conv(delayed, x, taps.data(), nullptr, 0);
+  program.attention(attended, x, x, delayed, nullptr, 0);
   program.logit_rows(last, attended);
   program.linear(logits, last, matrix, nullptr);
   std::vector<std::byte> cache(kBlocks * layer.block_bytes());
   program.set_cache(0, cache);
+  Row slots(3 * kWidth, NAN);
+  program.set_slots(0, slots);
 
   std::vector<std::int32_t> ids(kTokens);
   for (std::int32_t& id : ids) id = random_below(kVocabulary);
@@ -47,18 +56,26 @@ void test_program(const Kernels& kernels) {
   std::vector<std::int32_t> past{0, 0};
   std::vector<std::int32_t> blocks(kBlocks);
   std::iota(blocks.begin(), blocks.end(), 0);
+  const std::vector<std::int32_t> other_group(2 * kBlocks, 99);
+  std::vector<std::int32_t> read_slots{0, 0};
+  std::vector<std::int32_t> write_slots{2, 1};
   const Batch batch{.token_ids = ids,
                     .positions = ids,
+                    .rope_positions = ids,
                     .logit_rows = rows,
                     .query_start = query_start,
                     .past_lens = past,
-                    .block_tables = blocks};
+                    .block_tables = {other_group, blocks},
+                    .read_slots = read_slots,
+                    .write_slots = write_slots};
   program.run(batch);
   for (int i = 0; i < 4; ++i) {
     std::vector<Row> seen;
     for (int at = query_start[i / 2]; at <= rows[i]; ++at) seen.push_back(table[ids[at]]);
+    std::vector<Row> values = seen;
+    values.insert(values.begin(), Row(kWidth));
     const Row mixed =
-        reference::attention(layer, seen.back(), seen, seen, static_cast<int>(seen.size()) - 1);
+        reference::attention(layer, seen.back(), seen, values, static_cast<int>(seen.size()) - 1);
     expect_near({program.all_rows(logits)[i], kVocabulary}, reference::linear(mixed, table), 2e-5,
                 "a program");
   }
@@ -69,6 +86,8 @@ void test_program(const Kernels& kernels) {
                                      {&rows[1], 5},
                                      {&blocks[3], kBlocks},
                                      {&past[1], 20},
+                                     {&read_slots[1], 3},
+                                     {&write_slots[1], -1},
                                      {&query_start[1], 0},
                                      {&query_start[2], 600}}) {
     const std::int32_t right = std::exchange(*place, wrong);
