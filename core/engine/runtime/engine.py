@@ -14,7 +14,7 @@ from engine.runtime.executors.rank import SMALLER_CACHE, Job
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
 from engine.runtime.model_reader import ModelReader
-from engine.runtime.planning import plan_speculation
+from engine.runtime.planning import long_rope_after, plan_speculation
 from engine.runtime.platform_choice import first_that_fits
 from engine.scheduling.cache import Cache
 from engine.scheduling.groups import group_windows
@@ -69,5 +69,6 @@ class Engine:
             cache,
             vocab_size=config.model.vocab_size,
             speculation=plan_speculation(settings, config),
+            long_rope_after=long_rope_after(definition, config),
         )
         self.loop = StepLoop(scheduler, executor)
