@@ -15,7 +15,7 @@ from typing import Any
 
 from limits import Machine, matrix_weights
 from plot import bar_chart
-from sides import PEER_PACKAGES, Side
+from sides import GGUF_TYPES, PEER_PACKAGES, Side
 from transformers import AutoConfig, AutoTokenizer
 from workloads import SHORT_WORKLOADS, WORKLOADS, Workload
 
@@ -37,14 +37,14 @@ def turns(
 
 
 def contest(
-    sides: list[Side], workload: Workload, bits: int, rounds: int, config: Any, tokenizer: Any
+    sides: list[Side], workload: Workload, bits: int | str, rounds: int, config: Any, tokenizer: Any
 ) -> tuple[dict[str, float], str]:
     """Each side's median rate, and the cells of the table."""
     rates, shares = [], []
     for turn in turns(sides, workload, rounds, tokenizer):
         rates.append(turn)
         if workload in (WORKLOADS["single"], SHORT_WORKLOADS["single"]):
-            shares.append(turn[0] / Machine().limit(workload, config, bits))
+            shares.append(turn[0] / Machine().limit(workload, config, GGUF_TYPES.get(bits, bits)))
     ours, *theirs = map(median, zip(*rates, strict=True))
     faster = 1 + theirs.index(max(theirs))
     ratios = [turn[0] / turn[faster] for turn in rates]
@@ -65,10 +65,16 @@ def parse_arguments() -> argparse.Namespace:
         "--peers", nargs="+", choices=[*PEER_PACKAGES, "transformers"], default=[*PEER_PACKAGES]
     )
     parser.add_argument("--bits", type=int, nargs="+", choices=(32, 16, 8, 4), default=[16, 8, 4])
+    parser.add_argument(
+        "--gguf", nargs="+", choices=GGUF_TYPES, help="the same file as llama.cpp, for --bits"
+    )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, metavar="FILE.svg")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.gguf:
+        arguments.bits, arguments.peers = arguments.gguf, ["llama.cpp"]
+    return arguments
 
 
 def main() -> None:
@@ -104,7 +110,7 @@ def main() -> None:
         arguments.plot.write_text(bar_chart(f"{model}: tokens a second", chart))
 
 
-def _costs(sides: list[Side], bits: int, rounds: int) -> list[str]:
+def _costs(sides: list[Side], bits: int | str, rounds: int) -> list[str]:
     first = [(side.seconds_to_first_token, side.peak_megabytes()) for side in sides]
     later = zip(*([side.restart() for side in sides] for _ in range(rounds)), strict=True)
     return [

@@ -24,7 +24,7 @@ class Machine:
         )
         self.flops_a_second = 2 * 2048**3 / min(map(_seconds, (by_onednn, lambda: square @ square)))
 
-    def limit(self, workload: Workload, config: Any, bits: int) -> float:
+    def limit(self, workload: Workload, config: Any, bits: float) -> float:
         """Output tokens a second, if each step took only as long as its slower resource.
 
         It counts the matrices alone, with arithmetic in float32.

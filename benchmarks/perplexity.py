@@ -10,7 +10,7 @@ import subprocess
 from pydoc_data.topics import topics
 from statistics import mean
 
-from sides import RUNNERS, prepared
+from sides import GGUF_TYPES, RUNNERS, prepared
 from transformers import AutoTokenizer
 
 from engine import LLM, SamplingParams
@@ -38,20 +38,34 @@ def engine_scores(llm: LLM, passages: list[list[int]]) -> list[float]:
     return [p.logprob for r in results for entry in r.prompt_logprobs[1:] for p in entry.values()]
 
 
-def q4_0_scores(model: str, passages: list[list[int]]) -> list[float]:
-    python, _, path = prepared("llama.cpp", model, 4)
+def llamacpp_scores(model: str, bits: int | str, passages: list[list[int]]) -> list[float]:
+    python, _, path = prepared("llama.cpp", model, bits)
     command = [python, RUNNERS / "score_llamacpp.py", path]
     text = json.dumps(passages)
     run = subprocess.run(command, input=text, capture_output=True, text=True, check=True)
     return json.loads(run.stdout)
 
 
+def compare_on_gguf(model: str, platform: str, kinds: list[str], passages: list[list[int]]) -> None:
+    print(f"| File | {platform} | llama.cpp | Difference |\n|---|---|---|---|")
+    for kind in kinds:
+        path = prepared(platform, model, kind)[2]
+        with LLM(path, tokenizer=model, platform=platform, max_model_len=TOKENS) as llm:
+            ours = math.exp(-mean(engine_scores(llm, passages)))
+        theirs = math.exp(-mean(llamacpp_scores(model, kind, passages)))
+        print(f"| {kind} | {ours:.3f} | {theirs:.3f} | {ours / theirs - 1:+.1%} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--platform", default="native")
+    parser.add_argument("--gguf", nargs="+", choices=GGUF_TYPES, help="the same file as llama.cpp")
+    parser.add_argument("--passages", type=int, default=PASSAGES)
     arguments = parser.parse_args()
-    passages, values = passages_for(arguments.model), []
+    passages, values = passages_for(arguments.model)[-arguments.passages :], []
+    if arguments.gguf:
+        return compare_on_gguf(arguments.model, arguments.platform, arguments.gguf, passages)
 
     def report(mode: str, scores: list[float]) -> None:
         values.append(math.exp(-mean(scores)))
@@ -68,7 +82,7 @@ def main() -> None:
                 report(flag, engine_scores(llm, passages))
         except Unsupported:
             print(f"| {flag} | not offered | |")
-    report("llama.cpp, Q4_0", q4_0_scores(arguments.model, passages))
+    report("llama.cpp, Q4_0", llamacpp_scores(arguments.model, 4, passages))
 
 
 if __name__ == "__main__":

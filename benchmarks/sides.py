@@ -19,6 +19,8 @@ PEER_PACKAGES = {
     # It is compiled here, for this CPU.
     "llama.cpp": ["llama-cpp-python==0.3.38", "gguf", "ml-dtypes", "safetensors"],
 }
+# With one of these for `bits`, this engine and llama.cpp run the same file. Each has so many bits.
+GGUF_TYPES = {"Q8_0": 8.5, "Q4_K_M": 4.9}
 # OpenVINO sends no telemetry where CI is true.
 ENVIRONMENT = {**os.environ, "CI": "true"}
 
@@ -26,8 +28,8 @@ ENVIRONMENT = {**os.environ, "CI": "true"}
 class Side:
     """`name` is a platform of this engine, or a peer."""
 
-    def __init__(self, name: str, model: str, bits: int, lookup: bool) -> None:
-        self.name = name
+    def __init__(self, name: str, model: str, bits: int | str, lookup: bool) -> None:
+        self.name, self._model = name, model
         python, runner, path = prepared(name, model, bits)
         self._command = [python, RUNNERS / runner, path, str(bits), str(lookup)]
         self._compile_cache = tempfile.TemporaryDirectory()
@@ -47,6 +49,7 @@ class Side:
                 **ENVIRONMENT,
                 "ENGINE_PLATFORM": self.name,
                 "ENGINE_CACHE_DIR": self._compile_cache.name,
+                "TOKENIZER": self._model,
             },
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -75,16 +78,17 @@ class Side:
         self._compile_cache.cleanup()
 
 
-def prepared(name: str, model: str, bits: int) -> tuple[Path, str, Path]:
+def prepared(name: str, model: str, bits: int | str) -> tuple[Path, str, Path]:
     """The side's Python, its runner, and the model in its format."""
     folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     if name not in PEER_PACKAGES:
         runner = "run_transformers.py" if name == "transformers" else "run_engine.py"
-        return Path(sys.executable), runner, folder
+        path = prepared("llama.cpp", model, bits)[2] if bits in GGUF_TYPES else folder
+        return Path(sys.executable), runner, path
     slug = re.sub(r"\W", "", name.lower())
     python, target = (
         _environment(HOME / slug, PEER_PACKAGES[name]),
-        HOME / f"{slug}-{folder.name}-{bits}",
+        HOME / f"{slug}-{folder.name}-{bits}{'.gguf' * (bits in GGUF_TYPES)}",
     )
     draft = target.with_suffix(".draft")
     if name == "llama.cpp":

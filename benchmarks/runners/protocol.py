@@ -12,7 +12,9 @@ from collections.abc import Callable
 THREADS = len(os.sched_getaffinity(0))
 CACHE_GIB = 1
 LOOKUP_TOKENS, LOOKUP_NGRAM = 12, 3
-MODEL, BITS, LOOKUP = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True"
+MODEL, LOOKUP = sys.argv[1], sys.argv[3] == "True"
+# None if MODEL is a GGUF file that is to be run as it is.
+BITS = int(sys.argv[2]) if sys.argv[2].isdigit() else None
 
 Generate = Callable[[list[list[int]], int], list[list[int]]]
 

@@ -1,5 +1,7 @@
 """This engine, on the platform that ENGINE_PLATFORM names."""
 
+import os
+
 from protocol import BITS, CACHE_GIB, LOOKUP, LOOKUP_NGRAM, LOOKUP_TOKENS, MODEL, serve
 
 from engine import LLM, SamplingParams
@@ -9,12 +11,15 @@ NGRAM = {
     "num_speculative_tokens": LOOKUP_TOKENS,
     "prompt_lookup_max": LOOKUP_NGRAM,
 }
+# The GGUF files have no vocabulary.
+TOKENIZER = os.environ["TOKENIZER"]
 llm = LLM(
     MODEL,
+    tokenizer=None if BITS else TOKENIZER,
     dtype="float32" if BITS == 32 else "auto",
-    quantization=f"int{BITS}" if BITS <= 8 else None,
+    quantization=f"int{BITS}" if BITS in (8, 4) else None,
     # The cache holds 8,192 tokens of the small models, and not of the 1.7B.
-    max_model_len=4096 if "1.7B" in MODEL else None,
+    max_model_len=4096 if "1.7B" in TOKENIZER else None,
     kv_cache_memory_bytes=CACHE_GIB << 30,
     speculative_config=NGRAM if LOOKUP else None,
 )

@@ -1,4 +1,7 @@
-"""Writes a Llama checkpoint for llama.cpp, with no vocabulary: `write_gguf.py FOLDER BITS FILE`."""
+"""Writes a Llama checkpoint for llama.cpp, with no vocabulary: `write_gguf.py FOLDER BITS FILE`.
+
+BITS may also name one of llama.cpp's quantizations.
+"""
 
 import json
 import sys
@@ -10,11 +13,12 @@ import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
 from safetensors.numpy import load_file
 
-folder, bits, target = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+folder, bits, target = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+quantization = {"32": None, "16": None, "8": "Q8_0", "4": "Q4_0"}.get(bits, bits)
 config = json.loads((folder / "config.json").read_text())
 heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
 
-unquantized = target if bits > 8 else f"{target}.f16"
+unquantized = f"{target}.f16" if quantization else target
 writer = gguf.GGUFWriter(unquantized, "llama")
 writer.add_tokenizer_model("none")
 writer.add_vocab_size(config["vocab_size"])
@@ -34,16 +38,16 @@ for name, stored in load_file(folder / "model.safetensors").items():
         # llama.cpp rotates neighbouring channels, and transformers those half a head apart.
         values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
     theirs = names.get_name(name, try_suffixes=(".weight",))
-    writer.add_tensor(theirs, values if values.ndim == 1 or bits == 32 else values.astype("f2"))
+    writer.add_tensor(theirs, values if values.ndim == 1 or bits == "32" else values.astype("f2"))
 
 writer.write_header_to_file()
 writer.write_kv_data_to_file()
 writer.write_tensors_to_file()
 writer.close()
 
-if bits <= 8:
+if quantization:
     # By llama.cpp's own quantizer, which gives the head more bits than the rest.
     params = llama.llama_model_quantize_default_params()
-    params.ftype = llama.LLAMA_FTYPE_MOSTLY_Q8_0 if bits == 8 else llama.LLAMA_FTYPE_MOSTLY_Q4_0
+    params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{quantization}")
     assert llama.llama_model_quantize(unquantized.encode(), target.encode(), params) == 0
     Path(unquantized).unlink()

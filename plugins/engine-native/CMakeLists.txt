@@ -23,6 +23,7 @@ find_package(Threads REQUIRED)
 add_library(
   kernels OBJECT
   csrc/attention.cpp
+  csrc/bands.cpp
   csrc/dispatch.cpp
   csrc/linear.cpp
   csrc/matrix.cpp

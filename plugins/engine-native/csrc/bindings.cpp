@@ -114,18 +114,6 @@ void bind_enums(nb::module_& scope) {
 void bind_records(nb::module_& scope) {
   nb::class_<View>(scope, "View").def(nb::init<int, int, int>());
   nb::class_<Broadcast>(scope, "Broadcast").def(nb::init<int, int, bool>());
-  nb::class_<Layout>(scope, "Layout")
-      .def(nb::init<int, int, int, FloatType, int, int, bool>(), "rows"_a, "columns"_a,
-           "panel_rows"_a, "type"_a, "integer_bits"_a, "group"_a, "zero_points"_a)
-      .def_prop_ro("bytes", &Layout::bytes);
-  nb::class_<Matrix>(scope, "Matrix")
-      .def(
-          "__init__",
-          [](Matrix* self, const Layout& layout, const Bytes& data, int count) {
-            require_size(data.size(), count * layout.bytes());
-            new (self) Matrix{.layout = layout, .data = std::as_bytes(span_of(data)).data()};
-          },
-          "layout"_a, "data"_a.noconvert(), "count"_a);
   nb::class_<AttentionLayer>(scope, "AttentionLayer")
       .def(nb::init<int, int, int, float, int, float, FloatType, int>(), "heads"_a, "kv_heads"_a,
            "head_size"_a, "scale"_a, "window"_a, "softcap"_a, "cache_type"_a, "latent_size"_a)
@@ -136,6 +124,63 @@ void bind_records(nb::module_& scope) {
   nb::class_<RecurrenceLayer>(scope, "RecurrenceLayer")
       .def(nb::init<Recurrence, int, int, int, int>())
       .def_prop_ro("slot_floats", &RecurrenceLayer::slot_floats);
+}
+
+void bind_matrices(nb::module_& scope) {
+  nb::enum_<Codes>(scope, "Codes")
+      .value("none", Codes::none)
+      .value("uint4", Codes::uint4)
+      .value("uint5", Codes::uint5)
+      .value("uint6", Codes::uint6)
+      .value("uint8", Codes::uint8)
+      .value("e2m1", Codes::e2m1)
+      .value("e4m3", Codes::e4m3);
+  nb::enum_<ScaleType>(scope, "ScaleType")
+      .value("float32", ScaleType::float32)
+      .value("float16", ScaleType::float16)
+      .value("bfloat16", ScaleType::bfloat16)
+      .value("e4m3", ScaleType::e4m3)
+      .value("e8m0", ScaleType::e8m0)
+      .value("int8", ScaleType::int8);
+  nb::enum_<Shift>(scope, "Shift")
+      .value("symmetric", Shift::symmetric)
+      .value("zero_points", Shift::zero_points)
+      .value("offsets", Shift::offsets);
+  nb::class_<Layout>(scope, "Layout")
+      .def(nb::init<int, int, int, FloatType, Codes, int, ScaleType, Shift, int, bool>(), "rows"_a,
+           "columns"_a, "panel_rows"_a, "type"_a = FloatType::float32, "codes"_a = Codes::none,
+           "group"_a = kChunk, "scale_type"_a = ScaleType::float32, "shift"_a = Shift::symmetric,
+           "super_group"_a = 0, "permuted"_a = false)
+      .def_prop_ro("bytes", &Layout::bytes)
+      .def_prop_ro("order_bytes", &Layout::order_bytes);
+  nb::class_<Matrix>(scope, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, const Layout& layout, const Bytes& data) {
+            require_size(data.size(), layout.bytes());
+            new (self) Matrix{.layout = layout, .data = std::as_bytes(span_of(data)).data()};
+          },
+          "layout"_a, "data"_a.noconvert());
+  nb::class_<FusedMatrix>(scope, "FusedMatrix").def(nb::init<std::vector<Matrix>>());
+}
+
+// An array that the layout has no place for is empty.
+void pack_stored(Backend& backend, const Bytes& codes, const Floats& scales, const Floats& shifts,
+                 const Floats& super_scales, const Floats& super_offsets, const Layout& layout,
+                 const Array<std::uint8_t>& out) {
+  const auto checked = [&](const auto& array, int width) {
+    require_size(array.size(), static_cast<std::size_t>(layout.rows) * width);
+    return width != 0 ? array.data() : nullptr;
+  };
+  const QuantizedRows rows{
+      .codes = checked(codes, layout.groups() * layout.group),
+      .scales = checked(scales, layout.groups()),
+      .shifts = checked(shifts, layout.shift != Shift::symmetric ? layout.groups() : 0),
+      .super_scales = checked(super_scales, layout.super_groups()),
+      .super_offsets =
+          checked(super_offsets, layout.shift == Shift::offsets ? layout.super_groups() : 0)};
+  require_size(out.size(), layout.bytes());
+  pack_quantized(backend.pool, rows, layout, std::as_writable_bytes(span_of(out)).data());
 }
 
 void bind_backend(nb::module_& scope) {
@@ -165,7 +210,9 @@ void bind_backend(nb::module_& scope) {
             pack_matrix(self.pool, std::as_bytes(span_of(source)).data(), type, layout,
                         std::as_writable_bytes(span_of(out)).data());
           },
-          "source"_a, "type"_a, "layout"_a, "out"_a.noconvert(), ReleaseGil());
+          "source"_a, "type"_a, "layout"_a, "out"_a.noconvert(), ReleaseGil())
+      .def("pack_quantized", pack_stored, "codes"_a, "scales"_a, "shifts"_a, "super_scales"_a,
+           "super_offsets"_a, "layout"_a, "out"_a.noconvert(), ReleaseGil());
 }
 
 // Arrays that the program keeps pointers into are never converted, since a copy would not last.
@@ -180,7 +227,7 @@ void bind_operations(nb::class_<Program>& program) {
       .def("logit_rows", &Program::logit_rows)
       .def(
           "linear",
-          [](Program& self, View out, View x, const Matrix& matrix,
+          [](Program& self, View out, View x, const FusedMatrix& matrix,
              const std::optional<Floats>& bias) {
             self.linear(out, x, matrix, bias ? row_of(*bias, out) : nullptr);
           },
@@ -222,7 +269,7 @@ void bind_operations(nb::class_<Program>& program) {
       .def("dispatch", &Program::dispatch)
       .def(
           "expert_linear",
-          [](Program& self, View out, View x, const Matrix& matrices,
+          [](Program& self, View out, View x, const Stack& matrices,
              const std::optional<Floats>& biases) {
             self.expert_linear(out, x, matrices, data_or_null(biases));
           },
@@ -299,6 +346,7 @@ NB_MODULE(_kernels, scope) {
   nb::set_leak_warnings(false);
   bind_enums(scope);
   bind_records(scope);
+  bind_matrices(scope);
   bind_backend(scope);
   bind_program(scope);
 }

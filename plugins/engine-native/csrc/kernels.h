@@ -21,21 +21,24 @@ enum class Binary : std::uint8_t { add, multiply, divide, minimum, maximum };
 enum class Recurrence : std::uint8_t { gated_delta_rule, selective_scan };
 
 // What activations are converted to before they meet a matrix.
-enum class InputType : std::uint8_t { float32, bfloat16, int8 };
+enum class InputType : std::uint8_t { float32, bfloat16, int8, int8_halves };
 
-// kChunk activations of one token, in a group of one or two such chunks that share a scale.
-struct Int8Chunk {
-  std::int8_t levels[kChunk];
-  // The rest is set in a group's first chunk.
+// A chunk of one token's activations or, with `int8_halves`, half of one. One or two such runs are
+// a group, which shares a scale.
+template <int kColumns>
+struct Int8Run {
+  std::int8_t levels[kColumns];
+  // The rest is set in a group's first run.
   float scale;
-  // What a sum of products starts from, to cancel the weights' middle level.
+  // What a sum of products starts from, to cancel the weights' zero level.
   std::int32_t start;
-  // Of the group's values, for the weights' zero points.
+  // Of the group's values, for the weights' zero points or offsets.
   float sum;
 };
 
 constexpr int chunk_bytes(InputType type) {
-  if (type == InputType::int8) return sizeof(Int8Chunk);
+  if (type == InputType::int8) return sizeof(Int8Run<kChunk>);
+  if (type == InputType::int8_halves) return 2 * sizeof(Int8Run<kHalfChunk>);
   return type == InputType::float32 ? 4 * kChunk : 2 * kChunk;
 }
 
@@ -50,7 +53,10 @@ struct PackedInput {
   int chunks = 0;
   int tokens = 0;
   std::byte* data = nullptr;
+  // For a permuted matrix: the value that goes into each column.
+  const std::int32_t* order = nullptr;
 
+  bool is_integer() const { return type == InputType::int8 || type == InputType::int8_halves; }
   std::size_t token_bytes() const { return static_cast<std::size_t>(chunks) * chunk_bytes(type); }
   int tokens_in_tile(int first) const { return std::min(tile_tokens, tokens - first); }
   std::byte* tile(int first) const { return data + (first * token_bytes()); }
@@ -63,6 +69,14 @@ struct PackedInput {
     return part;
   }
 };
+
+// What `multiply_panel` needs for a quantized panel: room for its scales and offsets, and for its
+// weights unless the input is of integers.
+inline std::size_t scratch_floats(const Layout& layout, const PackedInput& input) {
+  if (!layout.quantized()) return 0;
+  const std::size_t weights = input.is_integer() ? 0 : layout.padded_columns();
+  return ((2 * layout.groups()) + weights) * layout.panel_rows;
+}
 
 // Rows of floats, one for each token.
 struct Rows {
@@ -159,7 +173,7 @@ struct Kernels {
   void (*pack_input)(const float* values, const Layout& layout, const PackedInput& input,
                      int token) = nullptr;
   // `out = input @ panel.T + bias`, where `out` and `bias` start at the matrix's first row.
-  // With integer weights and float input, `scratch` must hold a panel of floats.
+  // `scratch` holds `scratch_floats`.
   void (*multiply_panel)(const Matrix& matrix, int panel, const PackedInput& input,
                          const float* bias, Rows out, float* scratch) = nullptr;
 
@@ -206,15 +220,15 @@ struct Kernels {
 
   // An input for that matrix, with no memory yet. `round` allows less than float32.
   PackedInput input_for(const Layout& layout, bool round) const {
-    InputType type = InputType::float32;
-    if (round && layout.integer_bits != 0) {
-      type = InputType::int8;
-    } else if (round && layout.type == FloatType::bfloat16 && multiplies_bfloat16) {
-      type = InputType::bfloat16;
+    PackedInput input{.tile_tokens = float_tile_tokens, .chunks = layout.padded_columns() / kChunk};
+    if (!round || layout.codes == Codes::e4m3) return input;
+    if (layout.quantized()) {
+      input.type = layout.input_group() == kHalfChunk ? InputType::int8_halves : InputType::int8;
+      input.tile_tokens = integer_tile_tokens;
+    } else if (layout.type == FloatType::bfloat16 && multiplies_bfloat16) {
+      input.type = InputType::bfloat16;
     }
-    return {.type = type,
-            .tile_tokens = type == InputType::int8 ? integer_tile_tokens : float_tile_tokens,
-            .chunks = layout.padded_columns() / kChunk};
+    return input;
   }
 };
 

@@ -13,28 +13,36 @@ int block_tokens(const PackedInput& input) {
   return round_up(ceil_div(input.tokens, ceil_div(input.tokens, most)), input.tile_tokens);
 }
 
+// Some tokens of a product. It has a task for each panel.
+struct Block {
+  Product product;
+  int first_task;
+};
+
 }  // namespace
 
 void multiply(Backend& backend, std::span<const Product> products) {
-  std::vector<Product> blocks;
+  std::vector<Block> blocks;
+  int tasks = 0;
+  std::size_t scratch = 0;
   for (const Product& whole : products) {
+    if (whole.matrix.layout.rows == 0) continue;
+    scratch = std::max(scratch, scratch_floats(whole.matrix.layout, whole.input));
     const int tokens = whole.input.tokens;
-    for (int first = 0; first < tokens; first += blocks.back().input.tokens) {
-      Product& block = blocks.emplace_back(whole);
-      block.input = whole.input.slice(first, std::min(tokens, first + block_tokens(whole.input)));
-      block.out.data = whole.out[first];
+    for (int first = 0; first < tokens; first += blocks.back().product.input.tokens) {
+      Product part = whole;
+      part.input = whole.input.slice(first, std::min(tokens, first + block_tokens(whole.input)));
+      part.out.data = whole.out[first];
+      blocks.push_back({.product = part, .first_task = tasks});
+      tasks += whole.matrix.layout.panels();
     }
   }
-  if (blocks.empty()) return;
 
-  const Layout& layout = blocks[0].matrix.layout;
-  if (layout.integer_bits != 0 && blocks[0].input.type != InputType::int8) {
-    backend.reserve_scratch(static_cast<std::size_t>(layout.padded_columns()) * layout.panel_rows);
-  }
-  const int panels = layout.panels();
-  backend.pool.run(static_cast<int>(blocks.size()) * panels, [&](int task, int thread) {
-    const Product& block = blocks[task / panels];
-    backend.kernels.multiply_panel(block.matrix, task % panels, block.input, block.bias, block.out,
+  backend.reserve_scratch(scratch);
+  backend.pool.run(tasks, [&](int task, int thread) {
+    const auto& [part, first_task] =
+        *std::prev(std::ranges::upper_bound(blocks, task, {}, &Block::first_task));
+    backend.kernels.multiply_panel(part.matrix, task - first_task, part.input, part.bias, part.out,
                                    backend.scratch[thread].as<float>());
   });
 }

@@ -15,7 +15,6 @@ struct Product {
   Rows out;
 };
 
-// The matrices all have one layout.
 void multiply(Backend& backend, std::span<const Product> products);
 
 }  // namespace native

@@ -54,18 +54,18 @@ float int4_scale(std::span<const float> values) {
   return best_scale;
 }
 
-float as_stored(float value, FloatType type) {
+float as_stored(float value, ScaleType type) {
   std::array<std::byte, 4> bytes{};
-  store_float(bytes.data(), type, value);
-  return load_float(bytes.data(), type);
+  store_scale(bytes.data(), type, value);
+  return load_scale(bytes.data(), type);
 }
 
 // Fills in the levels, and returns their scale.
 float quantize_group(const Layout& layout, std::span<const float> values, std::uint8_t* levels) {
-  const float exact = layout.integer_bits == 4 ? int4_scale(values) : extreme(values) / 127;
-  const float scale = as_stored(exact, layout.type);
+  const float exact = layout.codes == Codes::uint4 ? int4_scale(values) : extreme(values) / 127;
+  const float scale = as_stored(exact, layout.scale_type);
   const float inverse = scale == 0 ? 0 : 1 / scale;
-  const auto middle = static_cast<float>(layout.middle_level());
+  const auto middle = static_cast<float>(layout.zero_level());
   for (const float value : values) {
     const float level = nearest(clamped(value * inverse, -middle, middle - 1)) + middle;
     *levels++ = static_cast<std::uint8_t>(level);
@@ -102,7 +102,7 @@ void pack_matrix(ThreadPool& pool, const std::byte* source, FloatType source_typ
     const int end = std::min(layout.rows, (panel + 1) * layout.panel_rows);
     for (int row = panel * layout.panel_rows; row < end; ++row) {
       widen(source + (row * row_bytes), source_type, std::span(values).first(layout.columns));
-      if (layout.integer_bits == 0) {
+      if (!layout.quantized()) {
         write_float_row(layout, data, row, values.data());
         continue;
       }
@@ -111,7 +111,17 @@ void pack_matrix(ThreadPool& pool, const std::byte* source, FloatType source_typ
         scales[group] =
             quantize_group(layout, std::span(values).subspan(first, layout.group), &levels[first]);
       }
-      write_integer_row(layout, data, row, levels.data(), scales.data(), nullptr);
+      write_quantized_row(layout, data, row, {.codes = levels.data(), .scales = scales.data()});
+    }
+  });
+}
+
+void pack_quantized(ThreadPool& pool, const QuantizedRows& source, const Layout& layout,
+                    std::byte* data) {
+  pool.run(layout.panels(), [&](int panel, int /*thread*/) {
+    const int end = std::min(layout.rows, (panel + 1) * layout.panel_rows);
+    for (int row = panel * layout.panel_rows; row < end; ++row) {
+      write_quantized_row(layout, data, row, source.from(layout, row));
     }
   });
 }

@@ -11,6 +11,7 @@
 
 #include "attention.h"
 #include "backend.h"
+#include "bands.h"
 #include "recurrent.h"
 #include "routing.h"
 #include "step.h"
@@ -58,7 +59,7 @@ class Program {
   void add_layer(const AttentionLayer& layer, int cache_group);
   void add_state(const StateLayer& layer);
 
-  void embedding(View out, Index index, const Matrix& matrix);
+  void embedding(View out, Index index, const FusedMatrix& matrix);
   void table_rows(View out, Index index, std::span<const float> table);
   void logit_rows(View out, View x);
   // Of each run of `weight.size()` columns.
@@ -82,15 +83,14 @@ class Program {
   void softmax(View out, View x, int run);
   void top_k_mask(View out, View x, int run, int k);
 
-  void linear(View out, View x, const Matrix& matrix, const float* bias);
-  // `matrices` is the first of a stack, which lie end to end.
-  void head_linear(View out, View x, const Matrix& matrices);
+  void linear(View out, View x, const FusedMatrix& matrix, const float* bias);
+  void head_linear(View out, View x, const Stack& matrices);
   // Chooses each token's experts, and gives their weights. The three below go by the last `route`.
   void route(View out, View weights);
   void dispatch(View out, View x);
   // `x` has a row for each pair, or else for each token, which saves the copy that `dispatch`
   // makes.
-  void expert_linear(View out, View x, const Matrix& matrices, const float* biases);
+  void expert_linear(View out, View x, const Stack& matrices, const float* biases);
   void combine(View out, View x, View chosen_weights);
 
   // `sinks` may be null.
@@ -140,8 +140,8 @@ class Program {
   Axis axis_of(View view) const { return buffers_.at(view.buffer).axis; }
   void limit_index(Index index, std::size_t rows);
   // Room for the left factor of a product with that many rows. All products share it.
-  PackedInput reserve_input(const Layout& layout, std::size_t rows);
-  PackedInput placed(PackedInput input, int first_row, int rows) const;
+  void reserve_input(const Band& band, std::size_t rows);
+  TokenRange packed_rows(int first, int count) const;
   void check(const Batch& batch) const;
   void check_blocks(const Batch& batch) const;
   void check_slots(const Batch& batch) const;

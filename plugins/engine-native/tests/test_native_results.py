@@ -89,11 +89,10 @@ def test_int4_keeps_the_vocabulary_and_routers_at_8_bits(tmp_path):
 
     prompt_scores(save_family(tmp_path / "model", "mixtral"), quantization="int4")
     (entry,) = tmp_path.glob("cache/native/*/*")
-    layouts = [
-        place["layout"] for place in _store.load(entry)[0]["parameters"] if "layout" in place
-    ]
-    assert sorted(x["rows"] for x in layouts if x["integer_bits"] == 8) == [4, 4, 260, 260]
-    assert {x["integer_bits"] for x in layouts} == {4, 8}
+    places = _store.load(entry)[0]["parameters"]
+    layouts = [layout for place in places for layout in place.get("layouts", ())]
+    assert sorted(x["rows"] for x in layouts if x["codes"] == "uint8") == [4, 4, 260, 260]
+    assert {x["codes"] for x in layouts} == {"uint4", "uint8"}
 
 
 def test_a_weight_past_float16_is_refused(tmp_path):

@@ -98,11 +98,11 @@ def test_the_interpreter_may_exit_while_a_thread_is_in_the_kernels():
     code = """
 import threading, time
 import numpy as np
-from engine_native._kernels import Backend, FloatType, Layout
+from engine_native._kernels import Backend, Codes, FloatType, Layout
 
 def pack():
     backend = Backend("portable", 2, False)
-    layout = Layout(64, 512, 16, FloatType.float32, 8, 512, False)
+    layout = Layout(64, 512, 16, codes=Codes.uint8, group=512)
     source, out = np.zeros(64 * 512 * 4, np.uint8), np.zeros(layout.bytes, np.uint8)
     while True:
         backend.pack(source, FloatType.float32, layout, out)

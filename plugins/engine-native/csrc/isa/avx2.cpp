@@ -24,6 +24,10 @@ void narrow_to_float16(Floats values, std::byte* to) {
   store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+Ints load_int8(const std::byte* from) {
+  return std::bit_cast<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(from))));
+}
+
 void narrow_to_int8(Ints values, std::int8_t* to) {
   const auto wide = std::bit_cast<__m256i>(values);
   const __m128i shorts =
@@ -57,9 +61,14 @@ Ints dot_int8(Ints sum, Int8Weights weights, Words x) {
   return add_pairs(sum, _mm256_maddubs_epi16(weights.magnitudes, signed_x));
 }
 
-Ints dot_int4(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+Ints dot_narrow(Ints sum, Words low, Words x_low, Words high, Words x_high) {
   return add_pairs(sum, _mm256_add_epi16(_mm256_maddubs_epi16(raw(low), raw(x_low)),
                                          _mm256_maddubs_epi16(raw(high), raw(x_high))));
+}
+
+Words look_up(const std::uint8_t* table, Words indices) {
+  const __m256i entries = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return std::bit_cast<Words>(_mm256_shuffle_epi8(entries, raw(indices)));
 }
 
 }  // namespace

@@ -29,6 +29,10 @@ void narrow_to_float16(Floats values, std::byte* to) {
   store(to, _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+Ints load_int8(const std::byte* from) {
+  return std::bit_cast<Ints>(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)));
+}
+
 void narrow_to_int8(Ints values, std::int8_t* to) {
   store(to, _mm512_maskz_cvtepi32_epi8(0xffff, std::bit_cast<__m512i>(values)));
 }
@@ -49,8 +53,13 @@ Floats dot_bfloat16(Floats sum, Words weights, Words x) {
   return sum;
 }
 
-Ints dot_int4(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+Ints dot_narrow(Ints sum, Words low, Words x_low, Words high, Words x_high) {
   return dot_int8(dot_int8(sum, {low}, x_low), {high}, x_high);
+}
+
+Words look_up(const std::uint8_t* table, Words indices) {
+  const __m512i entries = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table));
+  return std::bit_cast<Words>(_mm512_shuffle_epi8(entries, std::bit_cast<__m512i>(indices)));
 }
 
 }  // namespace

@@ -6,10 +6,12 @@
 //   kFloatTile, kIntTile   the tokens whose sums fit the registers
 //   fma, load_float16      a * b + c; kLanes float16 values as floats
 //   narrow_to_float16      the reverse
-//   narrow_to_int8         kLanes integers that fit, as bytes
+//   load_int8              kLanes signed bytes as integers
+//   narrow_to_int8         the reverse, for integers that fit
 //   Int8Weights, dot_int8  4 levels in each lane, times 4 activations
 //   kCentersInt8           whether dot_int8 subtracts the middle level itself
-//   dot_int4               two sets of 4 levels below 16 in each lane, times 4 activations each
+//   dot_narrow             two sets of 4 levels below 64 in each lane, times 4 activations each
+//   look_up                each byte, which is below 16, replaced by that entry of a table
 //   dot_bfloat16           only if NATIVE_HAS_BFLOAT16_DOT is defined
 //
 // Call one of these functions only on a CPU that has its instructions.

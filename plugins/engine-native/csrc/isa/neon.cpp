@@ -22,6 +22,10 @@ Floats load_float16(const std::byte* from) { return vcvt_f32_f16(load<float16x4_
 
 void narrow_to_float16(Floats values, std::byte* to) { store(to, vcvt_f16_f32(values)); }
 
+Ints load_int8(const std::byte* from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int>(from))))));
+}
+
 void narrow_to_int8(Ints values, std::int8_t* to) {
   const int16x4_t shorts = vmovn_s32(values);
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
@@ -40,8 +44,12 @@ Ints dot_int8(Ints sum, Int8Weights weights, Words x) {
   return dot_signed(sum, weights.centered, x);
 }
 
-Ints dot_int4(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+Ints dot_narrow(Ints sum, Words low, Words x_low, Words high, Words x_high) {
   return dot_signed(dot_signed(sum, low, x_low), high, x_high);
+}
+
+Words look_up(const std::uint8_t* table, Words indices) {
+  return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
 }
 
 }  // namespace

@@ -27,6 +27,11 @@ void narrow_to_float16(Floats values, std::byte* to) {
   for (int i = 0; i < kLanes; ++i) store(to + (2 * i), to_float16(values[i]));
 }
 
+Ints load_int8(const std::byte* from) {
+  using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(from), Ints);
+}
+
 void narrow_to_int8(Ints values, std::int8_t* to) {
   for (int i = 0; i < kLanes; ++i) to[i] = static_cast<std::int8_t>(values[i]);
 }
@@ -52,8 +57,14 @@ Ints dot_int8(Ints sum, Int8Weights weights, Words x) {
          sum_of_pairs(weights.odd * (std::bit_cast<Shorts>(x) >> 8));
 }
 
-Ints dot_int4(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+Ints dot_narrow(Ints sum, Words low, Words x_low, Words high, Words x_high) {
   return dot_int8(dot_int8(sum, Int8Weights::from(low), x_low), Int8Weights::from(high), x_high);
+}
+
+Words look_up(const std::uint8_t* table, Words indices) {
+  auto bytes = std::bit_cast<std::array<std::uint8_t, sizeof(Words)>>(indices);
+  for (std::uint8_t& byte : bytes) byte = table[byte];
+  return std::bit_cast<Words>(bytes);
 }
 
 }  // namespace

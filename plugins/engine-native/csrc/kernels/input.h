@@ -6,37 +6,56 @@
 namespace native {
 namespace {
 
-// The chunks of activations that share a scale. They must not span two groups of weights.
-constexpr int chunks_per_scale(const Layout& layout) {
-  return layout.group % (2 * kChunk) == 0 ? 2 : 1;
-}
+// A token's values, in the order of a matrix's columns. Past the last column they are zeros.
+struct InputRow {
+  const float* values;
+  const std::int32_t* order;
+  int columns;
 
-// `size` counts the values from `values` to the row's end. `stride` is from chunk to chunk.
-template <int kChunks>
-NATIVE_INLINE void quantize_group(const float* values, int size, int uncancelled_level,
-                                  Int8Chunk* chunks, int stride) {
-  constexpr int kVectors = kChunks * kChunkVectors;
-  Floats x[kVectors];
-  Ints largest{};  // Compared as integers, so that NaN wins and spoils the result as it should.
-  NATIVE_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    x[v] = Span{.first = v * kLanes, .count = size - (v * kLanes)}.read(values);
-    largest = max(largest, std::bit_cast<Ints>(abs(x[v])));
+  NATIVE_INLINE Floats at(int column) const {
+    if (order != nullptr) [[unlikely]] {
+      return gather(values, order + column, columns - column);
+    }
+    return Span{.first = column, .count = columns - column}.read(values);
   }
-  const Floats magnitude = max(splat(1e-30F), std::bit_cast<Floats>(reduce_max(largest)));
-  const Floats inverse = 127 / magnitude;
-  Words sums{};
-  NATIVE_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    const Ints levels = nearest(x[v] * inverse);
-    sums += std::bit_cast<Words>(levels);
-    narrow_to_int8(levels,
-                   chunks[v / kChunkVectors * stride].levels + (v % kChunkVectors * kLanes));
+
+  __attribute__((noinline)) static Floats gather(const float* from, const std::int32_t* indices,
+                                                 int count) {
+    Floats found{};
+    NATIVE_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) found[lane] = lane < count ? from[indices[lane]] : 0;
+    return found;
   }
-  const auto sum = static_cast<std::int16_t>(reduce_sum(sums)[0]);
-  chunks->scale = magnitude[0] * (1.0F / 127);
-  chunks->start = -uncancelled_level * sum;
-  chunks->sum = chunks->scale * static_cast<float>(sum);
+};
+
+// Rounds each group of kRuns runs. `stride` is from a run to the token's next.
+template <int kColumns, int kRuns>
+void quantize_row(const InputRow row, int end, int uncancelled_level, Int8Run<kColumns>* runs,
+                  int stride) {
+  constexpr int kRunVectors = kColumns / kLanes;
+  constexpr int kVectors = kRuns * kRunVectors;
+  for (int column = 0; column < end; column += kRuns * kColumns, runs += kRuns * stride) {
+    Floats x[kVectors];
+    Ints largest{};  // Compared as integers, so that NaN wins and spoils the result as it should.
+    NATIVE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      x[v] = row.at(column + (v * kLanes));
+      largest = max(largest, std::bit_cast<Ints>(abs(x[v])));
+    }
+    const Floats magnitude = max(splat(1e-30F), std::bit_cast<Floats>(reduce_max(largest)));
+    const Floats inverse = 127 / magnitude;
+    Words sums{};
+    NATIVE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Ints levels = nearest(x[v] * inverse);
+      sums += std::bit_cast<Words>(levels);
+      narrow_to_int8(levels, runs[v / kRunVectors * stride].levels + (v % kRunVectors * kLanes));
+    }
+    const auto sum = static_cast<std::int16_t>(reduce_sum(sums)[0]);
+    runs->scale = magnitude[0] * (1.0F / 127);
+    runs->start = -uncancelled_level * sum;
+    runs->sum = runs->scale * static_cast<float>(sum);
+  }
 }
 
 NATIVE_INLINE void store_input(InputType type, Floats values, std::byte* chunk, int vector) {
@@ -49,28 +68,31 @@ NATIVE_INLINE void store_input(InputType type, Floats values, std::byte* chunk, 
 
 void pack_input(const float* values, const Layout& layout, const PackedInput& input, int token) {
   const InputType type = input.type;
-  const int first = token - (token % input.tile_tokens);
-  const int stride = input.tokens_in_tile(first);
-  const int columns = layout.columns;
+  const int place = token % input.tile_tokens;
+  const int stride = input.tokens_in_tile(token - place);
   const int end = input.chunks * kChunk;
-  std::byte* to = input.tile(first) + ((token - first) * chunk_bytes(type));
+  const InputRow row{.values = values, .order = input.order, .columns = layout.columns};
+  std::byte* tile = input.tile(token - place);
 
-  if (type != InputType::int8) {
+  if (!input.is_integer()) {
+    std::byte* to = tile + (place * chunk_bytes(type));
     for (int column = 0; column < end; column += kChunk, to += stride * chunk_bytes(type)) {
       NATIVE_UNROLL
       for (int v = 0; v < kChunkVectors; ++v) {
-        const int at = column + (v * kLanes);
-        store_input(type, Span{.first = at, .count = columns - at}.read(values), to, v);
+        store_input(type, row.at(column + (v * kLanes)), to, v);
       }
     }
     return;
   }
-  const int level = kCentersInt8 && layout.integer_bits == 8 ? 0 : layout.middle_level();
-  auto* chunks = reinterpret_cast<Int8Chunk*>(to);
-  with_constant<2>(chunks_per_scale(layout), [&](auto count) {
-    for (int column = 0; column < end; column += count * kChunk, chunks += count * stride) {
-      quantize_group<count>(values + column, columns - column, level, chunks, stride);
-    }
+  const bool centered = kCentersInt8 && layout.codes == Codes::uint8;
+  const int level = layout.zero_level() - (centered ? middle_level(Codes::uint8) : 0);
+  if (type == InputType::int8_halves) {
+    auto* runs = reinterpret_cast<Int8Run<kHalfChunk>*>(tile) + place;
+    return quantize_row<kHalfChunk, 1>(row, end, level, runs, stride);
+  }
+  with_constant<2>(layout.input_group() / kChunk, [&](auto count) {
+    auto* runs = reinterpret_cast<Int8Run<kChunk>*>(tile) + place;
+    quantize_row<kChunk, count>(row, end, level, runs, stride);
   });
 }
 

@@ -47,65 +47,41 @@ __attribute__((noinline)) void float_tile(const std::byte* panel, const std::byt
   output.write<kTokens>(sums);
 }
 
-// One vector of a group's scales, and of what its weights have beyond `scale * (level - middle)`.
-struct GroupScales {
-  Floats scale;
-  Floats offset;
-
-  NATIVE_INLINE static GroupScales read(const Layout& layout, const std::byte* group, int vector) {
-    const std::byte* at = group + (vector * kLanes * size_of(layout.type));
-    GroupScales found{.scale = load_floats(at, layout.type), .offset = {}};
-    if (layout.zero_points) {
-      const Floats zero = load_floats(at + layout.scale_bytes(), layout.type);
-      found.offset = found.scale * (static_cast<float>(layout.middle_level()) - zero);
-    }
-    return found;
-  }
-};
-
-template <int kBits, int kTokens>
-__attribute__((noinline)) void integer_tile(const Layout& layout, const std::byte* panel,
-                                            const Int8Chunk* x, Prefetcher prefetcher,
-                                            const TileOutput& output) {
-  const int chunks = chunks_per_scale(layout);
-  const std::size_t header_bytes = layout.header_bytes();
+template <Codes kCodes, int kColumns, int kTokens>
+__attribute__((noinline)) void integer_tile(const Layout& layout, const std::byte* codes,
+                                            PanelScales scales, const std::byte* input,
+                                            Prefetcher prefetcher, const TileOutput& output) {
+  const auto* x = reinterpret_cast<const Int8Run<kColumns>*>(input);
+  const int runs = kColumns == kChunk ? layout.input_group() / kChunk : 1;
   Sums<kTokens> totals = {};
-  for (int column = 0; column < layout.columns;) {
-    GroupScales scales[kPanelVectors];
-    NATIVE_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      scales[v] = GroupScales::read(layout, panel, v);
-    }
-    panel += header_bytes;
-    for (std::size_t read = 0; read < header_bytes; read += 64) prefetcher.advance<64>();
-
-    for (const int end = column + layout.group; column < end; column += chunks * kChunk) {
-      const Int8Chunk* head = x;
+  for (int column = 0; column < layout.columns; scales.next_group()) {
+    for (const int end = column + layout.group; column < end; column += runs * kColumns) {
+      const Int8Run<kColumns>* head = x;
       Sums<kTokens, Ints> sums;
       NATIVE_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         NATIVE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) sums[t][v] = head[t].start + Ints{};
       }
-      int left = chunks;
+      int left = runs;
       do {
-        multiply_levels<kBits, kTokens>(sums, panel, x, prefetcher);
-        panel += kChunk * kPanelRows * kBits / 8;
+        multiply_levels<kCodes, kColumns, kTokens>(sums, codes, x, prefetcher);
+        codes += kCodeBytes<kCodes, kColumns>;
         x += kTokens;
       } while (--left != 0);
       NATIVE_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         NATIVE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          totals[t][v] = fma(to_floats(sums[t][v]), scales[v].scale * head[t].scale, totals[t][v]);
+          totals[t][v] = fma(to_floats(sums[t][v]), scales.scale(v) * head[t].scale, totals[t][v]);
         }
       }
-      if (layout.zero_points) {
+      if (scales.has_offsets) {
         NATIVE_UNROLL
         for (int t = 0; t < kTokens; ++t) {
           NATIVE_UNROLL
           for (int v = 0; v < kPanelVectors; ++v) {
-            totals[t][v] = fma(scales[v].offset, splat(head[t].sum), totals[t][v]);
+            totals[t][v] = fma(scales.offset(v), splat(head[t].sum), totals[t][v]);
           }
         }
       }
@@ -114,64 +90,90 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
   output.write<kTokens>(totals);
 }
 
-// A panel of integers as one of float32, for activations that are not to be rounded.
-template <int kBits>
-void dequantize_panel(const Layout& layout, const std::byte* panel, float* out) {
-  constexpr int kTogether = 32 / kBits;
-  for (int group = 0; group < layout.groups(); ++group) {
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const auto [scale, offset] = GroupScales::read(layout, panel, v);
-      const std::byte* levels = panel + layout.header_bytes() + (v * kVectorBytes);
-      for (int column = 0; column < layout.group; column += kTogether, levels += kStepBytes) {
-        NATIVE_UNROLL
-        for (int i = 0; i < kTogether; ++i) {
-          const int shift = (8 * (i % 4)) + (4 * (i / 4));
-          const Ints level = (load<Ints>(levels) >> shift) & ((1 << kBits) - 1);
-          store(out + ((column + i) * kPanelRows) + (v * kLanes),
-                fma(to_floats(level - layout.middle_level()), scale, offset));
-        }
-      }
-    }
-    panel += layout.group_bytes();
-    out += layout.group * kPanelRows;
+using IntegerTile = decltype(&integer_tile<Codes::uint8, kChunk, 1>);
+
+template <Codes kCodes, int kColumns>
+IntegerTile integer_tile_for(int count) {
+  IntegerTile found = nullptr;
+  with_constant<kIntTile>(count,
+                          [&](auto tokens) { found = integer_tile<kCodes, kColumns, tokens>; });
+  return found;
+}
+
+IntegerTile integer_tile_for(Codes codes, InputType type, int count) {
+  using enum Codes;
+  switch (codes) {
+    case uint4: return integer_tile_for<uint4, kChunk>(count);
+    case uint5: return integer_tile_for<uint5, kChunk>(count);
+    case uint6: return integer_tile_for<uint6, kHalfChunk>(count);
+    case e2m1:
+      return type == InputType::int8 ? integer_tile_for<e2m1, kChunk>(count)
+                                     : integer_tile_for<e2m1, kHalfChunk>(count);
+    default: return integer_tile_for<uint8, kChunk>(count);
   }
 }
+
+// Keeps memory busy all along: each pass over a panel fetches its share of what comes next.
+class PanelFetch {
+ public:
+  // The passes read `bytes` in all. A single one stays a little ahead of itself. Several share the
+  // next panel.
+  PanelFetch(const std::byte* panel, std::size_t panel_bytes, std::size_t bytes)
+      : next_(panel, bytes == panel_bytes ? kPrefetchDistance : panel_bytes,
+              static_cast<int>(((64 * panel_bytes) + bytes - 1) / bytes)) {}
+
+  Prefetcher for_pass(std::size_t bytes) {
+    const Prefetcher own = next_;
+    next_.address += bytes / 64 * next_.stride;
+    return own;
+  }
+
+ private:
+  Prefetcher next_;
+};
 
 void multiply_panel(const Matrix& matrix, int panel, const PackedInput& input, const float* bias,
                     Rows out, float* scratch) {
   const Layout& layout = matrix.layout;
-  const std::size_t panel_bytes = layout.panel_bytes();
+  const std::size_t header_bytes = layout.header_bytes();
+  const std::size_t body_bytes = layout.body_bytes();
+  const std::size_t panel_bytes = header_bytes + body_bytes;
   const std::byte* stored = matrix.data + (panel * panel_bytes);
-  const std::byte* weights = stored;
-  FloatType type = layout.type;
-  if (layout.integer_bits != 0 && input.type != InputType::int8) {
-    (layout.integer_bits == 8 ? dequantize_panel<8> : dequantize_panel<4>)(layout, stored, scratch);
-    weights = reinterpret_cast<const std::byte*>(scratch);
-    type = FloatType::float32;
+
+  const bool dequantizes = layout.quantized() && !input.is_integer();
+  const std::size_t tile_bytes =
+      dequantizes ? sizeof(float) * input.chunks * kChunk * kPanelRows : body_bytes;
+  const int tiles = ceil_div(input.tokens, input.tile_tokens);
+  PanelFetch fetch(stored, panel_bytes,
+                   (dequantizes ? panel_bytes : header_bytes) + (tiles * tile_bytes));
+
+  const std::byte* weights = stored + header_bytes;
+  PanelScales scales{};
+  if (layout.quantized()) {
+    scales = read_scales(layout, stored, fetch.for_pass(header_bytes), scratch);
+  }
+  if (dequantizes) {
+    float* floats = scratch + (2 * layout.groups() * kPanelRows);
+    with_codes(layout.codes, [&](auto codes) {
+      dequantize_panel<codes>(layout, weights, scales, fetch.for_pass(body_bytes), floats);
+    });
+    weights = reinterpret_cast<const std::byte*>(floats);
   }
 
   const int row = panel * kPanelRows;
-  const int tiles = ceil_div(input.tokens, input.tile_tokens);
-  const int bytes_per_line = ceil_div(64, tiles);
-  for (int tile = 0; tile < tiles; ++tile) {
-    const int first = tile * input.tile_tokens;
+  for (int first = 0; first < input.tokens; first += input.tile_tokens) {
     const int count = input.tokens_in_tile(first);
     const std::byte* x = input.tile(first);
     const TileOutput output{.out = {.data = out[first] + row, .stride = out.stride},
                             .bias = bias != nullptr ? bias + row : nullptr,
                             .rows = layout.rows - row};
     output.prefetch(count);
-    // Several tiles each fetch a part of the next panel, so that memory is busy all along.
-    const std::size_t ahead = panel_bytes + (panel_bytes / 64 * bytes_per_line * tile);
-    const Prefetcher prefetcher(stored, tiles == 1 ? kPrefetchDistance : ahead, bytes_per_line);
-    if (input.type == InputType::int8) {
-      with_constant<kIntTile>(count, [&](auto tokens) {
-        (layout.integer_bits == 8 ? integer_tile<8, tokens>
-                                  : integer_tile<4, tokens>)(layout, weights,
-                                                             reinterpret_cast<const Int8Chunk*>(x),
-                                                             prefetcher, output);
-      });
+    const Prefetcher prefetcher = fetch.for_pass(tile_bytes);
+    if (input.is_integer()) {
+      const IntegerTile tile = integer_tile_for(layout.codes, input.type, count);
+      tile(layout, weights, scales, x, prefetcher, output);
     } else {
+      const FloatType type = dequantizes ? FloatType::float32 : layout.type;
       with_float_product(type, input.type, [&]<class Product>(Product) {
         with_constant<kFloatTile>(count, [&](auto tokens) {
           float_tile<Product, tokens>(weights, x, input.chunks, prefetcher, output);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -39,6 +40,37 @@ inline Row rounded_input(Values x, InputType type, std::size_t group) {
       largest = std::max(largest, std::fabs(x[j]));
     }
     return std::nearbyint(x[i] * (127 / largest)) * (largest / 127);
+  });
+}
+
+// A code's value, before any scale or shift.
+inline double code_value(Codes codes, int code) {
+  if (codes != Codes::e2m1 && codes != Codes::e4m3) return code;
+  const auto [bits, fraction_bits, bias] =
+      codes == Codes::e2m1 ? std::array{4, 1, 1} : std::array{8, 3, 7};
+  const int exponent = (code % (1 << (bits - 1))) >> fraction_bits;
+  const double fraction = std::ldexp(code % (1 << fraction_bits), -fraction_bits);
+  const double size =
+      exponent == 0 ? std::ldexp(fraction, 1 - bias) : std::ldexp(1 + fraction, exponent - bias);
+  return code >> (bits - 1) != 0 ? -size : size;
+}
+
+// read_scales, load_levels and dequantize_panel: the weights of one row, in the order of its codes.
+inline Row dequantized(const Layout& layout, const QuantizedRows& row) {
+  const bool is_float = layout.codes == Codes::e2m1 || layout.codes == Codes::e4m3;
+  return generate(layout.columns, [&](std::size_t column) {
+    const std::size_t group = column / layout.group;
+    const auto factor = [&](const float* factors) {
+      return layout.super_group != 0 ? factors[column / layout.super_group] : 1.0;
+    };
+    const double scale = row.scales[group] * factor(row.super_scales);
+    const double value = code_value(layout.codes, row.codes[column]);
+    switch (layout.shift) {
+      case Shift::zero_points: return scale * (value - row.shifts[group]);
+      case Shift::offsets: return (scale * value) + (row.shifts[group] * factor(row.super_offsets));
+      case Shift::symmetric: break;
+    }
+    return scale * (value - (is_float ? 0 : 1 << (bits_of(layout.codes) - 1)));
   });
 }
 

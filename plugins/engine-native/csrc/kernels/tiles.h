@@ -2,6 +2,8 @@
 #pragma once
 
 #include "kernels/input.h"
+#include "kernels/prefetcher.h"
+#include "kernels/unpack.h"
 #include "kernels/vectors.h"
 
 namespace native {
@@ -9,27 +11,6 @@ namespace {
 
 template <int kTokens, class Vector = Floats>
 using Sums = Vector[kTokens][kPanelVectors];
-
-// Every step of an inner loop reads this many bytes of a panel, or half as many of float16.
-constexpr int kStepBytes = kPanelVectors * kVectorBytes;
-
-// Fetches other memory into the L2 cache as an inner loop goes along.
-struct Prefetcher {
-  std::uintptr_t address;  // Not a pointer, since it may run past the end of a matrix.
-  std::uintptr_t stride;   // For each cache line that the loop reads.
-
-  Prefetcher(const std::byte* start, std::size_t offset, int bytes_per_line = 64)
-      : address(reinterpret_cast<std::uintptr_t>(start) + offset), stride(bytes_per_line) {}
-
-  template <int kBytesRead>
-  NATIVE_INLINE void advance() {
-    NATIVE_UNROLL
-    for (int line = 0; line < kBytesRead / 64; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-int-to-ptr)
-      address += stride;
-    }
-  }
-};
 
 // The pairs of stored type and input type that can be multiplied.
 template <FloatType kWeight, InputType kInput>
@@ -114,18 +95,18 @@ NATIVE_INLINE void multiply_floats(Sums<kTokens>& sums, const std::byte* weights
   }
 }
 
-// Adds the products of levels over one chunk.
-template <int kBits, int kTokens>
-NATIVE_INLINE void multiply_levels(Sums<kTokens, Ints>& sums, const std::byte* levels,
-                                   const Int8Chunk* x, Prefetcher& prefetcher) {
-  NATIVE_UNROLL_BY(4)
-  for (int column = 0; column < kChunk; column += 32 / kBits) {
-    prefetcher.advance<kStepBytes>();
-    if constexpr (kBits == 8) {
+// Adds the products of levels over one run of columns.
+template <Codes kCodes, int kColumns, int kTokens>
+NATIVE_INLINE void multiply_levels(Sums<kTokens, Ints>& sums, const std::byte* codes,
+                                   const Int8Run<kColumns>* x, Prefetcher& prefetcher) {
+  if constexpr (kCodes == Codes::uint8) {
+    NATIVE_UNROLL_BY(4)
+    for (int column = 0; column < kColumns; column += 4, codes += kStepBytes) {
+      prefetcher.advance<kStepBytes>();
       Int8Weights w[kPanelVectors];
       NATIVE_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        w[v] = Int8Weights::from(load<Words>(levels + (v * kVectorBytes)));
+        w[v] = Int8Weights::from(load_levels<kCodes>(codes, 0, v));
       }
       NATIVE_UNROLL
       for (int t = 0; t < kTokens; ++t) {
@@ -135,26 +116,29 @@ NATIVE_INLINE void multiply_levels(Sums<kTokens, Ints>& sums, const std::byte* l
           sums[t][v] = dot_int8(sums[t][v], w[v], values);
         }
       }
-    } else {
-      Words low[kPanelVectors];
-      Words high[kPanelVectors];
+    }
+  } else {
+    if constexpr (bits_of(kCodes) > 4) prefetcher.advance<kStepBytes>();
+    NATIVE_UNROLL
+    for (int quad = 0; quad < kColumns / 4; quad += 2) {
+      prefetcher.advance<kStepBytes>();
+      Words first[kPanelVectors];
+      Words second[kPanelVectors];
       NATIVE_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        const auto both = load<Words>(levels + (v * kVectorBytes));
-        low[v] = both & 0x0f0f0f0fU;
-        high[v] = (both >> 4) & 0x0f0f0f0fU;
+        first[v] = load_levels<kCodes>(codes, quad, v);
+        second[v] = load_levels<kCodes>(codes, quad + 1, v);
       }
       NATIVE_UNROLL
       for (int t = 0; t < kTokens; ++t) {
-        const Words x_low = splat_word(x[t].levels + column);
-        const Words x_high = splat_word(x[t].levels + column + 4);
+        const Words x_first = splat_word(x[t].levels + (4 * quad));
+        const Words x_second = splat_word(x[t].levels + (4 * quad) + 4);
         NATIVE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          sums[t][v] = dot_int4(sums[t][v], low[v], x_low, high[v], x_high);
+          sums[t][v] = dot_narrow(sums[t][v], first[v], x_first, second[v], x_second);
         }
       }
     }
-    levels += kStepBytes;
   }
 }
 

@@ -10,8 +10,8 @@ int index_at(Index index, const Step& step, int token) {
 
 }  // namespace
 
-void Program::embedding(View out, Index index, const Matrix& matrix) {
-  limit_index(index, matrix.layout.rows);
+void Program::embedding(View out, Index index, const FusedMatrix& matrix) {
+  limit_index(index, matrix.rows());
   for_each_row(out, [=, this](const Step& step, int row) {
     read_row(matrix, index_at(index, step, row), rows(out, step)[row]);
   });

@@ -14,6 +14,7 @@ from engine.contract import (
     Host,
     ModelSpec,
     Option,
+    PackedSupport,
     PlatformInterface,
     Probe,
     Status,
@@ -43,6 +44,11 @@ _FEATURES = frozenset(
         Feature.GATED_DELTA_RULE,
         Feature.SELECTIVE_SCAN,
     }
+)
+# The kernels take so many columns at a time: see `Layout` in csrc/matrix.h.
+_PACKED = (
+    PackedSupport(codes=("uint4", "uint5", "uint8"), group_multiple=32, offsets=True, permuted=True),
+    PackedSupport(codes=("uint6", "e2m1", "e4m3"), group_multiple=16, offsets=True, permuted=True),
 )
 
 
@@ -78,6 +84,7 @@ class NativePlatform(PlatformInterface):
             quantizations=("int8", "int4"),
             kv_cache_dtypes=dtypes,
             features=_FEATURES,
+            packed=_PACKED,
         )
 
     def create_worker(self, config: WorkerConfig) -> Worker:

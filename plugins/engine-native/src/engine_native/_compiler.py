@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from engine.contract import Bucket, Compiler, Host, Unsupported, WorkerConfig
-from engine_native import _kernels, _store
+from engine_native import _kernels, _precision, _store
 from engine_native._lowering import Plan, lower
 from engine_native._program import CompiledStep
 from engine_native._threads import thread_count
@@ -32,16 +32,21 @@ class NativeCompiler(Compiler):
         bucket: Bucket | None,
         cache_dir: Path,
     ) -> CompiledStep:
-        config, backend = self._config, self._start_backend()
+        config, isa, threads = self._config, self._isa(), self._threads()
 
         def write(file: IO[bytes]) -> Plan:
             from engine_native._packing import Packer  # It loads torch.
 
             plan, parameters = lower(fn())
-            plan["parameters"] = Packer(config, backend).write(parameters, file)
+            packer = Packer(config, _kernels.Backend(isa, threads, round_activations=False))
+            plan["parameters"] = packer.write(parameters, file)
             return plan
 
-        return CompiledStep(config, backend, *_store.load_or_create(cache_dir, write))
+        plan, weights = _store.load_or_create(cache_dir, write)
+        backend = _kernels.Backend(isa, threads, _precision.rounds_activations(config, plan))
+        precision = _precision.describe(config, plan, backend)
+        _log.info("Native kernels: %s on %d threads. %s", isa, threads, precision)
+        return CompiledStep(config, backend, plan, weights)
 
     def fingerprint(self) -> str:
         # The code decides the plan and the layouts, also between two releases.
@@ -58,33 +63,8 @@ class NativeCompiler(Compiler):
             )
         return supported[0] if asked == "auto" else asked
 
-    def _start_backend(self) -> _kernels.Backend:
-        config, isa, asked = self._config, self._isa(), self._config.options["threads"]
-        available = thread_count(Host(environ=os.environ), os.sched_getaffinity(0))
-        threads = available if asked == "auto" else int(asked)
-        backend = _kernels.Backend(isa, threads, _rounds_activations(config))
-        _log.info("Native kernels: %s on %d threads. %s", isa, threads, _precision(config, backend))
-        return backend
-
-
-def _rounds_activations(config: WorkerConfig) -> bool:
-    """The kernels round to the type of what they multiply by, where that is faster."""
-    return config.dtype == "bfloat16" or (config.dtype == "float16" and bool(config.quantization))
-
-
-def _precision(config: WorkerConfig, backend: _kernels.Backend) -> str:
-    cache = config.kv_cache_dtype or config.dtype
-    weights = config.quantization or ("as stored" if config.dtype == "float32" else "16-bit")
-    roundings = []
-    if config.quantization:
-        roundings.append("to int8 for matrices, with each token's own scales")
-    elif backend.multiplies_bfloat16 and config.model.stored_dtype != "float16":
-        roundings.append("to bfloat16 for matrices")
-    if backend.multiplies_bfloat16 and cache == "bfloat16":
-        roundings.append("to bfloat16 in attention")
-    if not roundings or not _rounds_activations(config):
-        return f"Weights {weights}, KV cache {cache}, activations float32."
-    return (
-        f"Weights {weights}, KV cache {cache}. Activations are rounded {', and '.join(roundings)}; "
-        "--dtype float32 turns that off."
-    )
+    def _threads(self) -> int:
+        asked = self._config.options["threads"]
+        if asked != "auto":
+            return int(asked)
+        return thread_count(Host(environ=os.environ), os.sched_getaffinity(0))

@@ -7,9 +7,9 @@ import torch
 from tqdm.auto import tqdm
 
 from engine.contract import EngineError, WorkerConfig
-from engine_native import _kernels
+from engine_native import _kernels, _stored
 from engine_native._graph import Parameter, Role
-from engine_native._program import kernel_layout
+from engine_native._layouts import Layout, described, kernel_layout
 
 _INT4_GROUP = 32
 # Activations share a scale for 64 columns where the weights' groups allow it.
@@ -33,26 +33,39 @@ class Packer:
 
     def _write(self, parameter: Parameter, file: IO[bytes]) -> dict[str, Any]:
         file.write(bytes(-file.tell() % _CACHE_LINE))
-        start, values = file.tell(), parameter.weight.read()
+        start, weight = file.tell(), parameter.weight
         if parameter.role is Role.FLOATS:
-            file.write(values.float().contiguous().numpy().data)
+            file.write(weight.read().float().contiguous().numpy().data)
             return {"start": start, "end": file.tell()}
 
+        if weight.packed:
+            rows, columns = weight.shape[-2:]
+            matrices = [
+                [_stored.write_part(part, columns, self._backend, file) for part in parts]
+                for parts in _stored.parts_of_matrices(weight.packed, rows)
+            ]
+        else:
+            matrices = self._write_floats(parameter, file)
+        kind = {"is_stack": len(weight.shape) == 3, "as_stored": bool(weight.packed)}
+        return {"start": start, "end": file.tell(), **kind, **described(matrices)}
+
+    def _write_floats(self, parameter: Parameter, file: IO[bytes]) -> list[list[Layout]]:
+        values = parameter.weight.read()
         if values.dtype not in _FLOAT_TYPES:
             values = values.float()
         layout = self._layout(parameter, _FLOAT_TYPES[values.dtype])
-        narrows = layout["type"] == "float16" and values.dtype != torch.float16
+        narrows = layout.get("type") == "float16" and values.dtype != torch.float16
         matrices = values.reshape(-1, *values.shape[-2:])
         for matrix in matrices:
             for rows in matrix.split(_SLICE_ROWS):
-                if narrows and not layout["integer_bits"] and rows.half().isinf().any():
+                if narrows and rows.half().isinf().any():
                     raise EngineError(
                         f"{parameter.weight.name} overflows float16. Use --dtype float32."
                     )
                 self._write_rows(rows.contiguous(), layout, file)
-        return {"start": start, "end": file.tell(), "layout": layout, "count": len(matrices)}
+        return [[layout]] * len(matrices)
 
-    def _write_rows(self, rows: torch.Tensor, whole: dict[str, Any], file: IO[bytes]) -> None:
+    def _write_rows(self, rows: torch.Tensor, whole: Layout, file: IO[bytes]) -> None:
         layout = kernel_layout({**whole, "rows": len(rows)})
         packed = np.zeros(layout.bytes, np.uint8)
         source_type = _kernels.FloatType[_FLOAT_TYPES[rows.dtype]]
@@ -60,23 +73,14 @@ class Packer:
         self._backend.pack(rows.view(torch.uint8).numpy(), source_type, layout, packed)
         file.write(packed.data)
 
-    def _layout(self, parameter: Parameter, stored: str) -> dict[str, Any]:
+    def _layout(self, parameter: Parameter, stored: str) -> Layout:
         rows, columns = parameter.weight.shape[-2:]
+        shape = {"rows": rows, "columns": columns, "panel_rows": self._backend.panel_rows}
         quantization = self._config.quantization
         if quantization is None:
             # 16-bit weights stay as they are at any dtype: the kernels widen them without loss.
-            kind, bits = self._config.dtype if stored == "float32" else stored, 0
-            group = _kernels.CHUNK
-        elif quantization == "int8" or parameter.role is Role.SENSITIVE_MATRIX:
-            kind, bits, group = "float32", 8, columns + -columns % _INT8_PADDING
-        else:
-            kind, bits, group = "float16", 4, _INT4_GROUP
-        return {
-            "rows": rows,
-            "columns": columns,
-            "panel_rows": self._backend.panel_rows,
-            "type": kind,
-            "integer_bits": bits,
-            "group": group,
-            "zero_points": False,
-        }
+            return {**shape, "type": self._config.dtype if stored == "float32" else stored}
+        if quantization == "int8" or parameter.role is Role.SENSITIVE_MATRIX:
+            whole_row = columns + -columns % _INT8_PADDING
+            return {**shape, "codes": "uint8", "group": whole_row, "scale_type": "float32"}
+        return {**shape, "codes": "uint4", "group": _INT4_GROUP, "scale_type": "float16"}

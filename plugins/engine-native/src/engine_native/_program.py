@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from engine.contract import Batch, WorkerConfig
 from engine_native import _kernels
 from engine_native._attention import Meta, kernel_layer
+from engine_native._layouts import kernel_matrices
 from engine_native._lowering import Argument, Plan
 from engine_native._recurrence import kernel_state
 
@@ -66,15 +67,12 @@ class CompiledStep:
         return self._logits[: len(batch.logit_rows)]
 
 
-def kernel_layout(layout: Mapping[str, Any]) -> _kernels.Layout:
-    return _kernels.Layout(**{**layout, "type": _kernels.FloatType[layout["type"]]})
-
-
 def _parameter(place: Mapping[str, Any], weights: NDArray[np.uint8]) -> object:
     data = weights[place["start"] : place["end"]]
-    if "layout" not in place:
+    if "layouts" not in place:
         return data.view(np.float32)
-    return _kernels.Matrix(kernel_layout(place["layout"]), data, place["count"])
+    matrices = kernel_matrices(place, data)
+    return matrices if place["is_stack"] else matrices[0]
 
 
 def _decoded(argument: Argument, parameters: Sequence[object]) -> Any:

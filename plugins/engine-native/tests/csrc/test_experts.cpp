@@ -24,7 +24,13 @@ struct Stacked {
     data = packed(backend, flattened(all), layout);
   }
 
-  Matrix stack() const { return {.layout = layout, .data = data.data()}; }
+  Stack stack() const {
+    Stack all;
+    for (std::size_t start = 0; start < data.size(); start += layout.bytes()) {
+      all.push_back({.parts = {{.layout = layout, .data = &data[start]}}});
+    }
+    return all;
+  }
 
   Layout layout;
   std::vector<std::vector<Row>> matrices;

@@ -20,7 +20,7 @@ void test_program(const Kernels& kernels) {
   const Layout layout{.rows = kVocabulary, .columns = kWidth, .panel_rows = kernels.panel_rows};
   const std::vector<Row> table = random_rows(kVocabulary, kWidth);
   const std::vector<std::byte> data = packed(backend, flattened(table), layout);
-  const Matrix matrix{.layout = layout, .data = data.data()};
+  const FusedMatrix matrix{.parts = {{.layout = layout, .data = data.data()}}};
   const AttentionLayer layer{.heads = 1, .kv_heads = 1, .head_size = kWidth, .scale = 0.2F};
 
   Program program(backend, 4, 0);

@@ -18,6 +18,8 @@ void test_elementwise(const Kernels& kernels);
 void test_float_types(const Kernels& kernels);
 void test_float_matrices(const Kernels& kernels);
 void test_stored_integer_formats(const Kernels& kernels);
+void test_stored_two_level_formats(const Kernels& kernels);
+void test_stored_float_formats(const Kernels& kernels);
 void test_quantization(const Kernels& kernels);
 void test_attention(const Kernels& kernels);
 void test_primitives(const Kernels& kernels);

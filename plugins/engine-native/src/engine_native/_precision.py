@@ -1,0 +1,42 @@
+"""Whether the kernels may round activations, and the log's words for what they round."""
+
+from engine.contract import WorkerConfig
+from engine_native import _kernels
+from engine_native._layouts import Layout
+from engine_native._lowering import Plan
+
+
+def rounds_activations(config: WorkerConfig, plan: Plan) -> bool:
+    """The kernels round to the type of what they multiply by, where that is faster."""
+    has_integers = any(map(_multiplies_integers, _layouts(plan)))
+    return config.dtype == "bfloat16" or (config.dtype == "float16" and has_integers)
+
+
+def describe(config: WorkerConfig, plan: Plan, backend: _kernels.Backend) -> str:
+    cache = config.kv_cache_dtype or config.dtype
+    weights = config.quantization or ("as stored" if config.dtype == "float32" else "16-bit")
+    if any(place.get("as_stored") for place in plan["parameters"]):
+        others = f", and the others {config.quantization}" if config.quantization else ""
+        weights = f"quantized as stored{others}"
+
+    layouts, roundings = _layouts(plan), []
+    if any(map(_multiplies_integers, layouts)):
+        roundings.append("to int8 for matrices, with each token's own scales")
+    if backend.multiplies_bfloat16 and any(x.get("type") == "bfloat16" for x in layouts):
+        roundings.append(f"to bfloat16 for {'16-bit ' if roundings else ''}matrices")
+    if backend.multiplies_bfloat16 and cache == "bfloat16":
+        roundings.append("to bfloat16 in attention")
+    if not roundings or not rounds_activations(config, plan):
+        return f"Weights {weights}, KV cache {cache}, activations float32."
+    return (
+        f"Weights {weights}, KV cache {cache}. Activations are rounded {', and '.join(roundings)}; "
+        "--dtype float32 turns that off."
+    )
+
+
+def _layouts(plan: Plan) -> list[Layout]:
+    return [layout for place in plan["parameters"] for layout in place.get("layouts", ())]
+
+
+def _multiplies_integers(layout: Layout) -> bool:
+    return layout.get("codes") not in (None, "e4m3")
