@@ -87,7 +87,9 @@ def seconds(llm: LLM, output_tokens: int, draw: random.Random) -> float:
 
 
 def main() -> None:
-    print("| Model | Weights a token | Prefill | Decode | GB/s | Of the limit |\n" + "|---" * 6 + "|")
+    print(
+        "| Model | Weights a token | Prefill | Decode | GB/s | Of the limit |\n" + "|---" * 6 + "|"
+    )
     for name, config in {"Qwen3.5-0.8B's shape": DENSE, "8 of 64 experts": SPARSE}.items():
         size, draw, rounds = weights_read(config), random.Random(0), []
         with tempfile.TemporaryDirectory() as folder, start(config, folder) as llm:

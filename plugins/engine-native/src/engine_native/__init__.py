@@ -47,7 +47,9 @@ _FEATURES = frozenset(
 )
 # The kernels take so many columns at a time: see `Layout` in csrc/matrix.h.
 _PACKED = (
-    PackedSupport(codes=("uint4", "uint5", "uint8"), group_multiple=32, offsets=True, permuted=True),
+    PackedSupport(
+        codes=("uint4", "uint5", "uint8"), group_multiple=32, offsets=True, permuted=True
+    ),
     PackedSupport(codes=("uint6", "e2m1", "e4m3"), group_multiple=16, offsets=True, permuted=True),
 )
 

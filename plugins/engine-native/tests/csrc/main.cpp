@@ -92,8 +92,10 @@ int main() {  // NOLINT(bugprone-exception-escape)
   for (const native::Kernels& kernels : native::supported_kernels()) {
     const int before = failures;
     for (const auto test :
-         {test_elementwise, test_float_types, test_float_matrices, test_stored_integer_formats, test_stored_two_level_formats, test_stored_float_formats,
-          test_quantization, test_attention, test_primitives, test_causal_conv, test_recurrence, test_head_linear, test_experts, test_experts_on_logit_rows, test_program, test_thread_pool}) {
+         {test_elementwise, test_float_types, test_float_matrices, test_stored_integer_formats,
+          test_stored_two_level_formats, test_stored_float_formats, test_quantization,
+          test_attention, test_primitives, test_causal_conv, test_recurrence, test_head_linear,
+          test_experts, test_experts_on_logit_rows, test_program, test_thread_pool}) {
       test(kernels);
     }
     std::cout << kernels.name << (failures == before ? ": passed" : ": failed") << '\n';
