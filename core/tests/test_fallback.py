@@ -12,7 +12,7 @@ from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
 from engine.models.fallback.model import through_transformers
 
-from support.families import PROMPT, SCORED, save_family, save_published
+from support.families import PROMPT, SCORED, definition_of, save_family, save_published
 from support.models import assert_matches, load_reference, save_tiny_model
 
 CHUNKED = {"platform": "cpu", "max_model_len": 64, "max_num_batched_tokens": 24}
@@ -53,6 +53,18 @@ def test_what_paged_attention_cannot_do_is_refused(tmp_path, family, changes, re
     repository = Repository(str(tmp_path))
     with pytest.raises(ModelError, match=reason):
         through_transformers(read_config(repository), repository, trust_remote_code=False)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "olmo2", "num_hidden_layers": 1},
+        {"model_type": "llava", "text_config": {"model_type": "llama", "num_hidden_layers": 1}},
+    ],
+)
+def test_a_platform_learns_the_stored_precision(tmp_path, settings):
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"torch_dtype": "float16"}))
+    assert definition_of(tmp_path).spec.stored_dtype == "float16"
 
 
 def test_a_setting_that_a_newer_family_refuses_still_runs(tmp_path, caplog):

@@ -119,6 +119,8 @@ def _our_own(config: Any, model: str) -> Definition:
     name = wrapper or text_name
     # A model that was saved without its head is whole if the head is tied.
     known = {name, text_name, type(config).__name__.replace("Config", "Model")}
+    if text.model_type == "ministral":  # transformers' type for a Mistral with layer_types.
+        known.add("MistralForCausalLM")
     stated = stated_architectures(config) or [name]
     if not {item.lower() for item in known} & {item.lower() for item in stated}:
         raise ModelError(

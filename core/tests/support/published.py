@@ -2,9 +2,9 @@
 
 Sizes, windows, limits and multipliers are made small enough for a short prompt to show them.
 Keys were compared with copies in public repositories: whole files for qwen3_5_moe, qwen3_next,
-gpt_oss, deepseek_v3 and nemotron_h, and excerpts for most others. Not confirmed: ministral,
-glm4_moe, gemma4_unified, the dense qwen3_5, Qwen3-VL's `rope_scaling`, the rope of glm4_moe_lite,
-and the vision settings of Gemma 4 and Mistral 3.
+gpt_oss, deepseek_v3, glm4_moe (of GLM-4.5-Air), glm4_moe_lite, gemma4_unified and nemotron_h, and
+excerpts for most others. Not confirmed: the `model_type` and `layer_types` of ministral, whose
+first release was a plain Mistral, and the vision settings of Gemma 4 and Mistral 3.
 """
 
 from support.models import BOS, EOS, VOCAB_SIZE
@@ -368,7 +368,9 @@ PUBLISHED = {
     "gemma4_unified": _wrapped(
         "gemma4_unified",
         "Gemma4UnifiedForConditionalGeneration",
-        _GEMMA4_LARGE | {"model_type": "gemma4_unified_text"},
+        _GEMMA4_LARGE
+        | {"model_type": "gemma4_unified_text", "enable_moe_block": False, "num_experts": None}
+        | {"num_kv_shared_layers": 0, "use_double_wide_mlp": False},
         None,
         tie_word_embeddings=True,
     ),

@@ -1,5 +1,6 @@
 """Any other decoder: transformers' own class, with our paged attention in place of its own."""
 
+import copy
 import logging
 import threading
 from collections.abc import Iterator
@@ -64,9 +65,11 @@ def through_transformers(
     name = (stated_architectures(config) or [config.model_type])[0]
     try:
         check_config(config)
-        module, towers = _without_weights(config, SURVEY, trust_remote_code)
+        # On a copy: transformers overwrites the dtype with the one that it builds in.
+        module, towers = _without_weights(copy.deepcopy(config), SURVEY, trust_remote_code)
         check_module(module, name)
-        text = config.get_text_config()
+        text = module.config.get_text_config()
+        text.dtype = config.get_text_config().dtype or config.dtype
         spec = model_spec(text, name, survey(module), Feature.TORCH_MODULES)
         max_positions = text.max_position_embeddings
     except Unfit as reason:

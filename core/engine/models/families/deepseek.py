@@ -28,9 +28,12 @@ def latent_decoder(config: Any, name: str, has_experts: Sequence[bool]) -> Decod
 
 
 def mtp_layers(config: Any) -> tuple[str, ...]:
-    """Those for multi-token prediction are stored after the model's own."""
-    first, count = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 1)
-    return tuple(f"layers.{index}." for index in range(first, first + (count or 0)))
+    """Those for multi-token prediction are stored after the model's own.
+
+    People turn it off by setting their number to 0, and leave the one layer in the files.
+    """
+    first, count = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 0) or 1
+    return tuple(f"layers.{index}." for index in range(first, first + count))
 
 
 def router(config: Any, name: str) -> Router:
