@@ -8,10 +8,12 @@ import gguf
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine import LLM, ConfigError, ModelError, SamplingParams
 from engine.models.checkpoints.gguf.header import Header
 from engine.models.checkpoints.gguf.repository import gguf_repository
+from engine.models.checkpoints.gguf.vocabulary import gguf_tokenizer
 from engine.models.checkpoints.repository import Repository
 
 from support.gguf_files import save_llama
@@ -48,6 +50,63 @@ def test_a_file_of_mixed_types_needs_no_other(tmp_path, caplog, monkeypatch):
     assert "Dequantized to float32, weights that are stored in 0.8 MiB take 4.4 MiB" in caplog.text
     advice = gguf_repository(Repository(str(path))).read_json("generation_config.json")
     assert advice == {"eos_token_id": [EOS, 258], "temperature": 0.6}
+
+
+def test_ministral_3_scales_its_queries_and_not_its_rope(tmp_path):
+    def as_mistral3(writer):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(128.0)
+        writer.add_rope_scaling_orig_ctx_len(4)
+        writer.add_rope_scaling_yarn_log_mul(1.0)
+        writer.add_attn_temperature_scale(0.5)
+        writer.add_string("general.architecture", "mistral3")
+        keys = writer.kv_data[0]
+        writer.kv_data[0] = {key.replace("llama.", "mistral3."): keys[key] for key in keys}
+
+    llama = save_llama(path := tmp_path / "m.gguf", edit=as_mistral3)
+    rope = {"rope_type": "yarn", "factor": 128.0, "original_max_position_embeddings": 4}
+    rope |= {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
+    changes = {"model_type": "ministral3", "rope_parameters": rope, "max_position_embeddings": 512}
+    config = AutoConfig.for_model(**llama.config.to_dict() | changes)
+    reference = AutoModelForCausalLM.from_config(config)
+    reference.load_state_dict(llama.state_dict())
+    with start(path) as llm:
+        assert_matches(reference, llm.generate("Hello there", SCORED)[0], tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("stored", "expected"), [(0.878, None), (1.25, 1.25)])
+def test_deepseeks_attn_factor_is_not_yarns_attention_factor(tmp_path, stored, expected):
+    def stretch(writer):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(4.0)
+        writer.add_rope_scaling_yarn_attn_factor(stored)
+
+    save_llama(path := tmp_path / "m.gguf", ["F16"], stretch)
+    config = gguf_repository(Repository(str(path))).read_json("config.json")
+    assert config["rope_parameters"].get("attention_factor") == expected
+
+
+def test_tokens_that_a_file_labels_wrongly(tmp_path):
+    def mislabel(writer):
+        writer.add_token_types([gguf.TokenType.NORMAL] * 259)
+        writer.add_pad_token_id(byte_tokenizer().get_vocab()["!"])
+
+    save_llama(path := tmp_path / "m.gguf", ["F16"], mislabel)
+    advice = gguf_repository(Repository(str(path))).read_json("generation_config.json")
+    assert advice["eos_token_id"] == [EOS, 258]
+    tokenizer = gguf_tokenizer(Header(path))
+    assert tokenizer.decode(tokenizer.encode("Hi!<|eot_id|>"), skip_special_tokens=True) == "Hi!"
+
+
+def test_the_choice_among_files_as_they_are_published(tmp_path):
+    (folder := tmp_path / "Model-GGUF").mkdir()
+    parts = [f"m-q4_k_m-0000{number}-of-00002.gguf" for number in (1, 2)]
+    for name in ("config.json", "m-q4_k_m.gguf", *parts, "dflash-m-Q4_K_M.gguf", "m-q8_0.gguf"):
+        (folder / name).write_text("{}")
+    assert gguf_repository(Repository(f"{folder}:Q4_K_M")).filename == "m-q4_k_m.gguf"
+    assert gguf_repository(Repository(f"{folder}:{parts[1]}")).filename == parts[0]
+    with pytest.raises(ModelError, match=r"GGUF:Q4_K_M, .*: m-q4_k_m.gguf, m-q8_0.gguf\.$"):
+        start(folder)
 
 
 def test_a_split_file_and_what_it_may_lack(tmp_path):
@@ -127,6 +186,9 @@ def test_an_architecture_is_refused_before_the_download(hub, small, tmp_path):
         (lambda w: w.add_string("llama.context_length", "long"), "its context_length is 'long'"),
         (lambda w: w.add_expert_count(8), "expert_used_count is None"),
         (lambda w: w.add_causal_attention(False), "attention.causal = False"),
+        (lambda w: w.add_attn_temperature_scale(0.1), "attention.temperature_scale = 0.1"),
+        (lambda w: w.add_float32("llama.rope.global.freq_base", 1e6), "rope.global.freq_base"),
+        (lambda w: w.add_tensor("blk.0.ffn_up.scale", np.ones(1, "f4")), "scales beside"),
         (lambda w: w.add_type("adapter"), "of the type 'adapter'"),
         (lambda w: w.add_token_merges(["no such"]), "vocabulary .* is damaged"),
         (lambda w: w.add_tensor("ids", np.ones(4, np.int32)), "stores ids as I32"),

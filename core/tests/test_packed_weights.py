@@ -18,7 +18,8 @@ from support.gguf_files import random_blocks
 from support.packed import EVERY_FORMAT, from_packed
 
 PACKED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
-UNPACKED = ["F32", "F16", "BF16", "Q2_K", "IQ4_NL"]
+PACKED += ["Q3_K", "IQ4_NL", "IQ4_XS"]
+UNPACKED = ["F32", "F16", "BF16", "Q2_K"]
 
 
 @pytest.fixture

@@ -81,6 +81,11 @@ def fp8(outputs, inputs, block=(48, 64), name="weight_scale_inv"):
     return codes.float() * spread[:outputs, :inputs], tensors | {"input_scale": torch.ones(1)}
 
 
+def fp8_blocks_of_modelopt(outputs, inputs):
+    matrix, tensors = fp8(outputs, 3 * inputs, (128, 128), "weight_scale")
+    return matrix, tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}
+
+
 def nvfp4(outputs, inputs, name="weight", factor=("weight_scale_2", 1 / 32)):
     codes = torch.randint(16, (outputs, inputs))
     scales = torch.rand(outputs, inputs // 16).to(torch.float8_e4m3fn)
@@ -105,6 +110,17 @@ FORMATS = {
     "pack-quantized": (compressed("pack-quantized", num_bits=4), pack_quantized, {}),
     "int8": (compressed("int-quantized", num_bits=8), int8, {}),
     "ragged blocks": ({"quant_method": "fp8", "weight_block_size": [48, 64]}, fp8, {}),
+    "minimax": (
+        {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [48, 64]},
+        fp8,
+        {},
+    ),
+    "blocks of modelopt": (
+        {"quant_method": "modelopt_mixed", "quant_algo": "MIXED_PRECISION"}
+        | {"quantized_layers": {"m": {"quant_algo": "FP8_PB_WO"}}},
+        fp8_blocks_of_modelopt,
+        {},
+    ),
     "one scale": ({"quant_algo": "FP8"}, fp8, {"block": (999, 999), "name": "weight_scale"}),
     "nvfp4 of modelopt": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, nvfp4, {}),
     "nvfp4": (
@@ -170,6 +186,8 @@ def test_a_model_with_layers_left_unquantized(tiny_model, tmp_path, name, flag):
             module.weight.data, parts = make(*tensors.pop(f"{module_name}.weight").shape, **options)
             tensors |= {f"{module_name}.{end}": part for end, part in parts.items()}
     if flag == "modelopt":
+        tensors["model.layers.0.self_attn.k_proj.k_bias"] = torch.ones(1)
+        tensors["model.visual.of_another_format.weight"] = torch.ones(2, 2, dtype=torch.int8)
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": config}))
         config = None
     save(folder, tensors, quantization_config=config)

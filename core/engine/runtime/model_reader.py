@@ -12,7 +12,11 @@ from typing import Any
 from engine._errors import ConfigError
 from engine._settings import STORED_FORMATS, Settings
 from engine.contract import Feature
-from engine.models.checkpoints.gguf.repository import GgufRepository, gguf_repository
+from engine.models.checkpoints.gguf.repository import (
+    GgufRepository,
+    check_not_only_gguf,
+    gguf_repository,
+)
 from engine.models.checkpoints.repository import DownloadError, Repository
 from engine.models.checkpoints.stored import stored_format
 from engine.models.definition import Definition
@@ -46,6 +50,8 @@ class ModelReader:
         """`on_miss` is called before the seconds that transformers takes to import."""
         self._settings, self._on_miss = settings, on_miss
         self.repository = self._repository(settings.model, settings.revision, "config.json")
+        if not isinstance(self.repository, GgufRepository) and settings.load_format != "dummy":
+            check_not_only_gguf(self.repository)
         _check_format(self.repository, settings.quantization)
         package = Path(__file__).parents[1]
         code = (path.read_bytes() for pattern in _CODE for path in sorted(package.glob(pattern)))

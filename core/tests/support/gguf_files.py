@@ -13,10 +13,12 @@ from support.models import BOS, CHAT_TEMPLATE, EOS, byte_tokenizer
 # Where a block has its float16 factors, and a size for them that gives weights of about 0.1.
 _FACTORS = {
     "Q2_K": ((80, 82), 4e-3),
+    "Q3_K": ((108,), 2e-3),
     "Q4_K": ((0, 2), 3e-4),
     "Q5_K": ((0, 2), 1.5e-4),
     "Q6_K": ((208,), 6e-5),
     "IQ4_NL": ((0,), 1e-3),
+    "IQ4_XS": ((0,), 6e-5),
 }
 WIDTH, HEAD_SIZE, VOCAB_SIZE = 256, 64, 259
 

@@ -56,16 +56,14 @@ class StoredCheckpoint:
     def loading(self, quiet: bool, unused: tuple[str, ...] = ()) -> Iterator[None]:
         from tqdm.auto import tqdm
 
+        def is_used(name: str) -> bool:
+            return not _text_name(name).removeprefix("model.").startswith(unused)
+
         dequantizer = Dequantizer()
         if config := self._config:
             dequantizer = Dequantizer(config.dtype, config.capabilities.packed)
-        weights, spare = stored_weights(self.repository, self._files, dequantizer)
-        stored = {_text_name(name): weight for name, weight in weights.items()}
-        self._weights = {
-            name: weight
-            for name, weight in stored.items()
-            if not name.removeprefix("model.").startswith(unused)
-        }
+        weights, spare = stored_weights(self.repository, self._files, dequantizer, is_used)
+        self._weights = {_text_name(name): item for name, item in weights.items() if is_used(name)}
         self._untaken = {
             name
             for name in self._weights

@@ -1,6 +1,6 @@
 """All the weights of a model by transformers' names, whatever format they are stored in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from engine._errors import ModelError
@@ -38,7 +38,10 @@ def stored_identity(repository: Repository, files: Sequence[Path]) -> str:
 
 
 def stored_weights(
-    repository: Repository, files: Sequence[Path], dequantizer: Dequantizer
+    repository: Repository,
+    files: Sequence[Path],
+    dequantizer: Dequantizer,
+    is_used: Callable[[str], bool] = lambda name: True,
 ) -> tuple[dict[str, Weight], set[str]]:
     """With the names of those that may be left over, since they change no result."""
     if isinstance(repository, GgufRepository):
@@ -53,7 +56,8 @@ def stored_weights(
             f"{repository.name} is stored quantized in .bin files, which is not implemented. "
             "Convert them to safetensors."
         )
-    tensors = {tensor.name: tensor for path in files for tensor in raw_tensors(path)}
+    # A vision tower or a drafter may be in another format, and costs no memory here.
+    tensors = {t.name: t for path in files for t in raw_tensors(path) if is_used(t.name)}
     try:
         found = Assembly(scheme, tensors, dequantizer)
     except Inconsistent as problem:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from engine._errors import ModelError
 from engine.contract import PackedFormat, PackedRows, PackedValues, Weight
-from engine.models.checkpoints.codes import FLOAT_VALUES, offset_binary
+from engine.models.checkpoints.codes import FLOAT_VALUES, bit_fields, offset_binary
 from engine.models.checkpoints.dequantizer import Dequantizer, unpacked_rows
 from engine.models.checkpoints.gguf.header import StoredTensor
 
@@ -24,6 +24,7 @@ Fields = dict[str, NDArray[Any]]
 """Those of `PackedValues`, with a row for each block."""
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_IQ4_LEVELS = offset_binary(np.array(quants.IQ4_NL.kvalues, np.int8))
 
 
 def check_type(tensor: StoredTensor, file_name: str) -> None:
@@ -127,6 +128,29 @@ def _q6_k(blocks: Bytes) -> Fields:
     }
 
 
+def _q3_k(blocks: Bytes) -> Fields:
+    """As Q6_K, since no platform has narrower codes in groups of 16."""
+    codes = _planes(blocks[:, 32:96], 32, 2) | _planes(blocks[:, :32], 32, 1) * 4
+    high = np.concatenate([blocks[:, 104:108] >> shift & 3 for shift in (0, 2, 4, 6)], axis=1)
+    return {
+        "codes": codes + (32 - 4),
+        "scales": (_planes(blocks[:, 96:104], 8, 4) | high * 16).astype(np.float32) - 32,
+        "super_scales": _half(blocks, 108),
+    }
+
+
+def _iq4_nl(blocks: Bytes) -> Fields:
+    """As Q8_0: each of its sixteen levels is a signed byte."""
+    return {"scales": _half(blocks, 0), "codes": _IQ4_LEVELS.take(_planes(blocks[:, 2:], 16, 4))}
+
+
+def _iq4_xs(blocks: Bytes) -> Fields:
+    high = blocks[:, 2:4].view(np.uint16) >> np.arange(0, 16, 2) & 3
+    scales = (bit_fields(blocks[:, 4:8], 4) | high * 16).astype(np.float32) - 32
+    codes = _IQ4_LEVELS.take(_planes(blocks[:, 8:], 16, 4))
+    return {"scales": scales * _half(blocks, 0), "codes": codes}
+
+
 def _mxfp4(blocks: Bytes) -> Fields:
     return {"scales": FLOAT_VALUES["e8m0"][blocks[:, :1]], "codes": _planes(blocks[:, 1:], 16, 4)}
 
@@ -142,5 +166,8 @@ _PACKED: dict[GGMLQuantizationType, tuple[PackedFormat, Callable[[Bytes], Fields
     GGMLQuantizationType.Q4_K: (_k_quant(codes="uint4", shift="offsets"), _q4_k),
     GGMLQuantizationType.Q5_K: (_k_quant(codes="uint5", shift="offsets"), _q5_k),
     GGMLQuantizationType.Q6_K: (_k_quant(codes="uint6", group_size=16), _q6_k),
+    GGMLQuantizationType.Q3_K: (_k_quant(codes="uint6", group_size=16), _q3_k),
+    GGMLQuantizationType.IQ4_NL: (_plain(codes="uint8"), _iq4_nl),
+    GGMLQuantizationType.IQ4_XS: (_plain(codes="uint8", scale_type="float32"), _iq4_xs),
     GGMLQuantizationType.MXFP4: (_plain(codes="e2m1", scale_type="e8m0"), _mxfp4),
 }

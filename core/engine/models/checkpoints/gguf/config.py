@@ -7,6 +7,7 @@ from gguf import TokenType
 
 from engine._errors import ModelError
 from engine.models.checkpoints.gguf.blocks import FLOAT_TYPES
+from engine.models.checkpoints.gguf.header import Header
 from engine.models.checkpoints.gguf.model_file import ModelFile
 
 Config = dict[str, Any]
@@ -25,14 +26,18 @@ _NEUTRAL = {
     "logit_scale": 1,
     "pooling_type": 0,
     "residual_scale": 1,
+    "rope.global.freq_base": None,  # Ollama's own Gemma 3, which differs in other keys too.
     "rope.scaling.yarn_ext_factor": 1,
     "rope.scaling.yarn_log_multiplier": 0,
 }
+_MINISTRAL3_KEYS = ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier")
 # The converter keeps only one of a model's end tokens, so llama.cpp knows the others by name.
 _END_TOKENS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>"),
     *("<end_of_turn>", "<eos>", "<|end|>", "<|return|>", "<|call|>"),
 }
+# Some files have these as ordinary text. A chat would then be tokenized wrongly, and never end.
+_TURN_MARKERS = {"<start_of_turn>", "<end_of_turn>", "<|im_start|>", "<|im_end|>", "<|eot_id|>"}
 _SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -43,8 +48,9 @@ _SAMPLING_KEYS = {
 
 
 def model_config(file: ModelFile) -> Config:
+    implemented = _MINISTRAL3_KEYS if _is_ministral3(file) else ()
     for key, neutral in _NEUTRAL.items():
-        if (value := file.get(key, neutral)) != neutral:
+        if key not in implemented and (value := file.get(key, neutral)) != neutral:
             raise _not_implemented(file, f"{key} = {value!r:.40}")
     if rotated := [key for key in file.header if "hadamard" in key]:
         raise _not_implemented(file, rotated[0][:80])
@@ -54,13 +60,11 @@ def model_config(file: ModelFile) -> Config:
 def generation_config(file: ModelFile) -> Config:
     header = file.header
     names = _END_TOKENS - ({"<|end|>"} if file.architecture == "gpt-oss" else set())
-    tokens, types = (header.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
-    if not isinstance(tokens, list) or not isinstance(types, list):
-        raise header.damaged("its vocabulary is not a list")
+    tokens, types = tokens_and_types(header)
     end_ids = [header.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
     end_ids += [
         index
-        for index, (token, type) in enumerate(zip(tokens, types, strict=False))
+        for index, (token, type) in enumerate(zip(tokens, types, strict=True))
         if token in names and type != TokenType.NORMAL
     ]
     config: Config = {"eos_token_id": sorted({item for item in end_ids if isinstance(item, int)})}
@@ -68,6 +72,19 @@ def generation_config(file: ModelFile) -> Config:
         if isinstance(value := header.get(f"general.sampling.{key}"), int | float):
             config[name] = round(value, 6)  # It went through float32.
     return config
+
+
+def tokens_and_types(header: Header) -> tuple[list[str], list[int]]:
+    tokens, types = (header.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type"))
+    if not isinstance(tokens, list) or not isinstance(types, list):
+        raise header.damaged("its vocabulary is not a list")
+    types = types or [TokenType.NORMAL] * len(tokens)
+    if len(types) != len(tokens):
+        raise header.damaged("its vocabulary does not have one type for each token")
+    return tokens, [
+        TokenType.CONTROL if token in _TURN_MARKERS else type
+        for token, type in zip(tokens, types, strict=True)
+    ]
 
 
 def _decoder(file: ModelFile) -> Config:
@@ -137,6 +154,9 @@ def _rope(file: ModelFile, rotated: int) -> Config:
 def _yarn(file: ModelFile, factor: float, original: int) -> Config:
     keys = {"attention_factor": "attn_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
     given = {name: file.get(f"rope.scaling.yarn_{key}") for name, key in keys.items()}
+    # The key also takes DeepSeek's `attn_factor`, which transformers and llama.cpp pass over.
+    if file.number("rope.scaling.yarn_attn_factor", 1.0) < 1:
+        del given["attention_factor"]
     return {
         "rope_type": "yarn",
         "factor": factor,
@@ -185,6 +205,24 @@ def _llama(file: ModelFile, config: Config) -> Config:
         return config | _mlp(file) | {"model_type": "mistral", "sliding_window": None}
     mlp_bias = "blk.0.ffn_down.bias" in file.tensors
     return config | _mlp(file) | _biases(file) | {"model_type": "llama", "mlp_bias": mlp_bias}
+
+
+def _is_ministral3(file: ModelFile) -> bool:
+    return file.architecture == "mistral3" and file.get("rope.scaling.type") == "yarn"
+
+
+def _mistral3(file: ModelFile, config: Config) -> Config:
+    """Ministral 3 and Devstral 2. Recent files of Mistral Small 3 have this name too."""
+    if not _is_ministral3(file):
+        return _llama(file, config)
+    beta, weight = (file.number(key) if file.get(key) else 0.0 for key in _MINISTRAL3_KEYS)
+    rope = config["rope_parameters"] | {
+        "original_max_position_embeddings": file.size("rope.scaling.original_context_length"),
+        "llama_4_scaling_beta": beta,
+        "mscale": 1.0,
+        "mscale_all_dim": weight,
+    }
+    return config | _mlp(file) | {"model_type": "ministral3", "rope_parameters": rope}
 
 
 def _qwen2(file: ModelFile, config: Config) -> Config:
@@ -276,6 +314,7 @@ def _not_implemented(file: ModelFile, setting: str) -> ModelError:
 
 _FAMILIES: dict[str, Callable[[ModelFile, Config], Config]] = {
     "llama": _llama,
+    "mistral3": _mistral3,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
     "qwen3moe": _qwen3_moe,

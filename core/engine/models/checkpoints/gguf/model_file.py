@@ -10,6 +10,7 @@ from engine.models.checkpoints.gguf.header import Header, StoredTensor
 
 ARCHITECTURES = (
     "llama",
+    "mistral3",
     "qwen2",
     "qwen3",
     "qwen3moe",
@@ -35,6 +36,11 @@ def check_implemented(header: Header) -> None:
         )
     for tensor in header.tensors:
         check_type(tensor, header.name)
+        if tensor.name.endswith(".scale"):
+            raise ModelError(
+                f"{header.name} has scales beside its matrices, as NVFP4 and FP8 do, which is not "
+                "implemented for GGUF. Use another quantization, such as Q4_K_M."
+            )
 
 
 class ModelFile:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from engine.models.checkpoints.gguf.model_file import ModelFile
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+# These hold a vision tower, or a model for speculation.
+_COMPANION = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
 _MOST_LISTED = 30
 # Enough for the header of any published model.
 _PREVIEW_BYTES = 16 << 20
@@ -86,17 +88,40 @@ def gguf_repository(named: Repository) -> GgufRepository | None:
     return GgufRepository(f"{place}:{found[2]}", origin=origin.pinned(filename), filename=filename)
 
 
+def check_not_only_gguf(named: Repository) -> None:
+    """unsloth's folders of GGUF files also have a config.json, and so would fail much later."""
+    # By the name, so that other models cost no request to the hub.
+    if "gguf" not in os.path.basename(named.name).lower():
+        return
+    files = named.list_files()
+    if (models := _models(files)) and not any(f.endswith((".safetensors", ".bin")) for f in files):
+        raise ModelError(
+            f"{named.name} holds GGUF files. Name one by its quantization, as in "
+            f"{named.name}:Q4_K_M, or by its name: {', '.join(models[:_MOST_LISTED])}."
+        )
+
+
+def _models(files: list[str]) -> list[str]:
+    """One file for each. Qwen publishes some both whole and in parts."""
+    names = {_part(name, 1) for name in files if name.endswith(".gguf")}
+    return sorted(
+        name
+        for name in names
+        if not _COMPANION.search(name)
+        and not (_PART.search(name) and _PART.sub(".gguf", name) in names)
+    )
+
+
 def _part(filename: str, number: int) -> str:
     return _PART.sub(rf"-{number:05}-of-\1.gguf", filename)
 
 
 def _choose(origin: Repository, wanted: str) -> str:
     """By a file's name, or by the quantization in it."""
-    files = sorted({_part(name, 1) for name in origin.list_files() if name.endswith(".gguf")})
-    if _part(wanted, 1) in files:
+    listed = origin.list_files()
+    if wanted.endswith(".gguf") and wanted in listed:
         return _part(wanted, 1)
-    # The others hold a vision tower, or a model for speculation.
-    files = [name for name in files if not re.search(r"mmproj|(^|/)(mtp|eagle3)-", name, re.I)]
+    files = _models(listed)
     tag = re.compile(rf"(^|[-./_]){re.escape(wanted)}[-./]", re.IGNORECASE)
     matches = [name for name in files if tag.search(name)]
     # UD-Q4_K_M, say, is another quantization than Q4_K_M.

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -166,6 +167,8 @@ def _interleave_experts(layer: _Tensors, config: Config) -> None:
     """In gpt-oss the rows of gate and up alternate, and the inputs come before the outputs."""
     for kind in ("weight", "bias"):
         layer.swap_axes(f"ffn_gate_up_exps.{kind}", (1, 2, config["intermediate_size"]), axis=1)
+    # Or it would be reordered whole for each expert that is cut from it.
+    layer.change("ffn_gate_up_exps.bias", lambda bias: replace(bias, read=cache(bias.read)))
     for name in ("ffn_gate_up_exps.weight", "ffn_down_exps.weight"):
         if name in layer:
             layer.check_size(name, config["num_local_experts"])
@@ -196,6 +199,7 @@ def _restore_delta_net(layer: _Tensors, config: Config) -> None:
 
 _RESTORERS: dict[str, list[Callable[[_Tensors, Config], None]]] = {
     "llama": [_split_qkv, _rotate_by_halves, _join_experts],
+    "mistral3": [_split_qkv, _rotate_by_halves, _join_experts],
     "qwen2": [_split_qkv],
     "qwen3": [_split_qkv],
     "qwen3moe": [_split_qkv, _join_experts],

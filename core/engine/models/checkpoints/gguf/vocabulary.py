@@ -12,6 +12,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import (
 )
 
 from engine._errors import ModelError
+from engine.models.checkpoints.gguf.config import tokens_and_types
 from engine.models.checkpoints.gguf.header import Header
 
 _REMEDY = "Name the original model with --tokenizer, or send token ids with --skip-tokenizer-init."
@@ -44,14 +45,15 @@ def gguf_tokenizer(header: Header) -> Any:
 
 
 def _tokenizer(header: Header, kind: str) -> Any:
-    tokens, pre = header.get("tokenizer.ggml.tokens"), header.get("tokenizer.ggml.pre")
-    types = header.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
+    (tokens, types), pre = tokens_and_types(header), header.get("tokenizer.ggml.pre")
     build = _byte_level if kind == "gpt2" else _sentencepiece
     backend = build(header, tokens, types)
     ids = {
         name: token_id
         for name, key in _SPECIAL_KEYS.items()
         if (token_id := header.get(f"tokenizer.ggml.{key}_token_id", -1)) in range(len(tokens))
+        # A configuration's `pad_token_id` may be a letter's, which answers would then lose.
+        and (name != "pad" or types[token_id] != TokenType.NORMAL)
     }
     by_default = {"bos": kind == "llama" or pre in _WITH_BOS, "eos": False}
     added = {

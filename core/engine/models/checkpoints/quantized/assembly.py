@@ -20,6 +20,11 @@ _CALIBRATION = (
         for kind in ("scale", "zero_point")
     ),
 )
+# Also those of stacked experts, and the offsets of ModelOpt's KV cache.
+_CALIBRATION_ENDS = (
+    *(f".{name}" for name in _CALIBRATION),
+    *("_proj_activation_scale", "_proj_input_scale", ".k_proj.k_bias", ".v_proj.v_bias"),
+)
 _CODES = ("I8", "U8", "F8_E4M3", "F8_E5M2", "F4")
 
 
@@ -31,9 +36,7 @@ class Assembly:
         self._scheme, self._dequantizer = scheme, dequantizer
         self.weights: dict[str, Weight] = {}
         self.unquantized = {
-            name: tensor
-            for name, tensor in tensors.items()
-            if name.rpartition(".")[2] not in _CALIBRATION
+            name: tensor for name, tensor in tensors.items() if not name.endswith(_CALIBRATION_ENDS)
         }
         self.zero_biases: set[str] = set()
         """GPTQ's tools save these for layers that have no bias."""

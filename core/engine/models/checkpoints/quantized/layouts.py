@@ -254,6 +254,8 @@ def _scale_block(scheme: Scheme, codes: RawTensor, scales: RawTensor) -> tuple[i
     """The rows and columns that share a scale."""
     *leading, outputs, inputs = codes.shape
     grid = scales.shape[len(leading) :]
+    if grid[1::2] == (1, 1):  # ModelOpt keeps the axes that run within a block.
+        grid = grid[::2]
     if list(scales.shape[: len(leading)]) == leading:
         for height, width in scheme.blocks:
             if grid == (-(-outputs // height), -(-inputs // width)):

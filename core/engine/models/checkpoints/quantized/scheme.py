@@ -16,7 +16,7 @@ _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"),
 )
-_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
+_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _gptq(config: Config) -> Scheme:
 
 
 def _fp8(config: Config) -> Scheme:
-    _require("FP8", "fmt", config.get("fmt"), None, "e4m3")
+    _require("FP8", "fmt", config.get("fmt"), None, "e4m3", "float8_e4m3fn")
     block = config.get("weight_block_size")
     return Scheme("fp8", blocks=(_block(block),) if block else ())
 
@@ -146,12 +146,11 @@ def _compressed_tensors(config: Config) -> Scheme:
 
 def _modelopt(config: Config) -> Scheme:
     settings = config.get("quantization", config)
-    algorithm = settings.get("quant_algo")
-    layers = settings["quantized_layers"].values() if algorithm == "MIXED_PRECISION" else [settings]
-    for layer in layers:
+    mixed = settings.get("quant_algo") == "MIXED_PRECISION"
+    for layer in settings.get("quantized_layers", {}).values() if mixed else [settings]:
         # None: only the KV cache was calibrated.
         _require("ModelOpt", "quant_algo", layer.get("quant_algo"), None, *_MODELOPT_ALGORITHMS)
-    return Scheme("modelopt")
+    return Scheme("modelopt", blocks=((128, 128),))  # No key states the size of FP8's blocks.
 
 
 _METHODS: dict[str, Callable[[Config], Scheme]] = {
@@ -161,6 +160,6 @@ _METHODS: dict[str, Callable[[Config], Scheme]] = {
     "fbgemm_fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "compressed_tensors": _compressed_tensors,
-    "modelopt": _modelopt,
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), _modelopt),
     "mxfp4": lambda config: Scheme("mxfp4"),
 }
