@@ -65,7 +65,8 @@ def main() -> None:
     arguments = parser.parse_args()
     passages, values = passages_for(arguments.model)[-arguments.passages :], []
     if arguments.gguf:
-        return compare_on_gguf(arguments.model, arguments.platform, arguments.gguf, passages)
+        compare_on_gguf(arguments.model, arguments.platform, arguments.gguf, passages)
+        return
 
     def report(mode: str, scores: list[float]) -> None:
         values.append(math.exp(-mean(scores)))

@@ -131,9 +131,10 @@ def renormalized(dispatch, x, weights, top_k):
     return dispatch(x, weights / weights.sum(-1, keepdim=True).clamp_min(1e-9), top_k)
 
 
-def zero_times_overflow(combine, x, routing):
-    """What a product with a weight of 0 does: it keeps the NaN that is in an unused row."""
-    return combine(x, routing) + 0 * x.isinf().sum() * x[~x.isnan()].sum()
+def zero_times_overflow(_, x, routing):
+    """A product with a weight of 0 keeps the NaN that is in an unused row."""
+    weights = routing._weights.unsqueeze(2)
+    return (x[routing._order.argsort()].view(*weights.shape[:2], -1) * weights).sum(1)
 
 
 def scaled_by_batch(dispatch, x, weights, top_k):
@@ -207,18 +208,20 @@ FAULTS = {
     "feature.attention-sinks": {
         "sinks scaled": ("sinks:", *sinks_as(lambda layer, sinks: sinks * layer.scale)),
         "sinks capped": (
-            "capped", *sinks_as(lambda la, s: la.softcap * (s / la.softcap).tanh() if la.softcap else s)),
+            "capped",
+            *sinks_as(lambda la, s: la.softcap * (s / la.softcap).tanh() if la.softcap else s)),
     },
     "feature.cache-groups": {
         "group 1's table for all later ones": (
             "", *in_batch(group_tables=lambda b: b.group_tables[-1:] * len(b.group_tables))),
         "groups left out of the budget": (
-            "group_block_bytes=()", "worker", "load", lambda f, m: replace(f(m), group_block_bytes=())),
+            "group_block_bytes=()", "worker", "load",
+            lambda f, m: replace(f(m), group_block_bytes=())),
     },
     "feature.rope-positions": {
         "ignored": ("rope_positions", *in_batch(rope_positions=lambda b: None)),
         "held in 16 bits": ("rope_positions", *in_batch(
-            rope_positions=lambda b: None if b.rope_positions is None else b.rope_positions & 0xFFFF)),
+            rope_positions=lambda b: None if (p := b.rope_positions) is None else p & 0xFFFF)),
         "the model is called as in 1.0": (
             "None", "worker", "load",
             lambda f, m: f(replace(m, build=lambda ops: m.build(ops).__call__))),
@@ -230,8 +233,10 @@ FAULTS = {
         "layers of one shape share their slots": ("4 taps", "recurrence", "allocate", by_spec),
     },
     "feature.gated-delta-rule": {
-        "a snapshot is overwritten": ("of 21 tokens", "recurrence", "gated_delta_rule", snapshot_consumed),
-        "the state is kept in bfloat16": ("128 by 128", "recurrence", "gated_delta_rule", state_in_16_bits),
+        "a snapshot is overwritten": (
+            "of 21 tokens", "recurrence", "gated_delta_rule", snapshot_consumed),
+        "the state is kept in bfloat16": (
+            "128 by 128", "recurrence", "gated_delta_rule", state_in_16_bits),
         "slots left out of the budget": (
             "slot_bytes=0", "worker", "load", lambda f, m: replace(f(m), slot_bytes=0)),
     },
@@ -242,8 +247,10 @@ FAULTS = {
             lambda f, q, k, v, dt, *rest: f(q, k, v, dt.clamp_max(1), *rest)),
     },
     "feature.packed": {
-        "declared and never read": ("it is not in GPTQ", "ops", "unpacked", lambda _, weight: weight),
-        "zero points off by one": ("8-bit GPTQ", *in_values(zero_points=lambda z: z + 1.0 * (z < 255))),
+        "declared and never read": (
+            "it is not in GPTQ", "ops", "unpacked", lambda _, weight: weight),
+        "zero points off by one": (
+            "8-bit GPTQ", *in_values(zero_points=lambda z: z + 1.0 * (z < 255))),
         "scales lose their sign": ("Q4_0", *in_values(scales=np.abs)),
         "input order inverted": ("desc_act", *in_values(input_order=np.argsort)),
         "FP8 subnormals flushed": (

@@ -1,4 +1,4 @@
-"""A plugin as it was written for contract 1.0, against today's core."""
+"""Plugins as they were written for contract 1.0, against today's core."""
 
 import hashlib
 import os
@@ -9,8 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from engine import LLM
 from engine_conformance._check import check
 from engine_conformance._report import as_text
+
+from support.families import PROMPT, SCORED, check_family, save_family
+from support.gguf_files import save_llama
+from support.models import assert_matches
+from support.plugins import install_frozen_numpy
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 PLUGIN = FROZEN / "engine-frozen"
@@ -46,3 +52,22 @@ def test_it_runs_on_its_pretend_device(monkeypatch):
     assert report.passed, as_text(report)
     passed = {each.id for each in report.tiers[0].checks if each.status == "passed"}
     assert {"device.generation.offline", "device.generation.http"} <= passed
+
+
+@pytest.mark.slow
+def test_one_with_its_own_worker_and_ops_passes_the_kit():
+    report = check(str(FROZEN / "engine-frozen-numpy"), tiers=["static", "device"])
+    assert [tier.status for tier in report.tiers] == ["passed"] * 2, as_text(report)
+
+
+@pytest.mark.parametrize("family", ["granite", "smollm3", "glm4", "ministral", "olmo3"])
+def test_it_runs_families_that_came_after_it(tmp_path, monkeypatch, family):
+    install_frozen_numpy(tmp_path, monkeypatch)
+    check_family(save_family(tmp_path / "model", family), "frozen-numpy")
+
+
+def test_it_runs_a_checkpoint_that_is_stored_quantized(tmp_path, monkeypatch):
+    install_frozen_numpy(tmp_path, monkeypatch)
+    reference = save_llama(tmp_path / "model.gguf", ["Q4_K", "Q6_K", "Q8_0"])
+    with LLM(tmp_path / "model.gguf", platform="frozen-numpy", max_model_len=64) as llm:
+        assert_matches(reference, llm.generate(PROMPT, SCORED)[0])

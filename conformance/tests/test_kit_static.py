@@ -4,6 +4,7 @@
 
 import pytest
 
+from engine import contract
 from engine_conformance._check import check
 
 SETUPTOOLS = """
@@ -262,7 +263,7 @@ def declaring(*names):
 
 def own_ops(*methods):
     """All the ops of 1.0, and these."""
-    every = [f"{op}(self, *a, **k)" for op in [*ALL_BUT_ROPE.split(), "rope"]]
+    every = [f"{op}(self, *a, **k)" for op in vars(contract.Ops) if not op.startswith("_")]
     return in_parts(
         "class AcmeOps:\n" + "".join(f"    def {m}: return 1\n" for m in [*every, *methods])
     )

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from engine.models.checkpoints.gguf.vocabulary import gguf_tokenizer
 from makers import llama_cpp, safetensors_formats
 from makers.originals import ORIGINALS, TOKEN_IDS
 from support.models import SMOL
+from support.plugins import install_frozen_numpy
 
 WRITTEN = Path(os.environ["MAKERS_OUTPUT"])
 PLATFORMS = ["cpu", "native", "openvino"]
@@ -76,6 +78,11 @@ def test_on_a_simulated_accelerator():
     assert_as_recorded("awq", platform="ascend", simulate=True, quantization="awq")
 
 
+def test_on_a_plugin_for_1_0(tmp_path, monkeypatch):
+    install_frozen_numpy(tmp_path, monkeypatch)
+    assert_as_recorded("llama-Q4_K_M.gguf", platform="frozen-numpy")
+
+
 @pytest.mark.parametrize("name", ["llama-Q4_K_M.gguf", "gptq-desc_act"])
 def test_over_two_ranks(name):
     assert_as_recorded(name, platform="cpu", tensor_parallel_size=2)
@@ -106,6 +113,8 @@ def test_a_vocabulary_tokenizes_as_its_original(name):
     lines = Path(f"{path}.out").read_text().splitlines()
     assert len(tokenizer) == len(Header(path).get("tokenizer.ggml.tokens"))
     for text, line in zip(texts, lines, strict=True):
-        assert tokenizer.encode(text, add_special_tokens=False) == list(map(int, line.split())), (
-            text
-        )
+        # There the ids are llama.cpp's. We follow transformers, which normalizes Qwen's text, and
+        # puts no second space before Llama 2's.
+        if unicodedata.is_normalized("NFC", text) and not (name == "llama-spm" and text[:1] == " "):
+            ids = tokenizer.encode(text, add_special_tokens=False)
+            assert ids == list(map(int, line.split())), text

@@ -1,6 +1,7 @@
 """Every family gives transformers' results, on every platform that declares what it needs."""
 
 import json
+import os
 import pickle
 import re
 from functools import cache
@@ -29,7 +30,7 @@ from support.families import (
     save_family,
 )
 from support.models import EOS, assert_matches, byte_tokenizer, load_reference, save_tiny_model
-from support.plugins import NATIVE
+from support.plugins import NATIVE, cpu_variant, install_plugin
 from support.published import PUBLISHED
 from support.ranks import reused_processes
 
@@ -38,6 +39,15 @@ SIMULATED = {
     for name, plugin in sorted(installed_plugins().items())
 }
 FALLBACK = "olmo2"
+# The tests of `native` take every family there.
+ONE_RANK = {
+    "openvino": FAMILIES,
+    "ascend": FAMILIES,
+    "neuron": ["phi3", "gpt2", "gpt_oss", "deepseek_v3", "gemma4_moe", "qwen3_5", "nemotron_h"],
+    "rocm": ["phi3", "gpt_oss", "deepseek_v3", "qwen3_5"],
+    "cuda": ["gpt2", "gemma4", "granitemoehybrid"],
+}
+TWO_RANKS = {name: ["mixtral"] for name in SIMULATED if SIMULATED[name]}
 SMALL = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 32}
 
 
@@ -58,7 +68,12 @@ def _processes():
 
 
 def plan(model, platform, **settings):
-    return families.plan(model, platform, SIMULATED[platform], **SMALL | settings)
+    return families.plan(model, platform, SIMULATED.get(platform, False), **SMALL | settings)
+
+
+def few_buckets(platform):
+    buckets = {"token_buckets": "24", "batch_buckets": "4"}
+    return {"platform_option": buckets, "max_num_seqs": 4} if platform == "neuron" else {}
 
 
 def config_only(folder, family, **changes):
@@ -76,17 +91,27 @@ def test_a_family_matches_however_it_is_scheduled(saved, family):
     check_family(saved(family), "cpu", tolerance=1e-3)
 
 
+def pairs(sample):
+    """Simulation is slow, so it takes every family only where EVERY_FAMILY is set."""
+    every = os.environ.get("EVERY_FAMILY")
+    return [(name, x) for name, some in sample.items() for x in (FAMILIES if every else some)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*(x for x in FAMILIES if x not in PUBLISHED), FALLBACK])
+@pytest.mark.parametrize(("platform", "family"), pairs(ONE_RANK))
+def test_a_family_matches_on_the_other_platforms(saved, platform, family):
+    check_family(saved(family), platform, simulate=SIMULATED[platform], **few_buckets(platform))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", [name for name in SIMULATED if name != "cpu"])
-def test_a_family_matches_or_is_refused(saved, platform, family):
-    """The plugins' own tests take the other families."""
-    features = plan(saved("llama"), platform).capabilities.features
-    if family != FALLBACK or Feature.TORCH_MODULES in features:
-        assert_matches(load_reference(saved(family)), generated(saved(family), platform))
+def test_the_fallback_matches_or_is_refused(saved, platform):
+    model = saved(FALLBACK)
+    if Feature.TORCH_MODULES in plan(saved("llama"), platform).capabilities.features:
+        assert_matches(load_reference(model), generated(model, platform))
     else:
         with pytest.raises(EngineError, match=f"{platform} cannot run .* needs torch_modules"):
-            generated(saved(family), platform)
+            generated(model, platform)
 
 
 @pytest.mark.slow
@@ -117,11 +142,10 @@ def test_ranks_that_do_not_divide_a_recurrent_layer_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("platform", [name for name in SIMULATED if SIMULATED[name]])
-def test_two_simulated_ranks_match_one(saved, platform):
-    one, two = (generated(saved("mixtral"), platform, tensor_parallel_size=n) for n in (1, 2))
-    assert two.outputs[0].token_ids == one.outputs[0].token_ids
-    assert_matches(load_reference(saved("mixtral")), two, tolerance=1e-3)
+@pytest.mark.parametrize(("platform", "family"), pairs(TWO_RANKS))
+def test_two_simulated_ranks_match(saved, platform, family):
+    result = generated(saved(family), platform, tensor_parallel_size=2, **few_buckets(platform))
+    assert_matches(load_reference(saved(family)), result, tolerance=1e-3)
 
 
 @pytest.mark.slow
@@ -270,7 +294,15 @@ def test_a_real_model_matches(name, platform):
     assert_matches(load_reference(name), result)
 
 
-def test_the_table_in_the_docs_is_what_the_plugins_declare(tmp_path):
+def test_the_table_in_the_docs_is_what_the_plugins_declare(tmp_path, plugin_folder):
+    body = """
+    def capabilities(self, *given):
+        features = frozenset(map(Feature, ("experts", "torch_modules", "tensor_parallel")))
+        return replace(super().capabilities(*given), features=features)
+    """
+    install_plugin(plugin_folder, "old", cpu_variant(body))
+    columns = {name: name for name in SIMULATED} | {"1.0 plugin": "old"}
+
     @cache
     def configured(kind):
         (folder := tmp_path / kind).mkdir()
@@ -291,7 +323,7 @@ def test_the_table_in_the_docs_is_what_the_plugins_declare(tmp_path):
     text = (Path(__file__).parents[2] / "docs/models.md").read_text()
     table = re.search(r"^\| Model \| `model_type` .*?\n\n", text, re.M | re.S)[0]
     head, _, *rows = (re.split(r"\s*\|\s*", line)[2:-1] for line in table.strip().splitlines())
-    assert set(head[1:]) == {*SIMULATED, "native"}
+    assert set(head[1:]) == {*columns, "native"}
     named = set(re.findall(r"`(\w+)`", table)) - {"model_type"}
     # A multimodal model's text model, which the table does not name, has its type and `_text`.
     defined = {*registry.FAMILIES, *registry.MULTIMODAL}
@@ -300,6 +332,6 @@ def test_the_table_in_the_docs_is_what_the_plugins_declare(tmp_path):
     stated, declared = {}, {}
     for kinds, *cells in rows:
         kind, ranks = others.get(kinds) or (kinds.split("`")[1], 1)
-        stated[kinds] = {name: cells[head.index(name) - 1] for name in SIMULATED}
-        declared[kinds] = {name: cell(kind, name, ranks) for name in SIMULATED}
+        stated[kinds] = {name: cells[head.index(name) - 1] for name in columns}
+        declared[kinds] = {name: cell(kind, platform, ranks) for name, platform in columns.items()}
     assert stated == declared

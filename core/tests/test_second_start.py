@@ -134,7 +134,7 @@ def test_every_input_is_in_the_key(folder, monkeypatch):
     read(folder)
     edit(folder / "config.json", rms_norm_eps=0.5, eos_token_id=7)
     definition, end_id, *_ = read(folder)
-    assert (definition.norm_eps, end_id) == (0.5, 7)
+    assert (definition.final_norm.eps, end_id) == (0.5, 7)
     edit(folder / "tokenizer_config.json", eos_token="<s>")
     assert read(folder)[2].eos_token_id == EOS - 1
     (folder / "chat_template.jinja").write_text("{{ 'new' }}")

@@ -13,7 +13,7 @@ from support.models import SMOL, load_reference
 
 TYPES = (
     *("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
-    *("Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"),
+    *("Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS"),
 )
 FUSED = {"llama": "fuse_qkv", "qwen3_5_moe_text": "fuse_gate_up_exps"}
 

@@ -27,6 +27,11 @@ _DELTA_NET = {
 ORIGINALS = {
     "llama": _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_STRETCHED),
     "mistral": {"head_dim": 128, "sliding_window": None},
+    "ministral3": {
+        **_rope("yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5, **_STRETCHED),
+        "head_dim": 64,
+        "max_position_embeddings": 128,
+    },
     "mixtral": {"num_local_experts": 4},
     "qwen2": _rope("yarn", **_STRETCHED) | {"max_position_embeddings": 128},
     "qwen3": {"head_dim": 128, "tie_word_embeddings": True},

@@ -153,13 +153,14 @@ def check_family(model, platform, tolerance=0.01, **settings):
     settings = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 24} | settings
     block_size = plan(model, platform, **settings | {"max_model_len": 96}).capabilities.block_size
     unit = max(block_size, 32)
+    blocks = 3 * unit // block_size
     greedy = SamplingParams(temperature=0, max_tokens=4, logprobs=2, ignore_eos=True)
 
     def prompts(*lengths):
         return [{"prompt_token_ids": draw.choices(range(256), k=length)} for length in lengths]
 
     def room_for_one_request(*arguments, **keywords):
-        return replace(plan_cache(*arguments, **keywords), num_blocks=1 + 3 * unit // block_size)
+        return replace(plan_cache(*arguments, **keywords), num_blocks=1 + blocks)
 
     draw, plan_cache = random.Random(0), engine.plan_cache
     with pytest.MonkeyPatch.context() as patch:
@@ -171,9 +172,9 @@ def check_family(model, platform, tolerance=0.01, **settings):
         follow_up = [*turn.prompt_token_ids, *turn.outputs[0].token_ids, 7, 8, 9]
         (hit,) = llm.generate({"prompt_token_ids": follow_up}, greedy, use_tqdm=False)
         assert hit.num_cached_tokens >= unit
-        # Their prompts fill the cache, and their answers need more.
-        longer = replace(greedy, max_tokens=10)
-        crowd = llm.generate(prompts(*[unit - 6] * 3), longer, use_tqdm=False)
+        # Their answers need another block each, before any has left a window.
+        length, longer = max(1, blocks // 4) * block_size - 6, replace(greedy, max_tokens=10)
+        crowd = llm.generate(prompts(*[length] * 4), longer, use_tqdm=False)
         assert llm._engine.loop.scheduler.preemptions > 0
     reference = load_reference(model)
     for result in [*results, turn, hit, *crowd]:

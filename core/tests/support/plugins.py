@@ -1,6 +1,7 @@
 """Plugins that exist only for one test, and the one that may be missing."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,14 @@ def install_plugin(folder, name, source, requires="core>=1.0,<2", distribution=N
         f"Requires-Dist: {requires}\n"
     )
     (info / "entry_points.txt").write_text(f"[engine.plugins.v1]\n{name} = {module}\n")
+
+
+def install_frozen_numpy(folder, monkeypatch):
+    """The platform `frozen-numpy`, which was written for 1.0 with its own worker and ops."""
+    source = Path(__file__).parents[3] / "conformance/frozen/engine-frozen-numpy/src"
+    install_plugin(folder, "frozen-numpy", "from engine_frozen_numpy import *", distribution="shim")
+    for path in (folder, source):
+        monkeypatch.syspath_prepend(path)
 
 
 def cpu_variant(body="pass"):

@@ -176,6 +176,17 @@ def test_rounded_activations_are_near_said_so_and_each_requests_own(
     assert scores(models[family], crowd, dtype="float16", **settings).tolist() == alone.tolist()
 
 
+@pytest.mark.parametrize(
+    ("name", "quantization", "rounds_again"),
+    [("Q8_0", "int4", True), ("Q8_0", "int8", False), ("GPTQ", "int4", False)],
+)
+def test_only_fewer_bits_round_again(models, store_as, name, quantization, rounds_again):
+    store_as([name])
+    as_stored = scores(models["llama"], dtype="float32")
+    asked = scores(models["llama"], dtype="float32", quantization=quantization)
+    assert (asked != as_stored).any() == rounds_again
+
+
 def test_an_input_order_that_points_outside_is_refused(models, store_as):
     store_as(["GPTQ"], change=lambda x: replace(x, input_order=x.input_order + 1))
     with pytest.raises(EngineError, match="does not take each of its inputs once"):

@@ -8,7 +8,7 @@ import pytest
 
 from engine import LLM, EngineError, SamplingParams
 
-from support.families import FAMILIES, PROMPT, SCORED, save_family
+from support.families import FAMILIES, PROMPT, SCORED, check_family, save_family
 from support.models import assert_matches, load_reference, save_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=30, logprobs=2, ignore_eos=True)
@@ -27,22 +27,7 @@ def prompt_scores(model, **settings):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_transformers_however_it_is_scheduled(tmp_path, family):
-    model = save_family(tmp_path, family)
-    reference = load_reference(model)
-    # Steps of 24 tokens, and six blocks beside the scratch block: prompts are chunked, and a crowd
-    # preempts. Every head is padded to 32 channels.
-    block_bytes = 2 * 2 * (4 if family in ("opt", "gpt2") else 2) * 32 * 32 * 4
-    small = {"max_model_len": 96, "max_num_batched_tokens": 24, "dtype": "float32"}
-    with LLM(model, platform="native", kv_cache_memory_bytes=7 * block_bytes, **small) as llm:
-        alone = llm.generate(prompt(0, 21), GREEDY)
-        ragged = llm.generate([prompt(1, 17), prompt(2, 33)], SCORED)
-        chunked = llm.generate(prompt(3, 60), GREEDY)
-        hit = llm.generate(prompt(3, 45), GREEDY)
-        assert hit[0].num_cached_tokens == 32
-        crowd = llm.generate([prompt(seed, 20) for seed in range(4, 10)], GREEDY)
-        assert llm._engine.loop.scheduler.preemptions > 0
-    for result in [*alone, *ragged, *chunked, *hit, *crowd]:
-        assert_matches(reference, result)
+    check_family(save_family(tmp_path, family), "native", tolerance=1e-3)
 
 
 def test_each_instruction_set_matches_transformers_on_odd_sizes(llama):
@@ -108,10 +93,10 @@ def test_a_weight_past_float16_is_refused(tmp_path):
 
 def test_it_is_chosen_first_and_yields_a_model_that_it_cannot_run(tmp_path, caplog, monkeypatch):
     monkeypatch.delenv("ENGINE_PLATFORM", raising=False)
-    model = save_tiny_model(tmp_path, "granite")
+    model = save_tiny_model(tmp_path, "olmo2")
     with caplog.at_level(logging.INFO, "engine"), LLM(model) as llm:
         assert_matches(load_reference(model), llm.generate(PROMPT, SCORED)[0])
-    assert "Platform: native" in caplog.text and "native cannot run Granite" in caplog.text
+    assert "Platform: native" in caplog.text and "native cannot run Olmo2" in caplog.text
 
 
 @pytest.mark.parametrize("threads", ["0", "-1", "two", "1.5", "1025", ""])

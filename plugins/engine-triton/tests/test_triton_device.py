@@ -141,12 +141,12 @@ def test_gpus_that_the_probe_left_out_are_passed_over(cuda, monkeypatch):
     "error", [torch.OutOfMemoryError("no room"), RuntimeError("HIP error: out of memory")]
 )
 def test_running_out_of_memory_names_the_fix(error):
-    device, attention = sdk.TorchDevice(gpu().config), Mock()
+    device, attention = sdk.TorchDevice(gpu().config), Mock(block_bytes=lambda layer: 1)
     device.cache_bytes = Mock(return_value=0)
     worker = GpuWorker(device, attention, Mock())
     with pytest.raises(EngineError, match="--tensor-parallel-size"):
         worker.load(Mock(build_step=Mock(side_effect=error)))
-    worker.load(SimpleNamespace(build=Mock(), spec=SimpleNamespace(layers=())))
+    worker.load(SimpleNamespace(build_step=Mock(), spec=device.config.model))
     attention.allocate.side_effect = error
     with pytest.raises(EngineError, match="--gpu-memory-utilization"):
         worker.allocate(CachePlan(num_blocks=2))

@@ -169,6 +169,8 @@ def _through_slots(rig: Rig) -> list[Text]:
     rig.run({long: longest - 2, forks[2]: size + 3})
     # A prompt of one token, among decodes.
     rig.run({forks[0]: size + 2, late: 1, forks[1]: size + 6})
+    # Alone, so that a bucket pads it.
+    rig.run({late: 2})
     rig.generate([late, long, idle, forks[2]], decodes=1)
     return [long, idle, late, *forks]
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -47,14 +47,7 @@ def weight_files(repository: Repository) -> list[Path]:
 
 def weights_in(path: Path) -> list[Weight]:
     try:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                names = file.keys()
-                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-            read: Callable[[str], torch.Tensor] = partial(_read_safetensor, path)
-        else:
-            pickled = _Pickled(path)
-            shapes, read = pickled.shapes, pickled.read
+        file = _Safetensors(path) if path.suffix == ".safetensors" else _Pickled(path)
     except pickle.UnpicklingError as error:
         raise ModelError(
             f"{path} is damaged, or holds objects other than tensors, which could run code. "
@@ -67,7 +60,10 @@ def weights_in(path: Path) -> list[Weight]:
         raise ModelError(
             f"{path} is truncated or damaged ({detail}). Download or copy it again."
         ) from error
-    return [Weight(name=name, shape=shapes[name], read=partial(read, name)) for name in shapes]
+    return [
+        Weight(name=name, shape=shape, read=partial(file.read, name))
+        for name, shape in file.shapes.items()
+    ]
 
 
 def _shards(repository: Repository, index_name: str) -> list[Path]:
@@ -89,11 +85,25 @@ def _shard(repository: Repository, name: str, index_name: str) -> Path:
     return path
 
 
-def _read_safetensor(path: Path, name: str) -> torch.Tensor:
-    # Opened for each tensor, so that the pages it touched are dropped along with it.
-    with safe_open(path, "pt") as file:
-        tensor: torch.Tensor = file.get_tensor(name)
-    return tensor
+class _Safetensors:
+    """Each opening parses the whole header, which lists thousands of tensors if it has experts."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        self._file: Any = None
+        self._bytes_read = 0
+
+    def read(self, name: str) -> torch.Tensor:
+        if self._file is None:
+            self._file, self._bytes_read = safe_open(self._path, "pt"), 0
+        tensor: torch.Tensor = self._file.get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _MAPPED_BYTES:
+            self._file = None
+        return tensor
 
 
 class _Pickled:

@@ -126,10 +126,10 @@ class Attention(Layer):
         of_keys = parts.ropes.index(self.rope)
         of_queries = parts.ropes.index(self.rope.for_queries(parts.max_model_len))
         if of_queries == of_keys:
-            return lambda q, k, step: ops.rope(q, k, *step.waves[of_keys])
+            return lambda q, k, step: ops.rope(q, k, *step.cos_sin[of_keys])
         return lambda q, k, step: (
-            ops.rope(q, k, *step.waves[of_queries])[0],
-            ops.rope(k, k, *step.waves[of_keys])[0],
+            ops.rope(q, k, *step.cos_sin[of_queries])[0],
+            ops.rope(k, k, *step.cos_sin[of_keys])[0],
         )
 
     def _attend(

@@ -85,7 +85,7 @@ class _Decoder(Generic[Tensor]):
 
     def run(self, inputs: ModelInputs[Tensor]) -> ModelOutputs[Tensor]:
         ops, model = self._ops, self._model
-        step = Step(ops, inputs, self._ropes.waves(inputs))
+        step = Step(ops, inputs, self._ropes.cos_sin(inputs))
         x, residual = _scaled(ops, self._embed(inputs.token_ids), model.embedding_scale), None
         if self._after_embedding is not None:
             x = self._after_embedding(x, step)

@@ -67,7 +67,7 @@ class LatentAttention(Layer):
             q_rotated, k_rotated = ops.rope(
                 primitives.narrow(q, self.plain_size, rotary),
                 primitives.reshape(primitives.narrow(compressed, latent, rotary), [1, rotary]),
-                *step.waves[table],
+                *step.cos_sin[table],
             )
             q_plain = primitives.narrow(q, 0, self.plain_size)
             normed = norm(primitives.narrow(compressed, 0, latent))

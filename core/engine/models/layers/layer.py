@@ -15,10 +15,10 @@ Cache = LayerSpec | ConvSpec | RecurrenceSpec
 
 class Step(Generic[Tensor]):
     def __init__(
-        self, ops: Ops[Tensor], inputs: ModelInputs[Tensor], waves: Sequence[Sequence[Tensor]]
+        self, ops: Ops[Tensor], inputs: ModelInputs[Tensor], cos_sin: Sequence[Sequence[Tensor]]
     ) -> None:
         self._ops, self.inputs = ops, inputs
-        self.waves = waves
+        self.cos_sin = cos_sin
         """The cosines and sines of this step's positions, by `RopeTables.index`."""
         self.saved: dict[str, Tensor] = {}
         """What a layer leaves for later ones."""

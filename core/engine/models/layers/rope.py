@@ -122,7 +122,7 @@ class RopeTables(Generic[Tensor]):
         self._tables: list[list[Tensor]] = []
 
     def index(self, rope: Rope) -> int:
-        """At load: the rope's place in `waves`."""
+        """At load: the rope's place in `cos_sin`."""
         if rope not in self._ropes:
             # The scheduler sends a long sequence's positions past the rows for the short ones.
             short = [rope.long_after] if self._rope_positions and rope.long_after else []
@@ -130,7 +130,7 @@ class RopeTables(Generic[Tensor]):
             self._tables.append(list(map(self._ops.constant, rope.tables([*short, self._length]))))
         return self._ropes.index(rope)
 
-    def waves(self, inputs: ModelInputs[Tensor]) -> list[list[Tensor]]:
+    def cos_sin(self, inputs: ModelInputs[Tensor]) -> list[list[Tensor]]:
         positions = inputs.rope_positions if self._rope_positions else inputs.positions
         assert positions is not None
         return [[self._ops.take_rows(table, positions) for table in pair] for pair in self._tables]

@@ -38,7 +38,8 @@ class Packer:
             file.write(weight.read().float().contiguous().numpy().data)
             return {"start": start, "end": file.tell()}
 
-        if weight.packed:
+        as_stored = self._keeps_stored_form(parameter)
+        if weight.packed and as_stored:
             rows, columns = weight.shape[-2:]
             matrices = [
                 [_stored.write_part(part, columns, self._backend, file) for part in parts]
@@ -46,8 +47,15 @@ class Packer:
             ]
         else:
             matrices = self._write_floats(parameter, file)
-        kind = {"is_stack": len(weight.shape) == 3, "as_stored": bool(weight.packed)}
+        kind = {"is_stack": len(weight.shape) == 3, "as_stored": as_stored}
         return {"start": start, "end": file.tell(), **kind, **described(matrices)}
+
+    def _keeps_stored_form(self, parameter: Parameter) -> bool:
+        """Quantized weights are rounded again only where that is asked for, and saves bits."""
+        codes = {run.format.codes for run in parameter.weight.packed or ()}
+        if self._config.quantization == "int4" and parameter.role is not Role.SENSITIVE_MATRIX:
+            return bool(codes) and codes <= {"uint4", "e2m1"}
+        return bool(codes)
 
     def _write_floats(self, parameter: Parameter, file: IO[bytes]) -> list[list[Layout]]:
         values = parameter.weight.read()

@@ -11,7 +11,7 @@ from engine_openvino._nodes import concat, reshape, shape_of_row
 from engine_openvino._openvino import Node, grouped_matmul, opset, search_sorted
 
 Experts: TypeAlias = Node | tuple[Node, Node] | list[Matrix]
-"""An `[E, out, in]` for the GatherMatmul kernel, two that add up to it, or a matrix for each expert.
+"""An `[E, out, in]` for the GatherMatmul kernel, two that add up to it, or each expert's matrix.
 
 That kernel takes float32, or integers of one format. Anything else it would widen to float32.
 Separate matrices cost some time for each expert, also for one that has no rows.

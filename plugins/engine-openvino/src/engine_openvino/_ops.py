@@ -75,7 +75,11 @@ class GraphOps(Primitives):
         return opset.add(a, b)
 
     def scale(self, x: Node, factor: float) -> Node:
-        return opset.multiply(x, np.float32(factor))
+        # OpenVINO folds a constant factor into the matrix before it, which it then holds in
+        # float32. It cannot know that there is at least one row.
+        rows = opset.convert(opset.gather(opset.shape_of(x), 0, 0), np.float32)
+        one = opset.minimum(rows, np.float32(1))
+        return opset.multiply(x, opset.multiply(one, np.float32(factor)))
 
     def softcap(self, x: Node, cap: float) -> Node:
         return self.scale(opset.tanh(self.scale(x, 1 / cap)), cap)

@@ -67,7 +67,7 @@ def float_matrix(weight: Weight, dtype: DType) -> Node:
 
 
 def int16_matrices(weight: Weight) -> tuple[Node, Node]:
-    """Two that add up to it: the high and low bytes of 16-bit integers with a scale for each row."""
+    """Two that add up to it: the high and low bytes of 16-bit integers, scaled row by row."""
     high, low, scale = _by_rows(_two_bytes, weight)
     return _scaled(high, 256 * scale), _scaled(low, scale)
 
