@@ -45,7 +45,7 @@ ONE_RANK = {
     "ascend": FAMILIES,
     "neuron": ["phi3", "gpt2", "gpt_oss", "deepseek_v3", "gemma4_moe", "qwen3_5", "nemotron_h"],
     "rocm": ["phi3", "gpt_oss", "deepseek_v3", "qwen3_5"],
-    "cuda": ["gpt2", "gemma4", "granitemoehybrid"],
+    "cuda": ["gpt2", "gemma4", "nemotron_h"],
 }
 TWO_RANKS = {name: ["mixtral"] for name in SIMULATED if SIMULATED[name]}
 SMALL = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 32}

@@ -46,7 +46,7 @@ _FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 2.0, 4.0,
 
 FAMILIES = {
     "llama": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_STRETCHED),
-    "mistral": {"sliding_window": 12},
+    "mistral": {"sliding_window": 20},
     "qwen2": _SECOND_LAYER_SLIDES | rope("yarn", **_STRETCHED),
     "qwen3": _SECOND_LAYER_SLIDES | {"head_dim": 32, "tie_word_embeddings": True},
     "phi3": rope("longrope", partial_rotary_factor=0.5, **_FACTORS)
@@ -68,7 +68,7 @@ FAMILIES = {
         "moe_intermediate_size": 32,
         "mlp_only_layers": [1],
     },
-    "mixtral": {"num_local_experts": 4, "sliding_window": 12},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 20},
     "opt": {"ffn_dim": 96},
     "gpt2": {"n_inner": 96},
     **PUBLISHED,
@@ -172,9 +172,9 @@ def check_family(model, platform, tolerance=0.01, **settings):
         follow_up = [*turn.prompt_token_ids, *turn.outputs[0].token_ids, 7, 8, 9]
         (hit,) = llm.generate({"prompt_token_ids": follow_up}, greedy, use_tqdm=False)
         assert hit.num_cached_tokens >= unit
-        # Their answers need another block each, before any has left a window.
-        length, longer = max(1, blocks // 4) * block_size - 6, replace(greedy, max_tokens=10)
-        crowd = llm.generate(prompts(*[length] * 4), longer, use_tqdm=False)
+        # Their prompts fill the cache. Their answers need more, before a window of 20 frees any.
+        longer = replace(greedy, max_tokens=10)
+        crowd = llm.generate(prompts(*[unit - 6] * 3), longer, use_tqdm=False)
         assert llm._engine.loop.scheduler.preemptions > 0
     reference = load_reference(model)
     for result in [*results, turn, hit, *crowd]:

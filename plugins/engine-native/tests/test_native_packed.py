@@ -11,6 +11,7 @@ import torch
 from engine import LLM, EngineError, SamplingParams
 from engine.contract import PackedFormat, PackedRows, PackedValues
 
+from support.gguf_files import save_llama
 from support.models import save_tiny_model
 
 K_QUANT = {"scale_type": "int8", "super_group_size": 128}
@@ -178,12 +179,12 @@ def test_rounded_activations_are_near_said_so_and_each_requests_own(
 
 @pytest.mark.parametrize(
     ("name", "quantization", "rounds_again"),
-    [("Q8_0", "int4", True), ("Q8_0", "int8", False), ("GPTQ", "int4", False)],
+    [("Q8_0", "int4", True), ("Q8_0", "int8", False), ("Q4_K", "int4", False)],
 )
-def test_only_fewer_bits_round_again(models, store_as, name, quantization, rounds_again):
-    store_as([name])
-    as_stored = scores(models["llama"], dtype="float32")
-    asked = scores(models["llama"], dtype="float32", quantization=quantization)
+def test_only_fewer_bits_round_again(tmp_path, name, quantization, rounds_again):
+    save_llama(model := tmp_path / "model.gguf", [name])
+    as_stored = scores(model, dtype="float32")
+    asked = scores(model, dtype="float32", quantization=quantization)
     assert (asked != as_stored).any() == rounds_again
 
 

@@ -98,7 +98,8 @@ def _float32(load: Loader) -> Compute:
 
 
 def _large_or_zero(load: Loader) -> Array:
-    return _normal(load) * np.repeat([1000, 1, 0], _SIZE)
+    values: Array = _normal(load) * np.repeat([1000, 1, 0], _SIZE)
+    return values
 
 
 def _l2_norm(ops: Any, x: Any) -> Any:

@@ -75,7 +75,7 @@ class Repository:
     def read_beginning(self, filename: str, size: int) -> bytes:
         """Of a file on the hub. Nothing after a failure, which the download itself will name."""
         from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         url = hf_hub_url(self.name, filename, revision=self.revision)
         headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}

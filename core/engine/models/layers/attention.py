@@ -50,7 +50,7 @@ class Attention(Layer):
         attend, size = self._attend(parts), self.spec.heads * self.spec.head_size
         whole = parts.projection(f"{self.name}.{self.out_name}", parts.width, size, self.out_bias)
         out = parts.summed_linear(whole, parts.shard.span(size))
-        value_norm = self.value_norm and self.value_norm.build(parts, self.spec.head_size)
+        value_norm = self.value_norm.build(parts, self.spec.head_size) if self.value_norm else None
         primitives, own_size = parts.primitives if self.gated else None, size // parts.shard.ranks
 
         def run(x: Tensor, step: Step[Tensor]) -> Tensor:

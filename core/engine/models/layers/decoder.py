@@ -74,7 +74,9 @@ class _Decoder(Generic[Tensor]):
         self._embed, self._unembed = parts.vocabulary(
             f"{model.embedding}.weight", model.spec.vocab_size, parts.width, model.tied_embeddings
         )
-        self._after_embedding = model.after_embedding and model.after_embedding.build(parts)
+        self._after_embedding = (
+            model.after_embedding.build(parts) if model.after_embedding else None
+        )
         self._blocks = [_Block(block, parts) for block in model.blocks]
         self._last_with_cache = max(
             index
@@ -105,7 +107,7 @@ class _Block(Generic[Tensor]):
         self._ops, self._scale = parts.ops, block.scale
         self._before = _InputNorm(block.before, parts)
         self._layer = block.layer.build(parts)
-        self._after = block.after and block.after.build(parts, parts.width)
+        self._after = block.after.build(parts, parts.width) if block.after else None
         self._sum_scale = float(parts.take(block.sum_scale, 1).read()) if block.sum_scale else 1.0
 
     def run(

@@ -66,7 +66,7 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
       int left = runs;
       do {
         multiply_levels<kCodes, kColumns, kTokens>(sums, codes, x, prefetcher);
-        codes += kCodeBytes<kCodes, kColumns>;
+        codes += code_bytes<kCodes, kColumns>();
         x += kTokens;
       } while (--left != 0);
       NATIVE_UNROLL

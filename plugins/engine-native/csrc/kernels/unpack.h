@@ -11,7 +11,9 @@ namespace {
 constexpr int kStepBytes = kPanelVectors * kVectorBytes;
 
 template <Codes kCodes, int kColumns>
-constexpr int kCodeBytes = kColumns * kPanelRows * bits_of(kCodes) / 8;
+constexpr int code_bytes() {
+  return kColumns * kPanelRows * bits_of(kCodes) / 8;
+}
 
 // From the highest byte of each lane.
 NATIVE_INLINE Floats from_e4m3(Words bits) {
@@ -126,7 +128,7 @@ void dequantize_panel(const Layout& layout, const std::byte* codes, PanelScales 
   const float* end = out + (layout.padded_columns() * kPanelRows);
   for (int group = layout.groups(); group > 0; --group, scales.next_group()) {
     for (int left = layout.group; left > 0; left -= kColumns) {
-      prefetcher.advance<kCodeBytes<kCodes, kColumns>>();
+      prefetcher.advance<code_bytes<kCodes, kColumns>()>();
       NATIVE_UNROLL_BY(1)
       for (int v = 0; v < kPanelVectors; ++v) {
         const Floats scale = scales.scale(v);
@@ -144,7 +146,7 @@ void dequantize_panel(const Layout& layout, const std::byte* codes, PanelScales 
           }
         }
       }
-      codes += kCodeBytes<kCodes, kColumns>;
+      codes += code_bytes<kCodes, kColumns>();
       out += kColumns * kPanelRows;
     }
   }

@@ -20,6 +20,7 @@ struct Stacked {
     // It would spoil the result if it were multiplied, even by a weight of zero.
     if (spoil_unchosen) std::ranges::fill(matrices[kUnchosen], Row(columns, NAN));
     std::vector<Row> all;
+    all.reserve(matrices.size());
     for (const auto& matrix : matrices) all.push_back(flattened(matrix));
     data = packed(backend, flattened(all), layout);
   }

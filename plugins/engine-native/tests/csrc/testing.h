@@ -44,7 +44,7 @@ int random_below(int limit);
 struct LoneSequence {
   std::vector<std::int32_t> ids;
   std::int32_t past = 0;
-  std::vector<std::int32_t> block_table = {};
+  std::vector<std::int32_t> block_table = {};  // NOLINT(*-member-init): GCC wants it.
   std::int32_t read_slot = 0;
   std::int32_t write_slot = 0;
   std::int32_t query_start[2] = {0, static_cast<std::int32_t>(ids.size())};

@@ -74,7 +74,8 @@ def as_integers(run: PackedRows) -> PackedRows:
 
     def read(start: int, stop: int) -> PackedValues:
         values = run.read(start, stop)
-        return replace(values, format=stored, codes=codes[values.codes], scales=values.scales / 2)
+        halves = values.scales * np.float32(0.5)
+        return replace(values, format=stored, codes=codes[values.codes], scales=halves)
 
     return replace(run, format=stored, read=read)
 

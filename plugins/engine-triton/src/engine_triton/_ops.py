@@ -65,6 +65,6 @@ class TritonOps(sdk.TorchOps):
 
     def combine(self, x: Tensor, routing: Any) -> Tensor:
         weights: Tensor = routing.weights.unsqueeze(2)
-        weighted = x.unflatten(0, weights.shape[:2]) * weights
+        weighted: Tensor = x.unflatten(0, weights.shape[:2]) * weights
         # A token may have fewer than top_k experts. The others may overflow, and 0 * inf is NaN.
         return weighted.masked_fill_(weights == 0, 0).sum(1).to(x.dtype)

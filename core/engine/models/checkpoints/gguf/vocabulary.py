@@ -80,7 +80,7 @@ def _byte_level(header: Header, tokens: list[str], types: list[int]) -> Any:
     """transformers' own would lose SmolLM's digits and DeepSeek's special tokens, among others."""
     pre = header.get("tokenizer.ggml.pre")
     if pre in _SPLITS:
-        first = [pre_tokenizers.Split(Regex(_SPLITS[pre]), behavior="isolated")]
+        first: list[Any] = [pre_tokenizers.Split(Regex(_SPLITS[pre]), behavior="isolated")]
     elif pre in (*_AS_GPT2, *_AS_GPT2_WITH_SINGLE_DIGITS):
         first = [] if pre in _AS_GPT2 else [pre_tokenizers.Digits(individual_digits=True)]
     else:

@@ -133,7 +133,8 @@ def scaled_bytes(
         where = np.ix_(matrix * down + row // height, np.arange(0, inputs, size) // width)
 
         def own(tensor: RawTensor) -> NDArray[Any]:
-            return tensor.mapped().reshape(math.prod(leading) * down, -1)[where]
+            part: NDArray[Any] = tensor.mapped().reshape(math.prod(leading) * down, -1)[where]
+            return part
 
         stored = codes.mapped().reshape(-1, inputs)[start:stop]
         return PackedValues(
@@ -167,7 +168,7 @@ def fp4(
         factors = None
         if factor:
             value = factor.floats(factor.mapped().reshape(1, 1))
-            factors = (1 / value if divides else value).repeat(stop - start, axis=0)
+            factors = (np.reciprocal(value) if divides else value).repeat(stop - start, axis=0)
         return PackedValues(
             format=format,
             codes=bit_fields(pairs.mapped().reshape(rows, -1)[start:stop], 4),
