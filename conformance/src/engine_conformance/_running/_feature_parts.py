@@ -127,7 +127,14 @@ def _positions(load: Loader) -> Compute:
 def _inputs(load: Loader, values: Array, last: int) -> Any:
     """A table whose last columns show a token that is padding, and spoil a state at `POISON`."""
     values[PADDING, -last:], values[POISON, -last:] = 1000, np.nan
-    return load.constant(values)
+    return load.constant(_exact_in_bfloat16(values))
+
+
+def _exact_in_bfloat16(values: Array) -> Array:
+    """A state sums hundreds of inputs, whose rounding would add up to more than the tolerance."""
+    fraction, exponent = np.frexp(values)
+    rounded: Array = np.ldexp(np.round(fraction * 256) / 256, exponent)
+    return rounded
 
 
 def _conv(channels: int, kernel_size: int, biased: bool) -> Part:
@@ -159,13 +166,13 @@ def _recurrence(name: str, spec: RecurrenceSpec) -> Part:
             rates[2::8], rates[3::8] = 0, 1
             decay = load.random.uniform(0.5, 1.5, (TOKENS, 4)) * [0.001, 0.02, 0.3, 6]
             decay[sudden, 1] = 30
-            log_decay, beta = load.constant(-decay), load.constant(rates)
+            log_decay, beta = (load.constant(_exact_in_bfloat16(x)) for x in (-decay, rates))
 
             def gates(ids: Any) -> list[Any]:
                 return [ops.to_float32(ops.take_rows(of, ids)) for of in (log_decay, beta)]
         else:
             rates[2::8], rates[sudden, 1] = 0.001, 8
-            dt = load.constant(rates * [0.5, 1, 1, 1])
+            dt = load.constant(_exact_in_bfloat16(rates * [0.5, 1, 1, 1]))
             a = load.place("float32_constant", -np.array([0.004, 3, 0.3, 16]))
 
             def gates(ids: Any) -> list[Any]:
