@@ -14,11 +14,11 @@ from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 
 
-def make_scheduler(seats=256, blocks=20_000, hybrid=False, **capabilities):
+def make_scheduler(seats=256, blocks=20_000, hybrid=False, budget=1 << 17, **capabilities):
     more = {"group_blocks": (blocks,), "num_slots": 8} if hybrid else {}
     plan = CachePlan(num_blocks=blocks, **more)
     return Scheduler(
-        Limits(max_num_seqs=seats, max_num_batched_tokens=1 << 17, max_logit_rows=seats),
+        Limits(max_num_seqs=seats, max_num_batched_tokens=budget, max_logit_rows=seats),
         Capabilities(dtypes=("float32",), block_size=16, **capabilities),
         Cache(plan, 16, [None, 64] if hybrid else None, prefix_caching=True),
         vocab_size=1 << 20,
@@ -65,6 +65,18 @@ def lines_run(work):
     finally:
         sys.settrace(before)
     return count
+
+
+@pytest.mark.parametrize("long_prompts", [1, 3])
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_a_short_request_does_not_wait_for_long_prompts(long_prompts, hybrid):
+    scheduler = make_scheduler(budget=512, hybrid=hybrid)
+    long = [add(scheduler, [n] * 32_000, client=n)[0] for n in range(1, 1 + long_prompts)]
+    complete(scheduler, scheduler.schedule())
+    short = add(scheduler, [9] * 20, max_tokens=5, client="short")
+    assert steps_until_done(scheduler, short) <= 5 + long_prompts
+    # Every step is still full.
+    assert steps_until_done(scheduler, long) <= long_prompts * 32_000 // 512 + 3 * hybrid
 
 
 @pytest.mark.parametrize("mixed", [True, False])

@@ -166,8 +166,23 @@ class Scheduler:
             stop = length if length - start == 1 else self.cache.prefill_stop(sequence)
             if not (chunk := room.fit(sequence, start, stop)):
                 continue
+            if chunk.end < stop and not self._capabilities.static_shapes:
+                chunk = room.fit(sequence, start, chunk.end - self._left_to_others(chunk)) or chunk
             if chunk.end <= sequence.allocated or self._grow(chunk):
                 self._place(room, self._speculate(room, chunk) if self._speculation else chunk)
+
+    def _left_to_others(self, chunk: Chunk) -> int:
+        """A prompt that takes several steps gives up to half of each to those behind it."""
+        sequence, start, end = chunk.sequence, chunk.start, chunk.end
+        behind = self.running[self.running.index(sequence) + 1 :]
+        wanted = sum(other.length - other.computed for other in behind)
+        if self.waiting and not self._stuck_for_space:
+            first = self.waiting.peek()
+            # One with the same text does better to wait, and find it in the prefix cache.
+            alike = first.length > end and first.tokens(start, end) == sequence.tokens(start, end)
+            if first.client != sequence.client and not alike:
+                wanted += first.length
+        return min(wanted, (end - start) // 2)
 
     def _speculate(self, room: Room, chunk: Chunk) -> Chunk:
         sequence, capabilities, limits = chunk.sequence, self._capabilities, self._limits
