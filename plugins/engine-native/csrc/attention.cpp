@@ -10,9 +10,11 @@ namespace {
 constexpr int kQueriesInBlock = 64;
 // Contexts are split among the threads too if a task is more than this part of a thread's share.
 constexpr int kTasksPerThread = 4;
-// A split needs a partial result for each segment. Past this many floats it is made only for a
-// lone block, which would otherwise leave all threads but one idle.
+// A split needs a partial result for each segment. It takes as many blocks at a time as this many
+// floats hold, and at least one.
 constexpr std::size_t kMostPartialFloats = 8 << 20;
+// The queries whose partial results one task merges.
+constexpr int kQueriesInMerge = 8;
 
 // Some tokens of one sequence, with the query heads of one KV head.
 struct QueryBlock {
@@ -70,15 +72,23 @@ class Attention {
   }
 
   void run(Scratch& partials) {
-    if (const std::size_t floats = floats_if_split(); floats != 0) {
-      return run_split(
-          partials.reserve<float>(std::bit_ceil(std::max(floats, kMostPartialFloats))));
+    if (!split_pays()) {
+      return backend_.pool.run(static_cast<int>(blocks_.size()), [&](int index, int thread) {
+        const Rows totals = scratch(thread, kTotals);
+        accumulate(blocks_[index], totals, thread);
+        finish(blocks_[index], 0, blocks_[index].tokens * group_, totals);
+      });
     }
-    backend_.pool.run(static_cast<int>(blocks_.size()), [&](int index, int thread) {
-      const Rows totals = scratch(thread, kTotals);
-      accumulate(blocks_[index], totals, thread);
-      finish(blocks_[index], totals);
-    });
+    for (auto first = blocks_.begin(); first != blocks_.end();) {
+      auto end = first + 1;
+      std::size_t floats = floats_if_split(*first);
+      for (; end != blocks_.end() && floats + floats_if_split(*end) <= kMostPartialFloats; ++end) {
+        floats += floats_if_split(*end);
+      }
+      const std::size_t room = std::bit_ceil(std::max(floats, kMostPartialFloats));
+      run_split({first, end}, partials.reserve<float>(room));
+      first = end;
+    }
   }
 
  private:
@@ -87,28 +97,36 @@ class Attention {
     return static_cast<std::size_t>(block.tokens) * group_ * layer_.partial_floats();
   }
 
-  // Of all partial results, or 0 if contexts are better left whole. A block's partial results, one
-  // for each segment, are also a measure of its work.
-  std::size_t floats_if_split() const {
+  // Of those for each of its segments. It is also a measure of the block's work.
+  std::size_t floats_if_split(const QueryBlock& block) const {
+    return floats_of(block) * block.segments();
+  }
+
+  bool split_pays() const {
     std::size_t total = 0;
     std::size_t largest = 0;
     for (const QueryBlock& block : blocks_) {
-      const std::size_t floats = floats_of(block) * block.segments();
-      total += floats;
-      if (block.segments() > 1) largest = std::max(largest, floats);
+      total += floats_if_split(block);
+      if (block.segments() > 1) largest = std::max(largest, floats_if_split(block));
     }
     const int threads = backend_.pool.size();
-    const bool pays = threads > 1 && largest * kTasksPerThread * threads > total;
-    return pays && (total <= kMostPartialFloats || blocks_.size() == 1) ? total : 0;
+    return threads > 1 && largest * kTasksPerThread * threads > total;
   }
 
   // The segments are merged in the order in which `accumulate` would, so the result is the same.
-  void run_split(float* partials) {
+  void run_split(std::span<const QueryBlock> blocks, float* partials) {
+    struct Merge {
+      const QueryBlock* block;
+      std::size_t first_piece;
+      int first_query;
+    };
     std::vector<QueryBlock> pieces;
     std::vector<Rows> results;
-    std::vector<int> first_piece;
-    for (const QueryBlock& block : blocks_) {
-      first_piece.push_back(static_cast<int>(pieces.size()));
+    std::vector<Merge> merges;
+    for (const QueryBlock& block : blocks) {
+      for (int query = 0; query < block.tokens * group_; query += kQueriesInMerge) {
+        merges.push_back({.block = &block, .first_piece = pieces.size(), .first_query = query});
+      }
       for (int segment = block.first_segment; segment < block.end_segment; ++segment) {
         QueryBlock& piece = pieces.emplace_back(block);
         piece.first_segment = segment;
@@ -120,13 +138,14 @@ class Attention {
     backend_.pool.run(static_cast<int>(pieces.size()), [&](int piece, int thread) {
       accumulate(pieces[piece], results[piece], thread);
     });
-    backend_.pool.run(static_cast<int>(blocks_.size()), [&](int index, int /*thread*/) {
-      const QueryBlock& block = blocks_[index];
-      const Rows totals = results[first_piece[index]];
-      for (int later = 1; later < block.segments(); ++later) {
-        merge(results[first_piece[index] + later], block.tokens * group_, totals);
+    backend_.pool.run(static_cast<int>(merges.size()), [&](int index, int /*thread*/) {
+      const auto [block, first_piece, first] = merges[index];
+      const int end = std::min(first + kQueriesInMerge, block->tokens * group_);
+      const Rows totals = results[first_piece];
+      for (int later = 1; later < block->segments(); ++later) {
+        merge(results[first_piece + later].from(first, 0), end - first, totals.from(first, 0));
       }
-      finish(block, totals);
+      finish(*block, first, end, totals);
     });
   }
 
@@ -177,8 +196,8 @@ class Attention {
     for (int i = 0; i < count; ++i) kernels_.merge_partial(layer_, partials[i], totals[i]);
   }
 
-  void finish(const QueryBlock& block, Rows totals) const {
-    for (int query = 0; query < block.tokens * group_; ++query) {
+  void finish(const QueryBlock& block, int first_query, int end_query, Rows totals) const {
+    for (int query = first_query; query < end_query; ++query) {
       float sum = totals[query][layer_.sum_index()];
       if (sinks_ != nullptr) {
         sum += std::exp(sinks_[head_of(block, query)] - totals[query][layer_.largest_index()]);

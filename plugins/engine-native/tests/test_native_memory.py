@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from engine import LLM, ConfigError, SamplingParams
@@ -30,3 +31,21 @@ def test_the_mapped_weights_do_not_count_as_free(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: free)
     with pytest.raises(ConfigError, match="too few for one request"):
         LLM(llama, platform="native", max_model_len=32)
+
+
+def test_weights_that_stay_in_memory_are_not_counted_twice(llama, tmp_path, monkeypatch):
+    (tmp_path / "cache").write_text("Not a folder.")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=40_000))
+    LLM(llama, platform="native", max_model_len=32).close()
+
+
+def test_a_first_start_leaves_its_weights_resident(tmp_path):
+    from engine_native import _store
+
+    def write(file):
+        file.write(bytes(8 << 20))
+        return {}
+
+    _plan, _weights = _store.load_or_create(tmp_path / "entry", write)
+    maps = [item for item in psutil.Process().memory_maps() if str(tmp_path) in item.path]
+    assert sum(item.rss for item in maps) >= 8 << 20

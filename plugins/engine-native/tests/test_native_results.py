@@ -53,6 +53,20 @@ def test_no_request_thread_or_draft_changes_a_result_by_a_bit(llama, quantizatio
     assert logprobs(threads=2, speculative_config={"method": "ngram"}) == alone
 
 
+@pytest.mark.slow
+def test_contexts_that_are_split_in_several_rounds_give_the_same_bits(tmp_path):
+    """With 128 heads and a latent of 512, the partial results of 125 segments fill a round."""
+    sizes = {"num_attention_heads": 128, "num_key_value_heads": 128, "kv_lora_rank": 512}
+    model = save_family(tmp_path, "deepseek_v3", num_hidden_layers=1, **sizes)
+
+    def logprobs(threads):
+        settings = {"max_model_len": 512, "platform_option": {"threads": threads}}
+        with LLM(model, platform="native", **settings) as llm:
+            return llm.generate(prompt(0, 400), GREEDY)[0].outputs[0].logprobs
+
+    assert logprobs(threads=64) == logprobs(threads=1)
+
+
 @pytest.mark.parametrize(("quantization", "most"), [("int8", 0.05), ("int4", 0.5)])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_quantization_is_near_and_float32_leaves_activations_alone(

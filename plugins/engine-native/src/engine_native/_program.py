@@ -25,7 +25,8 @@ class CompiledStep:
         weights: NDArray[np.uint8],
     ) -> None:
         # The program has only the addresses of the weights, the caches and the slots.
-        self.weights = weights
+        self._weights = weights
+        self.file_bytes = 0 if plan.get("is_in_memory") else weights.nbytes
         self._memory: object = None
         self._program = program = _kernels.Program(
             backend, config.max_logit_rows, plan["max_top_k"]

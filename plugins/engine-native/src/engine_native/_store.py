@@ -47,7 +47,8 @@ def load_or_create(cache_dir: Path, write: Writer) -> Entry:
     except OSError as error:
         _log.warning("The weights are not cached, since %s cannot be written: %s", cache_dir, error)
     with open(os.memfd_create(_FILE), "w+b") as file:
-        return _fill(file, write)
+        plan, weights = _fill(file, write)
+    return plan | {"is_in_memory": True}, weights
 
 
 def load(path: Path, quiet: bool = False) -> Entry | None:
@@ -101,11 +102,14 @@ def _fill(file: IO[bytes], write: Writer) -> Entry:
     plan = json.dumps(write(file)).encode()
     start = file.tell()
     file.write(plan + b" " * (-(start + len(plan)) % _WORD))
-    file.write(np.uint64(start).tobytes())
+    file.write(np.array([start, 0], np.uint64).tobytes())
     file.flush()
-    file.write(np.uint64(_checksum(_memory.mapped(file).view(np.uint64))).tobytes())
+    # As in `load`, summing this mapping makes it resident, so that a container's limit counts it.
+    content = _memory.mapped(file)
+    file.seek(-_WORD, os.SEEK_END)
+    file.write(np.uint64(_checksum(content.view(np.uint64)[:-1])).tobytes())
     file.flush()
-    return _entry(_memory.mapped(file))
+    return _entry(content)
 
 
 def _entry(content: NDArray[np.uint8]) -> Entry:

@@ -56,7 +56,7 @@ class NativeWorker(Worker):
         free_bytes = sdk.host_cache_bytes(
             config,
             block_bytes,
-            mapped_bytes=step.weights.nbytes,
+            mapped_bytes=step.file_bytes,
             group_block_bytes=group_block_bytes,
             slot_bytes=slot_bytes,
         )
