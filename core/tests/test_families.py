@@ -252,6 +252,12 @@ def test_yarn_lengthens_a_model(tmp_path):
     assert plan(model, "cpu", max_model_len=None).max_model_len == 128
 
 
+def test_yarn_leaves_the_default_length_of_a_family_that_1_0_ran_on_transformers(tmp_path):
+    stretched = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    model = config_only(tmp_path, "glm4", max_position_embeddings=32, rope_scaling=stretched)
+    assert [plan(model, "cpu", max_model_len=n).max_model_len for n in (None, 128)] == [32, 128]
+
+
 def test_the_text_of_a_gemma_3_that_also_sees(saved, tmp_path):
     text = AutoConfig.from_pretrained(saved("gemma3_text")).to_dict()
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}

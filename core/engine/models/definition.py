@@ -29,6 +29,8 @@ class Definition(ABC):
     spec: ModelSpec
     """Of the whole model, however many ranks there are, on a platform that has every op."""
     max_positions: int
+    default_positions: int | None = None
+    """The context without --max-model-len, where that is not `max_positions`."""
     long_rope_after: int | None = None
     """With LongRoPE: a longer sequence takes the long factors."""
     unused: tuple[str, ...] = ()

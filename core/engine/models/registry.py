@@ -130,6 +130,9 @@ def _our_own(config: Any, model: str) -> Definition:
     text.dtype = text.dtype or config.dtype
     text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
     definition = family(text, name)
+    if config.model_type not in _ALWAYS_OUR_OWN:
+        # Release 1.0 did not lengthen these for YaRN, and a cache may be sized for that.
+        definition = replace(definition, default_positions=text.max_position_embeddings)
     return replace(definition, unused=definition.unused + _TOWERS)
 
 

@@ -28,7 +28,8 @@ _SCORED_ROWS = 256
 
 
 def plan_worker(settings: Settings, selection: Selection, definition: Definition) -> WorkerConfig:
-    max_model_len = settings.max_model_len or definition.max_positions
+    default_len = definition.default_positions or definition.max_positions
+    max_model_len = settings.max_model_len or default_len
     if max_model_len > definition.max_positions:
         raise ConfigError(
             f"--max-model-len {max_model_len} is past the {definition.max_positions} positions "
