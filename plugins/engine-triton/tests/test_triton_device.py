@@ -37,7 +37,8 @@ def gpu(buckets=(), dtype="float16", probed="", states=()):
             memory_utilization=0.75,
             model=SimpleNamespace(layers=(LAYER,), states=states),
             probe=SimpleNamespace(devices=(Device(name="", architecture=probed),)),
-            capabilities=SimpleNamespace(buckets=buckets),
+            capabilities=SimpleNamespace(buckets=buckets, block_size=16),
+            max_model_len=64,
         )
     )
 
