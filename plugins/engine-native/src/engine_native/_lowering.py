@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from enum import Enum
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from engine_native._graph import Broadcast, Node, Parameter, Value, nodes_behind, require
 from engine_native._kernels import Axis
@@ -25,6 +25,8 @@ class Plan(TypedDict):
     max_top_k: int
     parameters: list[dict[str, Any]]
     """Where each weight is, and in which layout. The packer fills them in."""
+    is_in_memory: NotRequired[bool]
+    """The weights are in no file on disk, so the system does not count them as free memory."""
 
 
 def lower(result: Value) -> tuple[Plan, list[Parameter]]:

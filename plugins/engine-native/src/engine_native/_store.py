@@ -48,7 +48,8 @@ def load_or_create(cache_dir: Path, write: Writer) -> Entry:
         _log.warning("The weights are not cached, since %s cannot be written: %s", cache_dir, error)
     with open(os.memfd_create(_FILE), "w+b") as file:
         plan, weights = _fill(file, write)
-    return plan | {"is_in_memory": True}, weights
+    plan["is_in_memory"] = True
+    return plan, weights
 
 
 def load(path: Path, quiet: bool = False) -> Entry | None:
