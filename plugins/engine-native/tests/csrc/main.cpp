@@ -46,13 +46,15 @@ std::vector<Row> random_rows(int count, std::size_t size, float deviation) {
 int random_below(int limit) { return static_cast<int>(generator()() % limit); }
 
 Batch LoneSequence::batch() const {
+  std::vector<Indices> groups;
+  if (!block_table.empty()) groups.emplace_back(block_table);
   return {.token_ids = ids,
           .positions = ids,
           .rope_positions = ids,
           .logit_rows = {},
           .query_start = query_start,
           .past_lens = {&past, 1},
-          .block_tables = {block_table},
+          .block_tables = groups,
           .read_slots = {&read_slot, 1},
           .write_slots = {&write_slot, 1}};
 }
