@@ -63,6 +63,7 @@ def convert(folder, path, type, vocabulary=False, **options):
     converter = conversion.get_model_class(architecture)
     converter.no_mtp = True
     model = converter(folder, gguf.LlamaFileType[type], path, **options)
+    model = getattr(model, "impl", model)  # Mistral 3's converter only wraps another.
     if not vocabulary:  # It refuses a tokenizer that it does not know.
         model.set_vocab = model._set_vocab_none
     model.write()
