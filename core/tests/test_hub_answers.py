@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from engine import LLM, ModelError, SamplingParams
+from engine._settings import Settings
 from engine.models.checkpoints.repository import Repository
+from engine.runtime.model_reader import ModelReader
 
 from support.hub import NEW, OLD
 
@@ -18,6 +20,7 @@ from support.hub import NEW, OLD
         (403, "", "hf_made_up", "token has permission", "set HF_TOKEN"),
         (401, "RepoNotFound", "hf_made_up", "still valid", "set HF_TOKEN"),
         (401, "RepoNotFound", "", "Check the name.*set HF_TOKEN", "later"),
+        (404, "", "", "answered 404.*Check the name", "later"),
         (503, "", "", "answered 503.*try again later", "Check the name"),
         (429, "", "", "answered 429.*try again later", "Check the name"),
     ],
@@ -48,3 +51,31 @@ def test_a_push_during_a_start_does_not_mix_two_commits(hub, tiny_model, tiny_ll
     hub.main = NEW
     with pytest.raises(ModelError, match="cannot be read as JSON"):
         start()
+
+
+@pytest.mark.parametrize("code", ["EntryNotFound", ""], ids=["hub", "mirror"])
+def test_a_404_is_a_file_that_the_model_lacks(
+    hub, tiny_model, tiny_llm, tmp_path, monkeypatch, code
+):
+    monkeypatch.setenv("ENGINE_CACHE_DIR", str(tmp_path / "cache"))
+    files = {path.name: path.read_bytes() for path in Path(tiny_model).iterdir()}
+    del files["generation_config.json"]
+    hub.commits, hub.no_file_code = {OLD: files}, code
+    params = SamplingParams(temperature=0, max_tokens=4)
+    with LLM("some/model", platform="cpu", download_dir=tmp_path) as llm:
+        assert llm.generate("Hi", params)[0].outputs == tiny_llm.generate("Hi", params)[0].outputs
+
+    misses = []
+    settings = Settings(model="some/model", download_dir=str(tmp_path))
+    for _ in range(2):
+        ModelReader(settings, {}, lambda: misses.append(1)).tokenizer()
+    assert misses == [1]
+
+
+@pytest.mark.parametrize("failure", [(404, "RepoNotFound"), (403, ""), (503, "")])
+def test_no_other_answer_is_a_file_that_the_model_lacks(hub, tmp_path, failure):
+    hub.commits = {OLD: {"config.json": b"{}"}}
+    repository = Repository("some/model", download_dir=str(tmp_path)).pinned("config.json")
+    hub.failure = failure
+    with pytest.raises(ModelError, match=f"Cannot download generation_config.*{failure[0]}"):
+        repository.find("generation_config.json")

@@ -22,7 +22,7 @@ class Handler(BaseHTTPRequestHandler):
             files = hub.commits[hub.main].items()
             listing = [{"type": "file", "path": p, "size": len(c), "oid": OLD} for p, c in files]
             content = json.dumps(listing).encode()
-        status, code = hub.failure or ((404, "EntryNotFound") if content is None else (200, ""))
+        status, code = hub.failure or ((404, hub.no_file_code) if content is None else (200, ""))
         if name:
             hub.asked.append((revision, name))
         self.send_response(status)
@@ -37,8 +37,8 @@ class Handler(BaseHTTPRequestHandler):
         content = self.do_HEAD()
         if name := self.path.partition("/resolve/")[2].partition("/")[2]:
             (self.server.previewed if self.headers["Range"] else self.server.sent).append(name)
+            self.server.main = self.server.pushed or self.server.main
         self.wfile.write(content)
-        self.server.main = self.server.pushed or self.server.main
 
     def log_message(self, *_):
         pass
@@ -48,12 +48,14 @@ class Handler(BaseHTTPRequestHandler):
 def serving_hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(commits={}, main=OLD, pushed=None, failure=None, asked=[])
-        vars(server).update(sent=[], previewed=[])
+        vars(server).update(sent=[], previewed=[], no_file_code="EntryNotFound")
         url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+        # transformers keeps a client, and with it the endpoint of the first test that used it.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
         monkeypatch.delenv("HF_TOKEN", raising=False)

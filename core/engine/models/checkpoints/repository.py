@@ -135,6 +135,9 @@ class Repository:
         except Exception as error:  # The hub's errors, its HTTP client's, and the disk's.
             if (cached := self._cached(filename)) is not None:
                 return cached if isinstance(cached, Path) else None
+            # A mirror's 404 does not say what is missing, but a pinned model is known to be there.
+            if self.snapshot and _is_plain_404(error.__cause__):
+                return None
             # Offline, a file that the model lacks looks like one that was never downloaded. Every
             # model has a config.json, so that one tells whether the model is here at all.
             if is_offline_mode() and filename != "config.json":
@@ -207,6 +210,13 @@ class Repository:
 
 def _files_beneath(folder: Path) -> list[str]:
     return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+
+
+def _is_plain_404(answer: BaseException | None) -> bool:
+    """The client raises a subclass where the answer names its reason."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    return type(answer) is HfHubHTTPError and answer.response.status_code == 404
 
 
 def _remedy(status: int, gated: bool) -> str:
