@@ -17,8 +17,10 @@ from engine_conformance._running._verdicts import Place, Skipped
 
 
 class Bench:
-    def __init__(self, subject: Subject, folder: Path, careful: bool = False) -> None:
-        self.subject, self.folder = subject, folder
+    def __init__(
+        self, subject: Subject, folder: Path, careful: bool = False, time_limit: float = 600
+    ) -> None:
+        self.subject, self.folder, self.time_limit = subject, folder, time_limit
         self.careful = careful
         """Set once a model of many parts has failed as a whole, so that each is loaded alone."""
         self.snapshot = Snapshot()
