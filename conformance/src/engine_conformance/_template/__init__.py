@@ -21,7 +21,7 @@ _PATHS = {
 }
 
 
-def write_plugin(name: str, folder: Path) -> None:
+def write_plugin(name: str, folder: Path, tensors: str = "torch") -> None:
     """Write the plugin for the platform `name`, with `folder` as its root."""
     if not _NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
         raise ValueError(
@@ -30,6 +30,8 @@ def write_plugin(name: str, folder: Path) -> None:
         )
     if name in _TAKEN:
         raise ValueError(f"{name} cannot name a platform: {_TAKEN[name]}. Choose another name.")
+    if tensors != "torch":
+        raise ValueError(f"There is no template for {tensors!r} tensors. Choose torch.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is in use. Choose another folder, or empty this one.")
     words = re.split("[-_]", name)
