@@ -11,9 +11,11 @@ from xml.etree import ElementTree
 import pytest
 
 from engine_conformance import conformance_test
+from engine_conformance._check import choose
 from engine_conformance._cli import main
 from engine_conformance._environment import requirements
 from engine_conformance._results import Finding, Outcome, TierUnavailable
+from engine_conformance._running import CHECKS as RUNNING
 from engine_conformance._static._tier import CHECKS
 from engine_conformance._targets import open_target
 
@@ -40,7 +42,7 @@ def run(capsys):
 
 @pytest.fixture
 def no_device(monkeypatch):
-    def refuse(installed, tier, options):
+    def refuse(installed, tier, options, **choices):
         raise TierUnavailable("no /dev/acme0")
 
     monkeypatch.setattr("engine_conformance._running.run_tier", refuse)
@@ -212,7 +214,7 @@ def test_what_did_not_run_after_a_refusal_has_not_passed(run, acme_wheel):
 
 
 def test_a_platform_that_cannot_run_hides_no_finding_of_another(run, acme_wheel, monkeypatch):
-    def run_tier(installed, tier, options):
+    def run_tier(installed, tier, options, **choices):
         if installed.platform == "other":
             raise TierUnavailable("no /dev/other0")
         finding = Finding(check="device.ops.rope", expected="1", found="2", fix="Mend it.")
@@ -245,3 +247,49 @@ def test_another_packages_broken_metadata_stops_nothing(run, tmp_path, monkeypat
     monkeypatch.syspath_prepend(tmp_path)
     status, text = run("check", "no-such")
     assert status == 2 and "Those installed are:" in text
+
+
+@pytest.mark.parametrize(
+    ("only", "expected"),
+    [
+        (["ops.rope"], {"simulated.ops.rope", "device.ops.rope"}),
+        (["device.ops.rope", "import"], {"device.ops.rope", "static.import"}),
+        (["device.sampling"], {f"device.{id}" for id in RUNNING if id.startswith("sampling.")}),
+    ],
+)
+def test_only_takes_ids_with_or_without_a_tier_and_prefixes(only, expected):
+    assert choose((), only) == expected
+
+
+def test_a_wrong_id_is_a_wrong_call_that_suggests_near_ones(run):
+    for args, text in [
+        (["--only", "ops.rop"], "Did you mean ops.rope"),
+        (["--only", "device.ops.rms_norm"], "Did you mean device.ops.rms-norm"),
+        (["--only", "zzz"], "The prefixes are: attention,"),
+        (["--only", "sampling", "--tier=static"], "Add --tier simulated or --tier device."),
+        (["--only", "static.resolve"], "only with --isolated"),
+        (["--only", "sampling", "--isolated"], "Add --only static.resolve."),
+    ]:
+        status, output = run("check", "cpu", *args)
+        assert status == 2 and text in output
+
+
+def test_a_partial_run_says_so_and_keeps_the_waivers_of_other_checks(run, acme_wheel, no_device):
+    wheel = acme_wheel(WAIVER, ("parts.py", "def close", "def shut"))
+    status, text = run("check", wheel, "--only", "static.import", "sampling")
+    assert status == 0 and "PARTIAL (1 passed in static;" in text and "PASSED" not in text
+    assert f"{len(CHECKS) - 1} left out by --only" in text
+
+
+def test_a_partial_run_in_which_nothing_can_run_fails(run, acme_wheel, no_device):
+    status, text = run("check", acme_wheel(), "--only", "sampling", "--json")
+    assert (status, json.loads(text)["partial"]) == (1, True)
+    test = conformance_test(acme_wheel(), only=["device.sampling"])
+    assert test.pytestmark[0].args == ("tier", ["device"])
+    with pytest.raises(pytest.fail.Exception, match="no /dev/acme0"):
+        test("device")
+
+
+def test_fail_fast_leaves_out_later_tiers(run, acme_wheel):
+    status, text = run("check", acme_wheel(BANNER), "--fail-fast")
+    assert status == 1 and "device: not run (left out by --fail-fast)" in text

@@ -124,3 +124,18 @@ def test_a_fault_shows_in_generation(tmp_path, check, method, expected):
     body = with_softcap("pass").replace("def softcap(", f"{method}\n{' ' * 16}def unused(")
     (outcome,) = run_tier(installed(tmp_path, body), "device", {}, only=[check])
     assert expected in outcome.findings[0].expected
+
+
+@pytest.mark.slow
+def test_a_run_goes_past_a_waived_finding_and_stops_at_the_next(tmp_path):
+    body = "def create_worker(self, config): raise OSError('no driver')"
+    only = ["ops.linear", "ops.softcap", "sampling.greedy"]
+    outcomes = run_tier(
+        installed(tmp_path, body),
+        "device",
+        {},
+        only=only,
+        stop_at=lambda outcome: outcome.check != "device.ops.linear",
+    )
+    assert [bool(outcome.findings) for outcome in outcomes] == [True, True, False]
+    assert outcomes[-1].skipped == "left out by --fail-fast"

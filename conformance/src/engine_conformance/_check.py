@@ -1,6 +1,7 @@
 """Runs the tiers on a target."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
@@ -8,14 +9,23 @@ from typing import Literal
 from packaging.version import Version
 
 from engine_conformance._building import BuildFailed
-from engine_conformance._declarations import TIERS, read_declarations
+from engine_conformance._choosing import chosen_checks, tier_of
+from engine_conformance._declarations import TIERS, Declarations, read_declarations
 from engine_conformance._report import Check, Report, Tier
-from engine_conformance._results import Outcome, TierUnavailable, WrongCall
+from engine_conformance._results import (
+    LEFT_OUT_BY_FAIL_FAST,
+    LEFT_OUT_BY_ONLY,
+    Outcome,
+    TierUnavailable,
+    WrongCall,
+)
+from engine_conformance._static._tier import CHECKS as STATIC_CHECKS
 from engine_conformance._static._tier import check_any_wheel, check_plugin
 from engine_conformance._targets import Target, open_target
 from engine_conformance._waivers import judged
 
 DEFAULT_TIMEOUT = 120.0
+_BUILD, _RESOLVE = "static.build", "static.resolve"
 
 
 def check(
@@ -25,36 +35,56 @@ def check(
     options: Mapping[str, str] | None = None,
     isolated: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    only: Sequence[str] = (),
+    fail_fast: bool = False,
+    time_limit: float | None = None,
 ) -> Report:
     """With no `tiers`, all that can run do, and the others do not count against the plugin."""
-    if unknown := set(tiers) - set(TIERS):
-        raise WrongCall(f"There is no tier {min(unknown)!r}. Use one of: {', '.join(TIERS)}.")
-    wanted = [name for name in TIERS if name in (tiers or TIERS)]
-    if isolated and "static" not in wanted:
-        raise WrongCall("--isolated belongs to the static tier. Add --tier static.")
+    chosen = choose(tiers, only, isolated)
     _require_matching_core()
-    results = []
+    required = {*tiers, *map(tier_of, only)}
     try:
         with open_target(text) as target:
-            declarations = read_declarations(target.wheel)
-            for name in wanted:
+            run = _Run(
+                target=target,
+                declarations=read_declarations(target.wheel),
+                options=options or {},
+                chosen=chosen if only else None,
+                isolated=isolated,
+                timeout=timeout,
+                fail_fast=fail_fast,
+                time_limit=time_limit,
+            )
+            results: list[Tier] = []
+            for name in TIERS:
+                if name not in map(tier_of, chosen):
+                    continue
                 try:
-                    if name == "static":
-                        outcomes = check_plugin(
-                            target, declarations, options or {}, isolated=isolated, timeout=timeout
-                        )
-                    else:
-                        outcomes = _run(
-                            target, "device" if name == "device" else "simulated", options or {}
-                        )
-                except TierUnavailable as reason:
-                    results.append(Tier(name=name, unavailable=str(reason), required=bool(tiers)))
-                else:
-                    waivers = [w for w in declarations.waivers if w.id.startswith(f"{name}.")]
-                    results.append(Tier(name=name, checks=judged(name, outcomes, waivers)))
-            return _report(target, results)
+                    if fail_fast and any(tier.status == "failed" for tier in results):
+                        raise TierUnavailable(LEFT_OUT_BY_FAIL_FAST)
+                    results.append(Tier(name=name, checks=run.checks(name)))
+                except TierUnavailable as why:
+                    results.append(Tier(name=name, unavailable=str(why), required=name in required))
+            return replace(_report(target, results), partial=bool(only))
     except BuildFailed as error:
         return _unbuilt(text, error)
+
+
+def choose(tiers: Sequence[str], only: Sequence[str], isolated: bool = False) -> set[str]:
+    """The ids of the checks that a call asks for."""
+    from engine_conformance._running import CHECKS
+
+    if unknown := set(tiers) - set(TIERS):
+        raise WrongCall(f"There is no tier {min(unknown)!r}. Use one of: {', '.join(TIERS)}.")
+    ids = [*STATIC_CHECKS, _BUILD, _RESOLVE]
+    ids += [f"{tier}.{id}" for tier in ("simulated", "device") for id in CHECKS]
+    chosen = chosen_checks(only, ids, tiers or TIERS)
+    if isolated and _RESOLVE not in chosen:
+        missing = f"--only {_RESOLVE}" if "static" in (tiers or TIERS) else "--tier static"
+        raise WrongCall(f"--isolated belongs to the static tier's {_RESOLVE}. Add {missing}.")
+    if not isolated and {_RESOLVE, "resolve"} & set(only):
+        raise WrongCall(f"{_RESOLVE} runs only with --isolated. Add that.")
+    return chosen if isolated else chosen - {_RESOLVE}
 
 
 def check_wheel(text: str) -> Report:
@@ -69,21 +99,78 @@ def check_wheel(text: str) -> Report:
         return _unbuilt(text, error)
 
 
-def _run(
-    target: Target, tier: Literal["simulated", "device"], options: Mapping[str, str]
-) -> list[Outcome]:
-    from engine_conformance._running import run_tier
+@dataclass(frozen=True, kw_only=True)
+class _Run:
+    """One call's settings, which all of its tiers share."""
 
-    outcomes, reasons = [], []
-    for platform in target.platforms:
-        try:
-            outcomes += run_tier(target.installed(platform), tier, options)
-        except TierUnavailable as reason:
-            reasons.append(str(reason))
-    if not outcomes:
-        raise TierUnavailable("\n".join(reasons) or "the wheel registers no platform")
-    # A platform that cannot run here must not hide the findings of another in the same wheel.
-    return outcomes + [Outcome(check=f"{tier}.platform.capabilities", skipped=r) for r in reasons]
+    target: Target
+    declarations: Declarations
+    options: Mapping[str, str]
+    chosen: set[str] | None
+    """None for all."""
+    isolated: bool
+    timeout: float
+    fail_fast: bool
+    time_limit: float | None
+
+    def checks(self, tier: str) -> tuple[Check, ...]:
+        if tier == "static":
+            outcomes = self._static()
+        else:
+            outcomes = self._running("device" if tier == "device" else "simulated")
+        waivers = [w for w in self.declarations.waivers if tier_of(w.id) == tier]
+        return judged(tier, outcomes, waivers)
+
+    def _is_chosen(self, id: str) -> bool:
+        return self.chosen is None or id in self.chosen
+
+    def _is_failure(self, outcome: Outcome) -> bool:
+        waivers = [w for w in self.declarations.waivers if w.id == outcome.check]
+        return judged(tier_of(outcome.check), [outcome], waivers)[0].status == "failed"
+
+    def _static(self) -> list[Outcome]:
+        """Its checks share their work, so all run. What keeps others from running always shows."""
+        outcomes = check_plugin(
+            self.target,
+            self.declarations,
+            self.options,
+            isolated=self.isolated,
+            timeout=self.timeout,
+        )
+        shown = {o.check for o in outcomes if o.blocking or self._is_chosen(o.check)}
+        return [
+            o if o.check in shown else Outcome(check=o.check, skipped=LEFT_OUT_BY_ONLY)
+            for o in outcomes
+        ]
+
+    def _running(self, tier: Literal["simulated", "device"]) -> list[Outcome]:
+        from engine_conformance._running import CHECKS, run_tier
+
+        only = [id for id in CHECKS if self._is_chosen(f"{tier}.{id}")]
+        outcomes: list[Outcome] = []
+        reasons = []
+        for platform in self.target.platforms:
+            if self.fail_fast and any(map(self._is_failure, outcomes)):
+                break
+            try:
+                outcomes += run_tier(
+                    self.target.installed(platform),
+                    tier,
+                    self.options,
+                    only=only,
+                    time_limit=self.time_limit,
+                    stop_at=self._is_failure if self.fail_fast else None,
+                )
+            except TierUnavailable as reason:
+                reasons.append(str(reason))
+        if not outcomes:
+            raise TierUnavailable("\n".join(reasons) or "the wheel registers no platform")
+        # A platform that cannot run here must not hide the findings of another in the same wheel.
+        outcomes += [Outcome(check=f"{tier}.platform.capabilities", skipped=r) for r in reasons]
+        left_out = (id for id in CHECKS if id not in only)
+        return outcomes + [
+            Outcome(check=f"{tier}.{id}", skipped=LEFT_OUT_BY_ONLY) for id in left_out
+        ]
 
 
 def _require_matching_core() -> None:

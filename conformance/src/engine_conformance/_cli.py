@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from engine_conformance._check import DEFAULT_TIMEOUT, check, check_wheel
 from engine_conformance._declarations import TIERS
@@ -20,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if args.command == "new":
-            _new(args.name, args.folder or Path(f"engine-{args.name}"))
+            _new(args.name, args.folder or Path(f"engine-{args.name}"), args.tensors)
             return 0
         if args.junit:
             _write(args.junit, b"")  # Fails early, and leaves no report of an older run.
@@ -45,14 +46,17 @@ def _report(args: argparse.Namespace) -> Report:
         options=dict(args.platform_option),
         isolated=args.isolated,
         timeout=args.timeout,
+        only=args.only,
+        fail_fast=args.fail_fast,
+        time_limit=args.time_limit,
     )
 
 
-def _new(name: str, folder: Path) -> None:
+def _new(name: str, folder: Path, tensors: Literal["torch", "numpy"]) -> None:
     from engine_conformance._template import write_plugin
 
     try:
-        write_plugin(name, folder)
+        write_plugin(name, folder, tensors)
     except (ValueError, OSError) as error:
         raise WrongCall(str(error)) from error
     print(f"Wrote {folder}. Check it with: engine-conformance check {shlex.quote(str(folder))}")
@@ -118,6 +122,23 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="when the static tier calls a plugin hung (default: %(default)g)",
     )
+    plugin.add_argument(
+        "--time-limit",
+        type=_seconds,
+        metavar="SECONDS",
+        help="when a simulated or device check counts as hung (default: 600 and 1800)",
+    )
+    plugin.add_argument(
+        "--only",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="ID",
+        help="run just these checks, such as ops.rope, device.ops.rope or all of sampling",
+    )
+    plugin.add_argument(
+        "--fail-fast", action="store_true", help="stop at the first finding that is not waived"
+    )
 
     wheel = add_command("wheel", help="find what any wheel names and does not hold")
     wheel.add_argument("file", help="a wheel, or a source folder to build one from")
@@ -129,4 +150,10 @@ def _parser() -> argparse.ArgumentParser:
     new = add_command("new", help="write a working plugin for a simulated device")
     new.add_argument("name", help="the platform's name, as in --platform NAME")
     new.add_argument("--folder", type=Path, help="where to write it (default: engine-NAME)")
+    new.add_argument(
+        "--tensors",
+        choices=("torch", "numpy"),
+        default="torch",
+        help="the arrays that its ops work on; numpy needs no torch (default: %(default)s)",
+    )
     return parser

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from engine_conformance._results import Finding
+from engine_conformance._results import LEFT_OUT_BY_FAIL_FAST, LEFT_OUT_BY_ONLY, Finding
 
 # A plugin's output is quoted in findings. These characters would drive a terminal, or break XML.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
@@ -48,10 +48,13 @@ class Tier:
 class Report:
     target: str
     tiers: tuple[Tier, ...]
+    partial: bool = False
+    """The call chose some checks, so a pass says nothing of the others."""
 
     @property
     def passed(self) -> bool:
-        return all(tier.acceptable for tier in self.tiers)
+        ran = any(tier.status == "passed" for tier in self.tiers)
+        return ran and all(tier.acceptable for tier in self.tiers)
 
 
 def as_text(report: Report) -> str:
@@ -60,13 +63,28 @@ def as_text(report: Report) -> str:
         for check in tier.checks:
             lines += [f"{_describe(finding, check.waiver)}\n" for finding in check.findings]
     for tier in report.tiers:
-        counts = Counter(check.status for check in tier.checks)
+        counts = Counter(_left_out(check) or check.status for check in tier.checks)
         detail = tier.unavailable or ", ".join(f"{n} {status}" for status, n in counts.items())
         lines.append(f"{tier.name}: {tier.status} ({detail})")
-        lines += [f"  skipped {c.id}: {c.skipped}" for c in tier.checks if c.status == "skipped"]
-    ran = ", ".join(tier.name for tier in report.tiers if tier.status == "passed")
-    lines.append(f"{report.target}: {f'PASSED ({ran})' if report.passed else 'FAILED'}")
+        skipped = (c for c in tier.checks if c.status == "skipped" and not _left_out(c))
+        lines += [f"  skipped {check.id}: {check.skipped}" for check in skipped]
+    lines.append(f"{report.target}: {_verdict(report)}")
     return _printable("\n".join(lines))
+
+
+def _left_out(check: Check) -> str | None:
+    """These are counted, and not listed."""
+    return check.skipped if check.skipped in (LEFT_OUT_BY_ONLY, LEFT_OUT_BY_FAIL_FAST) else None
+
+
+def _verdict(report: Report) -> str:
+    if not report.passed:
+        return "FAILED"
+    ran = ", ".join(tier.name for tier in report.tiers if tier.status == "passed")
+    if not report.partial:
+        return f"PASSED ({ran})"
+    count = sum(check.status == "passed" for tier in report.tiers for check in tier.checks)
+    return f"PARTIAL ({count} passed in {ran}; --only left out the rest)"
 
 
 def as_json(report: Report) -> str:
@@ -80,7 +98,8 @@ def as_json(report: Report) -> str:
         }
         for tier in report.tiers
     ]
-    return json.dumps({"target": report.target, "passed": report.passed, "tiers": tiers}, indent=2)
+    verdict = {"target": report.target, "passed": report.passed, "partial": report.partial}
+    return json.dumps({**verdict, "tiers": tiers}, indent=2)
 
 
 def _check_as_json(check: Check) -> dict[str, object]:

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+LEFT_OUT_BY_ONLY = "left out by --only"
+LEFT_OUT_BY_FAIL_FAST = "left out by --fail-fast"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:

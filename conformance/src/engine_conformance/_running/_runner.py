@@ -70,7 +70,7 @@ def main(job: dict[str, Any]) -> None:
     except (TierUnavailable, WrongCall) as error:
         send({type(error).__name__: str(error)})
         return
-    bench = Bench(subject, folder, careful=job["careful"])
+    bench = Bench(subject, folder, careful=job["careful"], time_limit=job["time_limit"])
     if not checks[0].whole_engine:
         # `platform.capabilities` reports an error in this.
         with suppress(Exception):
@@ -82,7 +82,8 @@ def main(job: dict[str, Any]) -> None:
         faulthandler.dump_traceback_later(job["time_limit"], exit=True, file=stacks)
         outcome = run_check(bench, check)
         send({"outcome": asdict(outcome)})
-        if outcome.findings and check.gate:
+        # The parent knows the waivers. If one excuses this, it goes on in a new process.
+        if outcome.findings and (check.gate or job["fail_fast"]):
             break
     # `worker.close` reports an error in this.
     with suppress(Exception):

@@ -4,19 +4,27 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
 from engine_conformance._child import run_child
-from engine_conformance._results import Finding, Installed, Outcome, TierUnavailable, WrongCall
+from engine_conformance._results import (
+    LEFT_OUT_BY_FAIL_FAST,
+    Finding,
+    Installed,
+    Outcome,
+    TierUnavailable,
+    WrongCall,
+)
 from engine_conformance._running._catalog import CHECKS
 from engine_conformance._running._parts import PARTS
 
 # Seconds for one check. A real device may compile for minutes.
 _TIME_LIMITS = {"simulated": 600.0, "device": 1800.0}
+_LEAST_START_LIMIT = 60.0
 
 
 def run_tier(
@@ -26,8 +34,12 @@ def run_tier(
     *,
     only: Collection[str] = CHECKS.keys(),
     time_limit: float | None = None,
+    stop_at: Callable[[Outcome], bool] | None = None,
 ) -> list[Outcome]:
-    """An outcome for each check. Raises `TierUnavailable` if the platform cannot run this tier."""
+    """An outcome for each check. Raises `TierUnavailable` if the platform cannot run this tier.
+
+    No check runs after one with findings for which `stop_at` holds.
+    """
     left = [check for check in CHECKS.values() if check.id in only]
     outcomes: list[Outcome] = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -38,9 +50,10 @@ def run_tier(
             "simulate": tier == "simulated",
             "options": dict(options),
             "folder": folder,
-            "start_limit": _TIME_LIMITS[tier],
+            "start_limit": max(_LEAST_START_LIMIT, time_limit or _TIME_LIMITS[tier]),
             "time_limit": time_limit or _TIME_LIMITS[tier],
             "careful": False,
+            "fail_fast": stop_at is not None,
         }
         while left:
             _, alike = next(groupby(left, key=lambda check: check.whole_engine))
@@ -55,6 +68,9 @@ def run_tier(
                 outcomes[-1] = replace(outcomes[-1], blocking=True)
                 reason = f"it cannot run until {tier}.{ran[-1].check} passes"
                 outcomes += [Outcome(check=check.id, skipped=reason) for check in left]
+                break
+            if stop_at and ran and stop_at(_reported(ran[-1], tier, installed.site)):
+                outcomes += [Outcome(check=c.id, skipped=LEFT_OUT_BY_FAIL_FAST) for c in left]
                 break
     return [_reported(outcome, tier, installed.site) for outcome in outcomes]
 
