@@ -9,6 +9,7 @@ from engine.contract._capabilities import Bucket, Capabilities, DType, Feature
 from engine.contract._config import Config, WorkerConfig
 from engine.contract._errors import EngineError, Unsupported
 from engine.contract._host import Host
+from engine.contract._memory import MemoryEstimate, SupportsMemoryEstimate, WeightSize
 from engine.contract._model import (
     Attend,
     AttendWithSinks,
@@ -62,6 +63,7 @@ __all__ = [
     "Host",
     "LatentOps",
     "LayerSpec",
+    "MemoryEstimate",
     "ModelInputs",
     "ModelOutputs",
     "ModelSource",
@@ -83,11 +85,13 @@ __all__ = [
     "Sampling",
     "Status",
     "StepResult",
+    "SupportsMemoryEstimate",
     "SupportsSimulation",
     "SupportsSinks",
     "Unary",
     "Unsupported",
     "Weight",
+    "WeightSize",
     "Worker",
     "WorkerConfig",
     "hookimpl",

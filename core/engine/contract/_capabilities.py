@@ -89,3 +89,6 @@ class Capabilities:
     cache whose blocks share a scale. Core then drafts none. Since 1.1."""
     packed: tuple[PackedSupport, ...] = ()
     """The stored formats for which the worker uses `Weight.packed`. Since 1.1."""
+    default_max_model_len: int | None = None
+    """Unless the user gives a number, the context is no longer than this, as where a longer one
+    may not compile. Core first asks with the model's whole context, and then again. Since 1.1."""

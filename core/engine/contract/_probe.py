@@ -57,3 +57,8 @@ class Probe:
     """
     import_environ: Mapping[str, str] = field(default_factory=dict)
     """Variables to set in that process."""
+    known_devices: tuple[Device, ...] = ()
+    """When unusable only for its software: the devices that it will have once that is installed.
+
+    `engine doctor MODEL` plans for them, with a copy of this probe that is ready. Since 1.1.
+    """
