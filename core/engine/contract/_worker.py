@@ -102,6 +102,9 @@ class AttentionBackend(ABC, Generic[Tensor, Cache, Meta]):
 
         `q` is `[T, heads, head_size]`; `k` and `v` are `[T, kv_heads, head_size]`. Only their last
         axis is sure to be contiguous. Returns `[T, heads * head_size]`.
+
+        In place means that `cache` holds them afterwards. Where arrays are immutable, make it a
+        list or a dict, and replace its items: `cache[0] = cache[0].at[slots].set(k)`.
         """
 
 
@@ -138,8 +141,10 @@ class Compiler(ABC):
         is safe to run. `cache_dir` belongs to this function and bucket alone, and outlives the
         process: create it to keep artifacts there. A result need only last until the next call.
 
-        What `fn` takes is between a worker and its compiler; `engine.sdk.TorchWorker` says what it
-        passes. A compiler that finds its artifact in `cache_dir` need not call `fn`.
+        What `fn` takes is between a worker and its compiler; `engine.sdk.TorchWorker` and
+        `engine.sdk.ArrayWorker` say what they pass. The first one's holds the weights and the
+        cache. The second one's takes both as arguments and returns the cache, for a compiler that
+        traces pure functions. A compiler that finds its artifact in `cache_dir` need not call `fn`.
         """
 
     @abstractmethod

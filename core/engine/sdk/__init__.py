@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from engine.sdk._accelerator import Accelerator as Accelerator
+    from engine.sdk._array_worker import ArrayWorker as ArrayWorker
     from engine.sdk._attention import ReferenceAttention as ReferenceAttention
     from engine.sdk._batches import padded as padded
     from engine.sdk._batches import scratch_batch as scratch_batch
+    from engine.sdk._batches import smallest_bucket as smallest_bucket
     from engine.sdk._batches import token_slots as token_slots
     from engine.sdk._compile_cache import compile_cache_dir as compile_cache_dir
     from engine.sdk._device import TorchDevice as TorchDevice
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "Accelerator": "_accelerator",
+    "ArrayWorker": "_array_worker",
     "EagerCompiler": "_eager",
     "Graph": "_graphs",
     "GraphCompiler": "_graphs",
@@ -42,6 +45,7 @@ _MODULES = {
     "padded": "_batches",
     "pci_devices": "_host_reading",
     "scratch_batch": "_batches",
+    "smallest_bucket": "_batches",
     "token_slots": "_batches",
     "torch_build": "_host_reading",
 }

@@ -1,20 +1,43 @@
-"""A model bound to its KV cache and its slots: the function that `TorchWorker` has compiled."""
+"""One step of a model over its KV cache and its slots, for any type of tensor."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from engine.contract import CachePlan, Feature, ModelInputs, ModelOutputs, ModelSpec
-from engine.sdk._recurrence import TorchRecurrence
+from engine.contract import (
+    SCRATCH_BLOCK,
+    AttentionBackend,
+    Batch,
+    Bucket,
+    ConvSpec,
+    Feature,
+    ModelInputs,
+    ModelOutputs,
+    ModelSpec,
+    RecurrenceSpec,
+)
+from engine.sdk._batches import padded
 
-Model = Callable[[ModelInputs[Tensor]], ModelOutputs[Tensor]]
+Model = Callable[[ModelInputs[Any]], ModelOutputs[Any]]
+
+
+class Recurrence(Protocol):
+    """Shaped like `TorchRecurrence`, of whose layers it has those that its platform declares."""
+
+    def slot_bytes(self, spec: ConvSpec | RecurrenceSpec) -> int: ...
+
+    def allocate(self, spec: ConvSpec | RecurrenceSpec, num_slots: int) -> Any: ...
+
+    def plan(self, batch: Batch, bucket: Bucket | None) -> Any: ...
 
 
 class MoreInputs(NamedTuple):
     """What a step of some models takes beyond the arguments of 1.0."""
 
-    rope_positions: Tensor | None
+    rope_positions: Any | None
     group_metas: tuple[Any, ...]
     """For the cache groups from 1 on."""
     recurrence_meta: Any
@@ -28,24 +51,52 @@ def takes_more_inputs(spec: ModelSpec) -> bool:
     return group_count(spec) > 1 or bool(spec.states) or Feature.ROPE_POSITIONS in spec.requires
 
 
+def inputs_after_token_ids(
+    spec: ModelSpec,
+    attention: AttentionBackend[Any, Any, Any],
+    recurrence: Recurrence,
+    upload: Callable[[NDArray[np.int32]], Any],
+    batch: Batch,
+    bucket: Bucket | None,
+) -> tuple[Any, ...]:
+    """The other arguments of the function that `with_cache` returns, padded to the bucket."""
+    tokens = bucket.tokens if bucket else len(batch.token_ids)
+    rows = bucket.logit_rows if bucket else len(batch.logit_rows)
+    vectors = upload(padded(batch.positions, tokens)), upload(padded(batch.logit_rows, rows))
+    if not takes_more_inputs(spec):
+        return *vectors, attention.plan(batch, bucket)
+    groups = group_count(spec)
+    if not batch.group_tables:
+        scratch = np.full_like(batch.block_tables, SCRATCH_BLOCK)
+        batch = replace(batch, group_tables=(scratch,) * (groups - 1))
+    meta, *others = (attention.plan(batch.for_group(n), bucket) for n in range(groups))
+    rope_positions = None
+    if Feature.ROPE_POSITIONS in spec.requires:
+        given = batch.positions if batch.rope_positions is None else batch.rope_positions
+        rope_positions = upload(padded(given, tokens))
+    recurrence_meta = recurrence.plan(batch, bucket) if spec.states else None
+    return *vectors, MoreInputs(rope_positions, tuple(others), recurrence_meta), meta
+
+
 def with_cache(
-    model: Model, spec: ModelSpec, attention: Any, recurrence: TorchRecurrence, plan: CachePlan
-) -> Callable[..., Tensor]:
-    """`attention` is an `AttentionBackend`, with `SupportsSinks` if a layer has them."""
-    layers, blocks = spec.layers, (plan.num_blocks, *plan.group_blocks)
-    caches = [attention.allocate(layer, blocks[layer.cache_group]) for layer in layers]
-    slots = [recurrence.allocate(state, plan.num_slots) for state in spec.states]
+    model: Model, spec: ModelSpec, attention: Any, recurrence: Recurrence, caches: Sequence[Any]
+) -> Callable[..., Any]:
+    """`attention` is an `AttentionBackend`, with `SupportsSinks` if a layer has them.
+
+    `caches` are those of the attention layers, and then the slots of the recurrent ones.
+    """
+    layers, slots = spec.layers, caches[len(spec.layers) :]
 
     def full_step(
-        token_ids: Tensor, positions: Tensor, logit_rows: Tensor, more: MoreInputs, meta: Any
-    ) -> Tensor:
+        token_ids: Any, positions: Any, logit_rows: Any, more: MoreInputs, meta: Any
+    ) -> Any:
         metas = (meta, *more.group_metas)
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Any:
+        def attend(layer: int, q: Any, k: Any, v: Any) -> Any:
             own = layers[layer]
             return attention.attend(own, q, k, v, caches[layer], metas[own.cache_group])
 
-        def attend_with_sinks(layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Any:
+        def attend_with_sinks(layer: int, q: Any, k: Any, v: Any, sinks: Any) -> Any:
             own = layers[layer]
             return attention.attend_with_sinks(
                 own, q, k, v, sinks, caches[layer], metas[own.cache_group]
@@ -62,26 +113,24 @@ def with_cache(
         )
         return model(inputs).logits
 
-    def step(token_ids: Tensor, positions: Tensor, logit_rows: Tensor, meta: Any) -> Tensor:
+    def step(token_ids: Any, positions: Any, logit_rows: Any, meta: Any) -> Any:
         return full_step(token_ids, positions, logit_rows, MoreInputs(None, (), None), meta)
 
     return full_step if takes_more_inputs(spec) else step
 
 
 class _Recur:
-    def __init__(self, recurrence: TorchRecurrence, slots: Sequence[Tensor], meta: Any) -> None:
+    def __init__(self, recurrence: Any, slots: Sequence[Any], meta: Any) -> None:
         self._recurrence, self._slots, self._meta = recurrence, slots, meta
 
-    def causal_conv(self, state: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def causal_conv(self, state: int, x: Any, weight: Any, bias: Any | None) -> Any:
         return self._recurrence.causal_conv(x, weight, bias, self._slots[state], self._meta)
 
     def gated_delta_rule(
-        self, state: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
-    ) -> Tensor:
+        self, state: int, q: Any, k: Any, v: Any, log_decay: Any, beta: Any
+    ) -> Any:
         slots = self._slots[state]
         return self._recurrence.gated_delta_rule(q, k, v, log_decay, beta, slots, self._meta)
 
-    def selective_scan(
-        self, state: int, q: Tensor, k: Tensor, v: Tensor, dt: Tensor, a: Tensor
-    ) -> Tensor:
+    def selective_scan(self, state: int, q: Any, k: Any, v: Any, dt: Any, a: Any) -> Any:
         return self._recurrence.selective_scan(q, k, v, dt, a, self._slots[state], self._meta)

@@ -2,23 +2,18 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from engine.contract import (
-    SCRATCH_BLOCK,
     AttentionBackend,
     Batch,
     Bucket,
     CacheBudget,
     CachePlan,
     Compiler,
-    Feature,
     ModelSource,
     Ops,
     Sampling,
@@ -28,11 +23,11 @@ from engine.contract import (
 from engine.sdk._batches import padded, scratch_batch, smallest_bucket
 from engine.sdk._compile_cache import compile_cache_dir
 from engine.sdk._device import TorchDevice
-from engine.sdk._host_memory import least_cache_bytes, request_blocks
-from engine.sdk._model_step import Model, MoreInputs, group_count, takes_more_inputs, with_cache
+from engine.sdk._model_step import Model, group_count, inputs_after_token_ids, with_cache
 from engine.sdk._ops import TorchOps
 from engine.sdk._recurrence import TorchRecurrence
 from engine.sdk._sampler import Sampler
+from engine.sdk._startup import allocate_caches, cache_budget, warm_up_batches
 
 
 class TorchWorker(Worker):
@@ -81,17 +76,12 @@ class TorchWorker(Worker):
         forward = model.build_step(self._ops)
         self._loaded = model, forward
         self._device.synchronize()
-        config, block_bytes = self._config, [0] * group_count(model.spec)
-        for layer in model.spec.layers:
-            block_bytes[layer.cache_group] += self._attention.block_bytes(layer)
-        slot_bytes = sum(map(self.__recurrence.slot_bytes, model.spec.states))
-        least = least_cache_bytes(config, block_bytes, slot_bytes)
-        spread = -(-least // request_blocks(config, config.max_model_len))
-        return CacheBudget(
-            free_bytes=self._device.cache_bytes(spread, lambda: self._run_largest_step(forward)),
-            block_bytes=block_bytes[0],
-            group_block_bytes=tuple(block_bytes[1:]),
-            slot_bytes=slot_bytes,
+
+        def cache_bytes(block_bytes: int) -> int:
+            return self._device.cache_bytes(block_bytes, lambda: self._run_largest_step(forward))
+
+        return cache_budget(
+            self._config, model.spec, self._attention, self.__recurrence, cache_bytes
         )
 
     @torch.no_grad()
@@ -100,15 +90,8 @@ class TorchWorker(Worker):
         model, forward = self._loaded
         step = self._with_cache(forward, plan)
         self._device.synchronize()
-        capabilities = self._config.capabilities
-        # Largest first, so that the smaller graphs can reuse its memory.
-        shapes: list[Bucket | None] = [*sorted(capabilities.buckets, key=lambda b: -b.tokens)]
-        if not capabilities.static_shapes:
-            shapes.append(None)
-        quiet = len(shapes) == 1 or self._config.rank > 0
-        for bucket in tqdm(shapes, desc="Compiling", unit="shape", disable=quiet):
-            query_lens = [bucket.query_len] * bucket.sequences if bucket else [1]
-            example = self._inputs(scratch_batch(query_lens, capabilities.block_size), bucket)
+        for batch, bucket in warm_up_batches(self._config):
+            example = self._inputs(batch, bucket)
             folder = compile_cache_dir(
                 self._config, model, self._compiler, bucket=bucket, plan=plan
             )
@@ -134,36 +117,16 @@ class TorchWorker(Worker):
             self._device.release()
 
     def _with_cache(self, forward: Model, plan: CachePlan) -> Callable[..., Tensor]:
-        return with_cache(forward, self._config.model, self._attention, self.__recurrence, plan)
+        parts = self._config.model, self._attention, self.__recurrence
+        return with_cache(forward, *parts, allocate_caches(*parts, plan))
 
     def _inputs(self, batch: Batch, bucket: Bucket | None) -> tuple[Any, ...]:
         tokens = bucket.tokens if bucket else len(batch.token_ids)
-        rows = bucket.logit_rows if bucket else len(batch.logit_rows)
         token_ids = self._device.upload(padded(batch.token_ids, tokens))
         if batch.carried_rows is not None:
             token_ids = self._sampler.carry(token_ids, padded(batch.carried_rows, tokens, fill=-1))
-        return (
-            token_ids,
-            self._device.upload(padded(batch.positions, tokens)),
-            self._device.upload(padded(batch.logit_rows, rows)),
-            *self.__plans(batch, bucket, tokens),
-        )
-
-    def __plans(self, batch: Batch, bucket: Bucket | None, tokens: int) -> tuple[Any, ...]:
-        spec = self._config.model
-        if not takes_more_inputs(spec):
-            return (self._attention.plan(batch, bucket),)
-        groups = group_count(spec)
-        if not batch.group_tables:
-            scratch = np.full_like(batch.block_tables, SCRATCH_BLOCK)
-            batch = replace(batch, group_tables=(scratch,) * (groups - 1))
-        meta, *others = (self._attention.plan(batch.for_group(n), bucket) for n in range(groups))
-        rope_positions = None
-        if Feature.ROPE_POSITIONS in spec.requires:
-            given = batch.positions if batch.rope_positions is None else batch.rope_positions
-            rope_positions = self._device.upload(padded(given, tokens))
-        recurrence_meta = self.__recurrence.plan(batch, bucket) if spec.states else None
-        return MoreInputs(rope_positions, tuple(others), recurrence_meta), meta
+        parts = self._config.model, self._attention, self.__recurrence
+        return token_ids, *inputs_after_token_ids(*parts, self._device.upload, batch, bucket)
 
     def _run_largest_step(self, forward: Model) -> None:
         config = self._config
