@@ -165,6 +165,7 @@ FAULTS = {
         "any major version": ("admits 2.0", core_range("core>=1.0")),
         "another core": ("requires core", core_range("core>=0.3,<0.4")),
         "two torch pins": ("torch==2.5.1", ("METADATA", None, "Requires-Dist: torch==2.5.1")),
+        "a floor below core's": ("admits 2.1", ("METADATA", None, "Requires-Dist: torch>=2.1")),
         "a branch on a version's text": ("plain text", in_load("if acme_sdk.__version__ == '2.9.0': pass")),
         "a probe that fails on an rc": ("rc1", in_probe("[int(n) for v in [host.packages.get('pluggy', '1')] for n in v.split('.')]")),
     },

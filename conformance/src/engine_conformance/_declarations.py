@@ -18,6 +18,8 @@ class Waiver:
     reason: str
     file: str
     line: int | None
+    finding: str | None = None
+    """Words from the one finding that it excuses. Without them it excuses the whole check."""
 
 
 @dataclass
@@ -68,7 +70,7 @@ def _read(wheel: Wheel, file: str, into: Declarations) -> None:
     waivers = table.get("waiver", [])
     for waiver in waivers if isinstance(waivers, list) else [None]:
         if not _is_waiver(waiver):
-            expected = "[[waiver]] tables, each with an id and a reason and nothing else"
+            expected = "[[waiver]] tables, each with an id, a reason and at most a finding, as text"
             refuse(expected, repr(waiver or waivers), "waiver")
         elif (
             not waiver["id"].startswith(tuple(f"{tier}." for tier in TIERS))
@@ -76,12 +78,14 @@ def _read(wheel: Wheel, file: str, into: Declarations) -> None:
         ):
             refuse("a waivable check's id, like static.import", waiver["id"], waiver["id"])
         else:
-            into.waivers.append(Waiver(**waiver, file=file, line=wheel.line_of(file, waiver["id"])))
+            near = waiver.get("finding", waiver["id"])
+            line = wheel.line_of(file, near) or wheel.line_of(file, waiver["id"])
+            into.waivers.append(Waiver(**waiver, file=file, line=line))
 
 
 def _is_waiver(value: Any) -> TypeGuard[dict[str, str]]:
     return (
         isinstance(value, dict)
-        and value.keys() == {"id", "reason"}
+        and value.keys() - {"finding"} == {"id", "reason"}
         and all(isinstance(text, str) and text.strip() for text in value.values())
     )

@@ -5,12 +5,21 @@ import re
 from collections.abc import Iterator, Mapping
 
 from engine_conformance._declarations import FILE_NAME
+from engine_conformance._environment import top_level_modules
 from engine_conformance._results import Finding
+from engine_conformance._static._references import (
+    is_reference,
+    names_around,
+    stands_among_references,
+)
 from engine_conformance._static._source import Source
-from engine_conformance._wheel import Wheel
+from engine_conformance._wheel import Wheel, within
 
 _DOTTED = r"[^\W\d]\w*(?:[.:][^\W\d]\w*)+"
 _SETTINGS_FILES = (".json", ".yaml", ".yml", ".toml", ".cfg", ".ini")
+_SETTING = re.compile(
+    rf"[:=,\[-]\s*[\"']?(?P<value>{_DOTTED})(?=[\"']|\s*$)|\b(?P<key>\w+)(?=[\"']?\s*[:=])"
+)
 # `package.json` is a file's name, and `package.org` a host's.
 _NOT_ATTRIBUTES = re.compile(
     r"\.(py[ic]?|so|dll|dylib|exe|h|c|cpp|json|ya?ml|toml|cfg|ini|txt|md|log|csv|lock|sock|pid"
@@ -66,7 +75,7 @@ def dotted_strings(source: Source) -> Iterator[tuple[ast.AST, str]]:
             continue
         text = source.text(node)
         if text is None and isinstance(node, ast.JoinedStr):
-            known = "".join(source.text(part) or "\0" for part in node.values)
+            known = _with_placeholders(source, node, "\0")
             if re.fullmatch(r"[\w.:\0]+", known):
                 text = known.partition("\0")[0].rpartition(".")[0]
         if text and re.fullmatch(_DOTTED, text) and not _NOT_ATTRIBUTES.search(text):
@@ -84,19 +93,34 @@ def _dotted_names(
     }
     for source in sources.values():
         for node, text in dotted_strings(source):
-            # `package:word` is far more often a label than an object.
-            if text not in loggers and not re.fullmatch(r"\w+:[a-z_]+", text):
+            if text in loggers or not wheel.owns(text.replace(":", ".")):
+                continue
+            # An f-string's end shows what it names, also where only its start is known.
+            spelling = text if source.text(node) else _with_placeholders(source, node, "x")
+            among_references = stands_among_references(wheel, source, node)
+            if is_reference(spelling, names_around(source, node), among_references):
                 yield text, source.file, getattr(node, "lineno", None)
     for file in wheel.files:
         if file.endswith(_SETTINGS_FILES) and not file.endswith(FILE_NAME):
-            lines = (wheel.root / file).read_text("utf-8", "replace").splitlines()
-            for number, line in enumerate(lines, 1):
-                for text in re.findall(rf"[:=,\[-]\s*[\"']?({_DOTTED})(?=[\"']|\s*$)", line):
-                    if not _NOT_ATTRIBUTES.search(text):
-                        yield text, file, number
+            yield from _in_settings(wheel, file)
     file = f"{wheel.info}/entry_points.txt"
     for entry in wheel.distribution.entry_points:
         yield entry.value.partition("[")[0].replace(" ", ""), file, wheel.line_of(file, entry.value)
+
+
+def _in_settings(wheel: Wheel, file: str) -> Iterator[tuple[str, str, int]]:
+    key = ""
+    lines = (wheel.root / file).read_text("utf-8", "replace").splitlines()
+    for number, line in enumerate(lines, 1):
+        for match in _SETTING.finditer(line):
+            key, text = match["key"] or key, match["value"]
+            if text and not _NOT_ATTRIBUTES.search(text) and is_reference(text, [key]):
+                yield text, file, number
+
+
+def _with_placeholders(source: Source, node: ast.AST, placeholder: str) -> str:
+    """An f-string, with the placeholder for each part that is computed."""
+    return "".join(source.text(part) or placeholder for part in ast.iter_child_nodes(node))
 
 
 def _absent(
@@ -112,8 +136,19 @@ def _absent(
     is_package = "/__init__." in file
     if module in wheel.modules and source is None:
         return None  # Compiled, so its contents are unknown.
+    if _is_shared(module, wheel):
+        return None
     if is_module and is_package:
         return f"the wheel has no module {module}.{rest[0]}"
     if source and (source.names is None or rest[0] in source.names):
         return None
     return f"the wheel has no {module}.{rest[0]}"
+
+
+def _is_shared(folder: str, wheel: Wheel) -> bool:
+    """Whether it lies in a namespace package that one of the requirements adds modules to."""
+    top = folder.partition(".")[0]
+    if within(folder, *wheel.modules):
+        return False
+    required = (re.split(r"[^\w.-]", text)[0] for text in wheel.distribution.requires or ())
+    return any(top in top_level_modules(name) for name in required if name)

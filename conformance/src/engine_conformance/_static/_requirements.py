@@ -88,6 +88,39 @@ def unsound_ranges(wheel: Wheel) -> Iterator[Finding]:
                 )
 
 
+def low_floors(wheel: Wheel) -> Iterator[Finding]:
+    """Such a floor promises users a torch or a Python that core cannot be installed with."""
+    core = distribution("core")
+    torch = [r.specifier for r in requirements(core) if canonicalize_name(r.name) == "torch"]
+    python = SpecifierSet(core.metadata["Requires-Python"])
+    ranges = [
+        ("Requires-Python", "Python", SpecifierSet(text), python)
+        for text in _field(wheel, "Requires-Python")
+    ]
+    for extra in ["", *_field(wheel, "Provides-Extra")]:
+        every = requirements(wheel.distribution, extra)
+        own = [str(r.specifier) for r in every if canonicalize_name(r.name) == "torch"]
+        ranges += [("torch", "torch", SpecifierSet(",".join(own)), wanted) for wanted in torch]
+    for near, name, declared, wanted in dict.fromkeys(ranges):
+        floor, least = _floor(declared), _floor(wanted)
+        # `unsound_ranges` and `refused_by_core` report a range that lies wholly below.
+        if floor and least and floor < least and not (declared & wanted).is_unsatisfiable():
+            yield _finding(
+                wheel,
+                SKEW,
+                near,
+                f"a floor on {name} of at least core's, {least}",
+                f"{name}{declared} admits {floor}, on which core does not run",
+                f"Raise the floor to {least}.",
+            )
+
+
+def _floor(versions: SpecifierSet) -> Version | None:
+    """The release at which the range begins. A floor of `2.9.0rc1` counts as 2.9.0."""
+    bounds = [s.version for s in versions if s.operator in (">=", ">", "~=", "==")]
+    return max((Version(Version(b.removesuffix(".*")).base_version) for b in bounds), default=None)
+
+
 def unmet(wheel: Wheel, system: Sequence[str]) -> Iterator[Finding]:
     for wanted in requirements(wheel.distribution):
         if canonicalize_name(wanted.name) == "core" or top_level_modules(wanted.name) & {*system}:

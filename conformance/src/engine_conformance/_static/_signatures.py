@@ -13,7 +13,11 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def signature_fault(ours: Any, theirs: Any) -> str | None:
-    """Core may pass any argument by position or by name, and leave out one that has a default."""
+    """Core passes arguments by position, but for the keyword-only, and may leave out defaults.
+
+    A parameter under another name than the contract's is a fault all the same, unless it is
+    positional-only: it shows a method that was written for another signature.
+    """
     if isinstance(ours, property):
         return "is a method" if isinstance(theirs, FunctionType) else None
     function = theirs.__func__ if isinstance(theirs, staticmethod | classmethod) else theirs
@@ -23,32 +27,75 @@ def signature_fault(ours: Any, theirs: Any) -> str | None:
         return None
     if inspect.iscoroutinefunction(function):
         return "is async"
-    wanted = list(inspect.signature(ours).parameters.values())[1:]
-    signature = inspect.signature(function)
     receiver = [] if isinstance(theirs, staticmethod) else [None]
-    positional = [p.name for p in wanted if p.kind in _POSITIONAL]
-    keywords = {p.name: None for p in wanted if p.kind is Parameter.KEYWORD_ONLY}
-    taken = [p.name for p in signature.parameters.values() if p.kind in _POSITIONAL]
-    shown = f"takes ({', '.join(signature.parameters)})"
-    try:
-        signature.bind(*receiver, *positional, **keywords)
-        signature.bind(*receiver, **dict.fromkeys(positional), **keywords)
-        signature.bind(*receiver, **{p.name: None for p in wanted if p.default is p.empty})
-    except TypeError as error:
-        return f"{shown}: {error}"
-    for name, other in zip(positional, taken[len(receiver) :], strict=False):
-        if name != other:
-            return f"{shown}: {other} stands where {name} is passed"
+    wanted = list(inspect.signature(ours).parameters.values())[1:]
+    fault = _call_fault(wanted, inspect.signature(function, follow_wrapped=False), receiver)
+    if fault or not _passes_arguments_on(function):
+        return fault
+    return _call_fault(wanted, inspect.signature(function), receiver)
+
+
+def _call_fault(
+    wanted: list[Parameter], signature: inspect.Signature, receiver: list[None]
+) -> str | None:
+    shown = f"takes ({', '.join(map(_written, signature.parameters.values()))})"
+    for passed in wanted, [p for p in wanted if p.default is p.empty]:
+        positional = [p.name for p in passed if p.kind in _POSITIONAL]
+        keywords = {p.name: None for p in passed if p.kind is Parameter.KEYWORD_ONLY}
+        try:
+            signature.bind(*receiver, *positional, **keywords)
+        except TypeError as error:
+            return f"{shown}: {error}"
+    names = [p.name for p in wanted if p.kind in _POSITIONAL]
+    taken = [p for p in signature.parameters.values() if p.kind in _POSITIONAL]
+    for name, other in zip(names, taken[len(receiver) :], strict=False):
+        # A leading underscore marks a parameter as unused.
+        written = other.name.lstrip("_")
+        is_free = other.kind is Parameter.POSITIONAL_ONLY and written not in names
+        if written not in (name, "") and not is_free:
+            return f"{shown}: {other.name} stands where {name} is passed"
     return None
+
+
+def _written(parameter: Parameter) -> str:
+    return str(parameter.replace(annotation=Parameter.empty, default=Parameter.empty))
+
+
+def _passes_arguments_on(function: FunctionType) -> bool:
+    """Whether it is a decorator's wrapper that hands its arguments on as they came.
+
+    Another may add or consume some, and then the signature of what it wraps says nothing.
+    """
+    definition = _definition(function.__code__)
+    if definition is None or not hasattr(function, "__wrapped__"):
+        return False
+    own = definition.args
+    forwarded = [p.arg for p in (*own.posonlyargs, *own.args)]
+    forwarded += [f"*{own.vararg.arg}"] if own.vararg else []
+    changed = own.kwarg and any(
+        isinstance(node, ast.Subscript | ast.Attribute) and ast.unparse(node.value) == own.kwarg.arg
+        for node in ast.walk(definition)
+    )
+    return not changed and any(
+        isinstance(node, ast.Call)
+        and list(map(ast.unparse, node.args)) == forwarded
+        and not any(keyword.arg for keyword in node.keywords)
+        for node in ast.walk(definition)
+    )
+
+
+def _definition(code: Any) -> ast.FunctionDef | None:
+    try:
+        definition = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return None
+    return definition if isinstance(definition, ast.FunctionDef) else None
 
 
 def body_fault(ours: FunctionType, theirs: Any) -> tuple[str, str] | None:
     """The check and the fault, if the source shows a stub or a result of the wrong kind."""
-    try:
-        function = ast.parse(textwrap.dedent(inspect.getsource(theirs))).body[0]
-    except (OSError, TypeError, SyntaxError):
-        return None
-    if not isinstance(function, ast.FunctionDef) or "return" not in ours.__annotations__:
+    function = _definition(theirs)
+    if function is None or "return" not in ours.__annotations__:
         return None
     statements = [s for s in function.body if not _is_constant(s)]
     if statements and ast.unparse(statements[0]).startswith("raise NotImplementedError"):

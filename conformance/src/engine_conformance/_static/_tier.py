@@ -73,6 +73,7 @@ def check_plugin(
     if not refusals:
         refusals += _requirements.refused_by_core(wheel)
         findings += _requirements.unsound_ranges(wheel)
+        findings += _requirements.low_floors(wheel)
         findings += _requirements.unmet(wheel, system)
         findings += _requirements.undeclared(wheel, sources, system)
     outcomes = _outcomes(CHECKS, findings)
