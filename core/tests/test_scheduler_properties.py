@@ -1,7 +1,7 @@
 """Random traffic against a stand-in for the device."""
 
 import random
-from collections import deque
+from collections import Counter, deque
 
 import pytest
 
@@ -20,7 +20,7 @@ from support.device import VOCAB, Device, next_token
 CONTEXT = 40
 
 
-def random_capabilities(rng):
+def random_capabilities(rng, static):
     def bucket(context_len):
         sequences = rng.randint(1, 4)
         return Bucket(
@@ -34,7 +34,7 @@ def random_capabilities(rng):
         dtypes=("float32",),
         block_size=rng.choice([1, 2, 4, 16]),
         buckets=(bucket(CONTEXT), *(bucket(rng.randint(4, CONTEXT)) for _ in range(3))),
-        static_shapes=rng.random() < 0.4,
+        static_shapes=rng.random() < 0.4 or static,
         mixed_batches=rng.random() < 0.5,
         features=frozenset([Feature.OVERLAP] if rng.random() < 0.6 else []),
     )
@@ -125,9 +125,23 @@ def assert_held(cache, device, sequences, steps):
         assert len(held) + cache.slots.pool.free == cache.slots.pool.capacity
 
 
+def assert_all_advance(step, scheduler, limits, capabilities, passed_over):
+    """A sequence that has a block for its next token waits for one round of the others at most.
+
+    A round has a step for each seat, one for the queue and one that is in flight. The oldest prompt
+    may take every other step, and so may the other kind of step where the two do not mix.
+    """
+    in_step = {chunk.sequence for chunk in step.chunks}
+    for sequence in scheduler.running:
+        excused = sequence in in_step or sequence.allocated <= sequence.computed
+        passed_over[sequence] = 0 if excused else passed_over[sequence] + 1
+    most = (limits.max_num_seqs + 2) * (2 if capabilities.mixed_batches else 4)
+    assert max(passed_over.values()) <= most, "a running sequence is starved"
+
+
 def run_traffic(seed, kind):
     rng = random.Random(seed)
-    capabilities = random_capabilities(rng)
+    capabilities = random_capabilities(rng, static="static" in kind)
     limits = Limits(
         max_num_seqs=rng.randint(1, 8),
         max_num_batched_tokens=rng.choice([1, 5, 16, 64]),
@@ -150,7 +164,7 @@ def run_traffic(seed, kind):
     stems = [rng.choices(range(VOCAB), k=24) for _ in range(2)]
     sequences = [random_sequence(rng, stems) for _ in range(14)]
     arrivals, in_flight, aborted = deque(sequences), deque(), set()
-    right_guesses = 0
+    right_guesses, passed_over = 0, Counter()
     scored = {sequence: [] for sequence in sequences}
 
     for _ in range(5000):
@@ -164,6 +178,8 @@ def run_traffic(seed, kind):
             in_flight.append((step, device.run(step)))
             if kind == "plain" and scheduler.preemptions == preemptions:
                 assert_full(step, scheduler, limits, capabilities)
+            if capabilities.static_shapes:
+                assert_all_advance(step, scheduler, limits, capabilities, passed_over)
             assert len(in_flight) <= 1 + (Feature.OVERLAP in capabilities.features)
         elif in_flight:
             step, result = in_flight.popleft()
@@ -191,6 +207,7 @@ def run_traffic(seed, kind):
         *(("plain", seed) for seed in range(0, 400, 50)),
         *(("windows", seed) for seed in (0, 50)),
         *(("state", seed) for seed in (0, 50)),
+        ("static", 400),
         ("longrope", 0),
         ("windows, longrope", 100),
         ("windows, state, longrope", 150),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engine.contract import Bucket, Capabilities
+from engine.scheduling.buckets import Buckets, OpenBuckets
 from engine.scheduling.sequence import Sequence
 
 
@@ -30,11 +30,12 @@ class Chunk(NamedTuple):
 
 
 class Room:
-    def __init__(self, limits: Limits, capabilities: Capabilities) -> None:
-        self._limits, self._capabilities = limits, capabilities
+    def __init__(self, limits: Limits, mixed_batches: bool, static: Buckets | None) -> None:
+        self._limits, self._mixed_batches = limits, mixed_batches
+        self._buckets = OpenBuckets(static) if static else None
         self.chunks: list[Chunk] = []
-        self._tokens = self.rows = self._query_len = self._context_len = 0
-        self._takes_any_shape = capabilities.mixed_batches and not capabilities.static_shapes
+        self._tokens = self.rows = 0
+        self._takes_any_shape = mixed_batches and not static
 
     @property
     def is_full(self) -> bool:
@@ -42,7 +43,7 @@ class Room:
         return self._tokens >= limits.max_num_batched_tokens or self.rows >= limits.max_logit_rows
 
     def fit(self, sequence: Sequence, start: int, stop: int) -> Chunk | None:
-        """The longest chunk between those positions that the limits and the platform allow."""
+        """The longest chunk between those positions that fits, and is worth its bucket."""
         if start + 1 == sequence.length and self._takes_any_shape:  # Decoding, the usual case.
             return None if self.is_full else Chunk(sequence, start, start + 1, 1, 0, True, ())
         unscored = max(sequence.scored - start, 0) if sequence.is_scoring else sequence.length
@@ -67,33 +68,17 @@ class Room:
         _, start, end, rows, _, _, _ = chunk
         self._tokens += end - start
         self.rows += rows
-        if not self._takes_any_shape:
-            self._query_len = max(self._query_len, end - start)
-            self._context_len = max(self._context_len, end)
+        if self._buckets:
+            self._buckets.add(start, end, rows)
 
     def _most_tokens(self, start: int, wanted: int, without_rows: int) -> int:
         """Each token after the first `without_rows` takes a row of logits, and the last always."""
-
-        def within_rows(limit: int) -> int:
-            return without_rows + limit - self.rows if limit > self.rows else 0
-
-        limits, capabilities = self._limits, self._capabilities
-        count = min(
-            wanted, limits.max_num_batched_tokens - self._tokens, within_rows(limits.max_logit_rows)
-        )
-        if capabilities.static_shapes:
-            in_buckets = (
-                min(bucket.query_len, bucket.context_len - start, within_rows(bucket.logit_rows))
-                for bucket in capabilities.buckets
-                if self._has_place_in(bucket)
-            )
-            count = min(count, max(in_buckets, default=0))
-        mixes = self.chunks and (count == 1) != (self._query_len == 1)
-        return 0 if mixes and not capabilities.mixed_batches else max(count, 0)
-
-    def _has_place_in(self, bucket: Bucket) -> bool:
-        return (
-            len(self.chunks) < bucket.sequences
-            and self._query_len <= bucket.query_len
-            and self._context_len <= bucket.context_len
-        )
+        if self.is_full:
+            return 0
+        tokens = self._limits.max_num_batched_tokens - self._tokens
+        count = min(wanted, tokens, without_rows + self._limits.max_logit_rows - self.rows)
+        if self._buckets:
+            count = self._buckets.best_count(start, count, without_rows)
+        decodes = self._tokens == len(self.chunks)
+        mixes = self.chunks and (count == 1) != decodes
+        return 0 if mixes and not self._mixed_batches else max(count, 0)

@@ -2,18 +2,21 @@
 
 import sys
 from collections import deque
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
 from engine._speculation import Speculation
 from engine.contract import Batch, Capabilities, Feature, Sampling, StepResult
 from engine.scheduling.batching import pack_batch
+from engine.scheduling.buckets import Buckets
 from engine.scheduling.cache import Cache, Hit
 from engine.scheduling.drafts import Drafter
 from engine.scheduling.penalties import Penalties
 from engine.scheduling.room import Chunk, Limits, Room
 from engine.scheduling.sampling import pack_sampling
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.turns import Turn, Turns
 from engine.scheduling.waiting import WaitingQueue
 
 # A kind of step takes the sequences that have so many tokens left to run.
@@ -63,6 +66,8 @@ class Scheduler:
         self._long_rope_after = long_rope_after
         self._speculation = speculation
         self._kinds = deque(_MIXED if capabilities.mixed_batches else _UNMIXED)
+        self._static = Buckets(capabilities.buckets) if capabilities.static_shapes else None
+        self._turns = Turns(self._static) if self._static else None
         self._overlaps = Feature.OVERLAP in capabilities.features and not speculation
         self._steps_in_flight = 0
         self._short_of_blocks = False
@@ -104,12 +109,9 @@ class Scheduler:
         self._short_of_blocks = False
         self.cache.begin_step()
         for _ in range(len(self._kinds)):
-            room, takes = Room(self._limits, self._capabilities), self._kinds[0]
+            takes = self._kinds[0]
             self._kinds.rotate()  # Where prefill and decode cannot mix, they take turns.
-            self._continue_running(room, takes)
-            if not self._short_of_blocks:
-                self._admit_waiting(room, takes)
-            if room.chunks:
+            if (room := self._fill(takes)).chunks:
                 return self._launch(room)
         return None
 
@@ -152,23 +154,36 @@ class Scheduler:
             and not any(map(_needs_last_token, self.running))
         )
 
-    def _continue_running(self, room: Room, takes: range) -> None:
+    def _fill(self, takes: range) -> Room:
+        room = Room(self._limits, self._capabilities.mixed_batches, self._static)
+        turn = Turn(self.running, admits_first=False)
+        if self._turns:
+            first_waiting = self.waiting.peek() if self.waiting else None
+            turn = self._turns.next(room, takes, self.running, first_waiting)
+        if turn.admits_first and not self._short_of_blocks:
+            self._admit_waiting(room, takes)
+        self._continue_running(turn.order, room, takes)
+        if not turn.admits_first and not self._short_of_blocks:
+            self._admit_waiting(room, takes)
+        return room
+
+    def _continue_running(self, order: Iterable[Sequence], room: Room, takes: range) -> None:
         last_short = self._long_rope_after
-        # Preemption takes later sequences out of the list while this walks it.
-        for sequence in self.running:
+        # Preemption takes later sequences out of `self.running`, which this may be walking.
+        for sequence in order:
             start, length = sequence.computed, sequence.length
             # The token that it awaits may end it, or its time with the short rope factors.
             awaits_last = sequence.awaited and (
                 length >= sequence.prompt_len + sequence.max_tokens or start == last_short
             )
-            if awaits_last or length - start not in takes:
+            if awaits_last or length - start not in takes or not sequence.tables:
                 continue
             stop = length if length - start == 1 else self.cache.prefill_stop(sequence)
             if not (chunk := room.fit(sequence, start, stop)):
                 continue
-            if chunk.end < stop and not self._capabilities.static_shapes:
+            if chunk.end < stop and not self._static:
                 chunk = room.fit(sequence, start, chunk.end - self._left_to_others(chunk)) or chunk
-            if chunk.end <= sequence.allocated or self._grow(chunk):
+            if chunk.end <= sequence.allocated or self._grow(room, chunk):
                 self._place(room, self._speculate(room, chunk) if self._speculation else chunk)
 
     def _left_to_others(self, chunk: Chunk) -> int:
@@ -178,9 +193,7 @@ class Scheduler:
         wanted = sum(other.length - other.computed for other in behind)
         if self.waiting and not self._stuck_for_space:
             first = self.waiting.peek()
-            # One with the same text does better to wait, and find it in the prefix cache.
-            alike = first.length > end and first.tokens(start, end) == sequence.tokens(start, end)
-            if first.client != sequence.client and not alike:
+            if sequence.gives_way_to(first, start, end):
                 wanted += first.length
         return min(wanted, (end - start) // 2)
 
@@ -201,10 +214,10 @@ class Scheduler:
             most = min(most, self._long_rope_after - chunk.end)
         new_tokens = sequence.tokens(sequence.drafter.seen, sequence.length)
         chunk = room.with_drafts(chunk, sequence.drafter.propose(new_tokens, most))
-        self._grow(chunk)
+        self._grow(room, chunk)
         return chunk
 
-    def _grow(self, chunk: Chunk) -> bool:
+    def _grow(self, room: Room, chunk: Chunk) -> bool:
         """Give its sequence the blocks for it, at the cost of younger sequences if need be."""
         sequence = chunk.sequence
         while not self.cache.grow(sequence, chunk.end):
@@ -218,6 +231,8 @@ class Scheduler:
                     # The victim may be in this step. Ahead of it, this one wins in the next.
                     self.running[its_place], self.running[own_place] = sequence, victim
                 return False
+            if self._turns and any(placed.sequence is victim for placed in room.chunks):
+                return False  # It was the victim's turn, and will be this one's.
             self._preempt(victim)
         return True
 
@@ -291,6 +306,8 @@ class Scheduler:
         sampling = pack_sampling(chunks, room.rows, self._vocab_size)
         step = Step(chunks, pack_batch(chunks, self._capabilities.block_size), sampling)
         self._steps_in_flight += 1
+        if self._turns:
+            self._turns.launched(chunks, anyone_waits=bool(self.waiting))
         last_row = -1
         for sequence, _, end, rows, scores, samples, _ in chunks:
             last_row += rows

@@ -65,6 +65,8 @@ class Sequence:
     awaited_row: int = -1
     """The row, in its step, of the last of those."""
     steps_in_flight: int = 0
+    last_turn: int = 0
+    """With static shapes: the number of its latest chunk, among those of all sequences."""
 
     rope_offset: int = 0
     """With LongRoPE, once it is past the original length: the first row of the long factors."""
@@ -100,6 +102,12 @@ class Sequence:
         if start >= (first := self.prompt_len):
             return self.output[start - first : end - first]
         return self.prompt.tokens[start:end] + self.output[: max(0, end - first)]
+
+    def gives_way_to(self, waiting: "Sequence", start: int, end: int) -> bool:
+        """Whether this prompt, with that chunk next, lets a waiting sequence start beside it."""
+        # One with the same text does better to wait, and find it in the prefix cache.
+        alike = waiting.length >= end and waiting.tokens(start, end) == self.tokens(start, end)
+        return waiting.client != self.client and not alike
 
     def append(self, token: int) -> None:
         self.output.append(token)

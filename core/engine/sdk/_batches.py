@@ -7,6 +7,12 @@ from numpy.typing import NDArray
 
 from engine.contract import SCRATCH_BLOCK, Batch, Bucket
 
+# Rough costs, in units of one token's way through the matrices. They follow from the sizes of
+# Llama-3.1-8B and 70B on a chip that does some 250 operations for each byte that it reads.
+_READING_THE_WEIGHTS = 256
+_READING_A_CACHED_TOKEN = 1 / 256
+_AN_ATTENTION_SCORE = 1 / 8192
+
 
 def padded(array: NDArray[np.int32], *shape: int, fill: int = 0) -> NDArray[np.int32]:
     """`array` in the leading corner of a new array of that shape."""
@@ -29,8 +35,14 @@ def token_slots(batch: Batch, block_size: int, bucket: Bucket | None = None) -> 
     return np.asarray(slots, np.int32)
 
 
+def step_cost(bucket: Bucket) -> float:
+    """Proportional to the time of a step that computes all of the bucket's padding."""
+    per_position = bucket.sequences * _READING_A_CACHED_TOKEN + bucket.tokens * _AN_ATTENTION_SCORE
+    return _READING_THE_WEIGHTS + bucket.tokens + bucket.context_len * per_position
+
+
 def smallest_bucket(buckets: Iterable[Bucket], batch: Batch) -> Bucket | None:
-    """The cheapest bucket that holds the batch."""
+    """The cheapest bucket that holds the batch, by its tokens and the contexts that they read."""
     query_len, context_len = int(batch.query_lens.max()), int(batch.context_lens.max())
     fitting = (
         bucket
@@ -40,7 +52,7 @@ def smallest_bucket(buckets: Iterable[Bucket], batch: Batch) -> Bucket | None:
         and context_len <= bucket.context_len
         and len(batch.logit_rows) <= bucket.logit_rows
     )
-    return min(fitting, key=lambda b: (b.tokens, b.context_len, b.logit_rows), default=None)
+    return min(fitting, key=lambda b: (step_cost(b), b.logit_rows), default=None)
 
 
 def scratch_batch(query_lens: list[int], block_size: int, *, logit_rows: int = 0) -> Batch:

@@ -1,0 +1,72 @@
+"""With static shapes: the buckets that a step may still take, and which is worth its cost."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from engine.contract import Bucket
+from engine.sdk._batches import step_cost
+
+# Sequences share a step only if a longer one's context makes it at most so many times as costly.
+_MOST_SLOWDOWN = 2
+
+
+class Buckets:
+    """A platform's buckets, with what each costs."""
+
+    def __init__(self, buckets: tuple[Bucket, ...]) -> None:
+        self.costs = sorted(((b, step_cost(b)) for b in buckets), key=lambda pair: pair[1])
+        self.longest_query = max(bucket.query_len for bucket in buckets)
+        self._contexts = sorted({bucket.context_len for bucket in buckets})
+
+    def context_for(self, tokens: int) -> int:
+        """The shortest context of a bucket that holds so many tokens, or the longest of all."""
+        return next((size for size in self._contexts if size >= tokens), self._contexts[-1])
+
+
+class OpenBuckets:
+    """Those that hold the chunks of one step so far, and have a place for another."""
+
+    def __init__(self, buckets: Buckets) -> None:
+        self._buckets, self._open = buckets, buckets.costs
+        self._chunks = self._tokens = self._rows = 0
+        self._shortest_context = 0
+        self._cost = 0.0
+
+    def best_count(self, start: int, wanted: int, without_rows: int) -> int:
+        """How many of a chunk's tokens give the step the most tokens for its cost, or 0."""
+
+        def worth(offer: tuple[int, float]) -> float:
+            count, cost = offer
+            steps = -(-wanted // count)  # The last of them may be nearly empty.
+            return (self._tokens + wanted / steps) / cost
+
+        return max(self._offers(start, wanted, without_rows), key=worth, default=(0, 0))[0]
+
+    def add(self, start: int, end: int, rows: int) -> None:
+        self._chunks += 1
+        self._tokens += end - start
+        self._rows += rows
+        self._shortest_context = min(self._shortest_context or end, end)
+        holding = [
+            (bucket, cost)
+            for bucket, cost in self._open
+            if end - start <= bucket.query_len
+            and end <= bucket.context_len
+            and self._rows <= bucket.logit_rows
+        ]
+        self._cost = holding[0][1]
+        self._open = [pair for pair in holding if self._chunks < pair[0].sequences]
+
+    def _offers(self, start: int, wanted: int, without_rows: int) -> Iterator[tuple[int, float]]:
+        """The tokens that each bucket would take, and its cost."""
+        for bucket, cost in self._open:
+            rows = bucket.logit_rows - self._rows
+            count = min(wanted, bucket.query_len, bucket.context_len - start, without_rows + rows)
+            if rows > 0 and count > 0 and self._may_share(bucket, cost, start + count):
+                yield count, cost
+
+    def _may_share(self, bucket: Bucket, cost: float, end: int) -> bool:
+        if not self._chunks or cost <= self._cost:  # A place that is paid for is free.
+            return True
+        needed = self._buckets.context_for(min(self._shortest_context, end))
+        return cost <= _MOST_SLOWDOWN * step_cost(replace(bucket, context_len=needed))
