@@ -53,7 +53,7 @@ class ArrayWorker(Worker, Generic[Tensor]):
     It supports `Feature.OVERLAP` and rope positions, and cache groups and sinks if the attention
     backend does. Recurrent layers need a `recurrence` with the methods of `TorchRecurrence`:
     `slot_bytes`, `allocate`, `plan`, and one for each layer whose feature is declared. Its slots
-    follow the attention layers in `caches`.
+    follow the attention layers in `caches`. It cannot have `Feature.TORCH_MODULES`.
 
     `upload`, `download` and `cache_bytes` suit arrays in the host's memory. A plugin overrides
     those that differ on its device, and extends `load` and `close` to take and release it.
