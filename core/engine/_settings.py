@@ -5,7 +5,7 @@ import warnings
 from argparse import ArgumentTypeError
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from engine._errors import ConfigError
 from engine._speculation import Speculation
@@ -20,6 +20,8 @@ STORED_FORMATS = {
     "modelopt_fp4": "modelopt",
 }
 """Values of --quantization that only confirm a format. Some are vLLM's names for its kernels."""
+LONGEST_THAT_FITS = -1
+"""The value of --max-model-len for which `auto` stands."""
 _PATHS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
 # Common in programs written for vLLM, and they change no result.
 _WITHOUT_EFFECT = {"swap_space", "disable_log_stats", "disable_log_requests"}
@@ -57,6 +59,10 @@ def size_in_units(text: str) -> int:
         return int(text)
     except (ValueError, OverflowError) as error:
         raise ArgumentTypeError(f"{text!r} is not a size such as 4096, 4k or 2G") from error
+
+
+def context_length(text: str) -> int:
+    return LONGEST_THAT_FITS if text.strip().lower() == "auto" else size_in_units(text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,8 +114,9 @@ class Settings:
 
     max_model_len: int | None = setting(
         None,
-        "the most tokens in a prompt and its output (default: the model's)",
-        type=size_in_units,
+        "the most tokens in a prompt and its output; auto or -1 takes the longest that fits "
+        "(default: the model's, or with a warning the longest that fits)",
+        type=context_length,
     )
     max_num_seqs: int = setting(256, "the most sequences that run at once", type=int)
     max_num_batched_tokens: int = setting(2048, "the most tokens in a step", type=size_in_units)
@@ -149,6 +156,12 @@ class Settings:
                 self._refuse(item.name, f"one of {', '.join(choices)}")
             if item.type is bool and not isinstance(value, bool):
                 self._refuse(item.name, "True or False")
+        if cast(object, self.max_model_len) == "auto":
+            object.__setattr__(self, "max_model_len", LONGEST_THAT_FITS)
+        if (length := self.max_model_len) is not None and (
+            type(length) is not int or (length < 1 and length != LONGEST_THAT_FITS)
+        ):
+            self._refuse("max_model_len", "an integer of at least 1, or auto or -1")
         for name, least in _INTEGER_MINIMA.items():
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < least):
@@ -164,6 +177,10 @@ class Settings:
                 object.__setattr__(self, name, os.path.expanduser(path))
         self.speculation()
 
+    def fixed_length(self) -> int | None:
+        """The context that was asked for by number, which the engine never shortens."""
+        return None if self.max_model_len == LONGEST_THAT_FITS else self.max_model_len
+
     def rounding(self) -> str | None:
         """What the platform is asked to round the weights to."""
         return None if self.quantization in STORED_FORMATS else self.quantization
@@ -177,7 +194,6 @@ class Settings:
 
 
 _INTEGER_MINIMA = {
-    "max_model_len": 1,
     "tensor_parallel_size": 1,
     "max_num_seqs": 1,
     "max_num_batched_tokens": 1,

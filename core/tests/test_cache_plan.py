@@ -62,6 +62,10 @@ def named(flag, message):
     return (found := re.search(rf"{flag} (?:to )?(\d+)", message)) and int(found[1])
 
 
+def needed(message):
+    return int(re.search(r"which takes ([\d,]+)\.", message)[1].replace(",", ""))
+
+
 def gemma_3_27b(free_bytes):
     """10 full layers and 52 with a window, each with 16 KV heads of 128 in 16 bits."""
     layer = 16 * (2 * 16 * 128 * 2)
@@ -73,12 +77,12 @@ def gemma_3_27b(free_bytes):
 
 def test_gemma_3_27b_needs_12_gib_for_128k_tokens_and_not_62():
     budget, config = gemma_3_27b(0)
-    least = named("--kv-cache-memory-bytes", refusal(budget, config))
+    least = needed(refusal(budget, config))
     assert least / GIB == pytest.approx(12, abs=0.1)
 
     one_group = CacheBudget(free_bytes=0, block_bytes=budget.block_bytes * 62 // 10)
     without_feature = replace(config, model=replace(config.model, requires=frozenset()))
-    least = named("--kv-cache-memory-bytes", refusal(one_group, without_feature))
+    least = needed(refusal(one_group, without_feature))
     assert least / GIB == pytest.approx(62, abs=0.1)
 
 
@@ -119,6 +123,19 @@ def test_a_worker_that_ignores_the_groups_is_named():
         plan_cache([replace(budget, group_block_bytes=())], config, None)
 
 
+def test_a_cache_larger_than_the_memory_is_never_advised():
+    """Llama 3.1 8B needs 16 GiB for 128k tokens."""
+    config = make_config([None])
+    budget = CacheBudget(free_bytes=GIB, block_bytes=2 * MIB)
+    for requested in (None, GIB // 2):
+        assert "--kv-cache-memory-bytes" not in refusal(budget, config, requested)
+    assert "drop --kv-cache-memory-bytes" in refusal(budget, config, KIB).lower()
+    assert "--" not in refusal(replace(budget, free_bytes=0), config)
+    ample = replace(budget, free_bytes=20 * GIB)
+    size = named("--kv-cache-memory-bytes", refusal(ample, config, GIB))
+    assert bytes_of(plan_cache([ample], config, size), ample) == size < ample.free_bytes
+
+
 def test_each_remedy_works_and_the_hosts_estimate_is_enough():
     rng, shortened = random.Random(0), 0
     for _ in range(300):
@@ -138,7 +155,7 @@ def test_each_remedy_works_and_the_hosts_estimate_is_enough():
             group_block_bytes=tuple(sizes[1:]),
             slot_bytes=rng.randint(1, 150 * MIB) * len(config.model.states),
         )
-        least = named("--kv-cache-memory-bytes", refusal(budget, config))
+        least = needed(refusal(budget, config))
         assert least <= least_cache_bytes(config, sizes, budget.slot_bytes)
         assert bytes_of(plan_cache([budget], config, least), budget) == least
 

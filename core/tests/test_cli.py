@@ -56,7 +56,7 @@ def test_chat_remembers_the_conversation(tiny_model, tiny_llm, monkeypatch, caps
         (["--prompt", "x" * 600], "maximum context length is 512"),
         (["--prompt", "x", "--top-p", "7"], "top_p must be"),
         (["--prompt", "x", "--platform", "tpu"], "No platform named 'tpu'"),
-        (["--prompt", "x", "--kv-cache-memory-bytes", "20K"], "has 20,480 bytes, too few"),
+        (["--prompt", "x", "--kv-cache-memory-bytes", "2K"], "has 2,048 bytes, too few"),
     ],
 )
 def test_bad_input_is_one_line_on_stderr(tiny_model, capsys, arguments, message):

@@ -101,7 +101,7 @@ def test_hardware_without_its_plugin(doctor, machine, monkeypatch):
     status, found = doctor("--json")
     row = found["platforms"][-1]
     assert (status, row["name"], row["status"]) == (0, "neuron", "not-installed")
-    assert "pip install ./plugins/engine-neuron" in row["remedy"]
+    assert "pip install . ./plugins/engine-neuron" in row["remedy"]
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_a_bad_request_is_refused_and_the_next_is_served(tiny_llm, prompt, chang
         ({"max_num_seqs": 0}, "--max-num-seqs must be"),
         ({"max_model_len": 513}, "past the 512 positions"),
         (
-            {"kv_cache_memory_bytes": 50_000},
+            {"kv_cache_memory_bytes": 50_000, "max_model_len": 512},
             "--kv-cache-memory-bytes 270336.*--max-model-len to 80",
         ),
         ({"platform_option": {"device": "GPU"}}, "no option 'device'"),

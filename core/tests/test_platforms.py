@@ -296,5 +296,5 @@ def test_an_option_says_which_cpu_platform_is_meant(plugin_folder, tiny_model):
 @pytest.mark.parametrize("name", ["native", "openvino"])
 def test_a_cpu_platform_that_is_not_installed_has_an_install_line(monkeypatch, name):
     monkeypatch.setattr("engine.platforms.discovery.installed_plugins", dict)
-    with pytest.raises(PlatformError, match=f"pip install ./plugins/engine-{name} "):
+    with pytest.raises(PlatformError, match=f"pip install . ./plugins/engine-{name} "):
         select_platform(HOST, name)

@@ -73,7 +73,7 @@ def test_weights_that_cannot_be_allocated(plugin_folder, tiny_model, error, kind
         return worker
     """
     install_plugin(plugin_folder, "toy", cpu_variant(body))
-    with pytest.raises(kind, match=r"not enough memory for the model.*--quantization|^a bug"):
+    with pytest.raises(kind, match=r"not enough memory for the model.*--dtype bfloat16|^a bug"):
         LLM(tiny_model, platform="toy")
 
 

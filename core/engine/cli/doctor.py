@@ -1,4 +1,4 @@
-"""Show which platform would run here, and what to fix for each of the others."""
+"""Show which platform would run here, what to fix, and whether MODEL fits with serve's flags."""
 
 import argparse
 import json
@@ -10,13 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from engine._errors import ConfigError
+from engine._settings import Settings, size_in_units
+from engine.cli import serve
+from engine.cli.command_line import serve_command
+from engine.cli.flags import stated
+from engine.contract import Host
 from engine.platforms.host import this_host
 from engine.platforms.report import report
+from engine.server.settings import ServerSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--platform", metavar="NAME", help="look at this platform alone")
     parser.add_argument(
         "--sysroot",
         metavar="DIR",
@@ -24,16 +29,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Path("/"),
         help="read the host's files (dev, sys, proc, etc) beneath this folder",
     )
+    parser.add_argument(
+        "--device-memory",
+        metavar="SIZE",
+        type=size_in_units,
+        help="with MODEL: the memory of one device, such as 24G (default: what the platform says)",
+    )
+    serve.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     root = arguments.sysroot.expanduser().resolve()
     if not root.is_dir():
         raise ConfigError(f"--sysroot must be a folder, and {root} is not one.")
+    flags = stated(arguments, Settings) | stated(arguments, ServerSettings)
+    if arguments.config is not None:
+        flags["config"] = arguments.config
+    about_a_model = arguments.model_name is not None or arguments.device_memory is not None
     with redirect_stdout(sys.stderr):  # What a plugin prints must not spoil the report.
-        found = report(this_host(root), arguments.platform)
+        if about_a_model or flags.keys() - {"platform"}:
+            found = _report_with_model(this_host(root), arguments, flags)
+        else:
+            found, _ = report(this_host(root), arguments.platform)
     print(json.dumps(found, indent=2, default=str) if arguments.json else "\n".join(_lines(found)))
-    return 0 if found["selected"] else 1
+    model = found.get("model", {})
+    return 0 if found["selected"] and not model.get("problem") else 1
+
+
+def _report_with_model(
+    host: Host, arguments: argparse.Namespace, flags: Mapping[str, Any]
+) -> dict[str, Any]:
+    from engine.cli.doctor_model import model_report
+
+    if arguments.device_memory is not None and arguments.device_memory < 1:
+        raise ConfigError(f"--device-memory must be above 0, not {arguments.device_memory}.")
+    settings, _ = serve.settings_of(arguments)
+    found, selection = report(host, settings.platform, settings.simulate)
+    others = {name: value for name, value in flags.items() if name != "model"}
+
+    def command_with(changes: Mapping[str, Any]) -> str:
+        return serve_command(settings.model, {**others, **changes})
+
+    model = model_report(host, selection, settings, arguments.device_memory, command_with)
+    return found | {"model": model}
 
 
 def _lines(found: Mapping[str, Any]) -> Iterator[str]:
@@ -63,6 +101,10 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
         if facts:
             yield f"\n{title}"
             yield from (f"  {key}: {value}" for key, value in facts.items())
+    if "model" in found:
+        from engine.cli.doctor_model import model_lines
+
+        yield from model_lines(found["model"], ready=bool(found["selected"]))
 
 
 def _device(device: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ import os
 import sys
 
 from engine._errors import ConfigError
+from engine._settings import Settings
 from engine.cli.config_file import fill_from_file
 from engine.cli.flags import add_engine_flags, add_flags, engine_settings, not_implemented, stated
 from engine.server.settings import ServerSettings
@@ -27,6 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    engine, server = settings_of(arguments)
+
+    from engine.server.run import serve
+
+    serve(engine, server)
+    return 0
+
+
+def settings_of(arguments: argparse.Namespace) -> tuple[Settings, ServerSettings]:
     if arguments.config is not None:
         fill_from_file(arguments, add_arguments)
     if arguments.enable_log_requests:
@@ -38,9 +48,4 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.api_key = [key]
     server = ServerSettings(**stated(arguments, ServerSettings))
     # In its own process, the worker shares no interpreter lock with HTTP.
-    engine = engine_settings(arguments, distributed_executor_backend="mp")
-
-    from engine.server.run import serve
-
-    serve(engine, server)
-    return 0
+    return engine_settings(arguments, distributed_executor_backend="mp"), server

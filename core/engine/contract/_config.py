@@ -25,7 +25,7 @@ class Config:
     memory_utilization: float = 0.9
     """The share of the device's memory that weights, activations and cache may fill."""
     enforce_eager: bool = False
-    """Capture no optional graphs. A platform that cannot run without compiling refuses this."""
+    """Capture no optional graphs. A platform that has none may accept this and change nothing."""
     simulate: bool = False
     """Run without the device. Set only for a platform that has `SupportsSimulation`."""
     world_size: int = 1

@@ -48,6 +48,8 @@ class MemoryEstimate:
     cache_share: float = 1.0
     """The worker keeps the cache within this share of the memory that it may use, unless one
     request needs more. Core neither chooses nor advises a context that does."""
+    caveat: str = ""
+    """A sentence for `engine doctor MODEL` to show, if these figures rest on a guess."""
 
 
 @runtime_checkable

@@ -1,5 +1,6 @@
 """The `cpu` platform: the default, and the reference for all others."""
 
+from dataclasses import replace
 from typing import Any
 
 from engine import sdk
@@ -11,6 +12,7 @@ from engine.contract import (
     Device,
     Feature,
     Host,
+    MemoryEstimate,
     ModelSpec,
     PlatformInterface,
     Probe,
@@ -19,6 +21,9 @@ from engine.contract import (
     WorkerConfig,
     hookimpl,
 )
+
+# Python, torch and a tokenizer.
+_RUNTIME_BYTES = 300 << 20
 
 
 class CpuPlatform(PlatformInterface):
@@ -43,6 +48,9 @@ class CpuPlatform(PlatformInterface):
             # A plugin must name its features instead: later releases of core add some.
             features=frozenset(Feature),
         )
+
+    def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+        return replace(plain, working_bytes=plain.working_bytes + _RUNTIME_BYTES)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine.cpu._ops import ops_for

@@ -36,9 +36,11 @@ def missing_plugins(host: Host, installed: Container[str]) -> list[MissingPlugin
 def install_line(platform: str) -> str | None:
     if (kind := _known().get(platform)) is None:
         return None
-    name = kind["distribution"]
-    folders = " ".join(f"./plugins/{folder}" for folder in (name, *kind.get("libraries", ())))
-    return f"pip install {folders} (in a clone), or: pip install --find-links dist {name}"
+    # Each as a path: for a bare name, or a dependency that is left out, pip would ask an index.
+    names = kind["distribution"], *kind.get("libraries", ())
+    folders = " ".join(f"./plugins/{name}" for name in names)
+    wheels = " ".join(f"dist/{name.replace('-', '_')}-*.whl" for name in ("core", *names))
+    return f"pip install . {folders} (in a clone), or: pip install {wheels}"
 
 
 def _known() -> dict[str, Any]:

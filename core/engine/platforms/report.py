@@ -9,8 +9,14 @@ from engine.contract import Host
 from engine.platforms.discovery import Plugin, installed_plugins, plugin_named
 from engine.platforms.hardware import missing_plugins
 from engine.platforms.imports import import_error, torch_remedy
-from engine.platforms.selection import Verdict, asked_for, best_of
-from engine.platforms.survey import Finding, survey
+from engine.platforms.selection import (
+    Selection,
+    Verdict,
+    asked_for,
+    best_of,
+    selection_once_installed,
+)
+from engine.platforms.survey import Finding, examine, survey
 from engine.sdk._host_reading import container, torch_build
 
 _PACKAGES = ("core", "torch", "transformers", "huggingface-hub", "numpy", "safetensors")
@@ -22,16 +28,19 @@ _SETTINGS = re.compile(
 )
 
 
-def report(host: Host, name: str | None) -> dict[str, Any]:
-    name = asked_for(host, name)
+def report(
+    host: Host, name: str | None, simulate: bool = False
+) -> tuple[dict[str, Any], Selection | None]:
+    """With the platform that a model can be planned for, which need not be ready yet."""
+    name = asked_for(host, name, simulate)
     plugins = {name: plugin_named(name)} if name else installed_plugins()
-    findings = survey(host, plugins.values())
+    findings = [examine(host, plugins[name], True)] if simulate else survey(host, plugins.values())
     if torch_error := import_error(host, "torch", {}):
         remedy = torch_remedy(host, torch_error)
         findings = [f.unusable(torch_error, remedy) if f.ready else f for f in findings]
     verdict = _as_asked(findings[0]) if name else best_of(findings)
     missing = [] if name else missing_plugins(host, plugins)
-    return {
+    found = {
         "selected": verdict.chosen.name if verdict.chosen else None,
         "why": verdict.why,
         "platforms": [_row(finding, plugins[finding.name]) for finding in findings]
@@ -54,6 +63,7 @@ def report(host: Host, name: str | None) -> dict[str, Any]:
             key: value for key, value in sorted(host.environ.items()) if _SETTINGS.fullmatch(key)
         },
     }
+    return found, selection_once_installed(findings, named=bool(name))
 
 
 def _as_asked(finding: Finding) -> Verdict:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine._errors import ConfigError, PlatformError
@@ -21,6 +21,8 @@ class Selection:
     probe: Probe
     alternatives: tuple["Selection", ...] = ()
     """If it is a CPU platform that nobody named: the other ones that are ready, best first."""
+    automatic: bool = False
+    """Nobody named it."""
 
     def checked_options(self, given: Mapping[str, Any]) -> dict[str, str]:
         """A value for each option that the platform declares."""
@@ -48,15 +50,16 @@ class Verdict:
 
 
 def select_platform(host: Host, name: str | None = None, simulate: bool = False) -> Selection:
-    if name := asked_for(host, name):
+    if name := asked_for(host, name, simulate):
         return _selection(_named(host, name, simulate))
-    if simulate:
-        raise ConfigError("--simulate needs --platform NAME, to say what is to be simulated.")
     return _automatic(host)
 
 
-def asked_for(host: Host, name: str | None) -> str:
-    return (name or host.environ.get("ENGINE_PLATFORM", "")).strip()
+def asked_for(host: Host, name: str | None, simulate: bool) -> str:
+    name = (name or host.environ.get("ENGINE_PLATFORM", "")).strip()
+    if simulate and not name:
+        raise ConfigError("--simulate needs --platform NAME, to say what is to be simulated.")
+    return name
 
 
 def best_of(findings: Sequence[Finding]) -> Verdict:
@@ -77,6 +80,17 @@ def best_of(findings: Sequence[Finding]) -> Verdict:
     if len(accelerators) > 1 or stuck:
         why += "; --platform NAME chooses another"
     return Verdict(best, why)
+
+
+def selection_once_installed(findings: Sequence[Finding], named: bool) -> Selection | None:
+    """What would be selected, if the software that is missing for known devices were there."""
+    installed = [finding.once_installed() for finding in findings]
+    if named:
+        return _selection(installed[0]) if installed[0].ready else None
+    for candidates in (findings, installed):
+        if chosen := best_of(candidates).chosen:
+            return _with_alternatives(chosen, candidates)
+    return None
 
 
 def _named(host: Host, name: str, simulate: bool) -> Finding:
@@ -103,16 +117,19 @@ def _automatic(host: Host) -> Selection:
     for trouble in troubles:
         logger.warning("%s", trouble)
     logger.info("Platform: %s, %s.", verdict.chosen.name, verdict.why)
-    if verdict.chosen.accelerator:
-        return _selection(verdict.chosen)
-    others = [f for f in findings if f.automatic and f.ready and f is not verdict.chosen]
-    return _selection(verdict.chosen, *sorted(others, key=_merit, reverse=True))
+    return _with_alternatives(verdict.chosen, findings)
 
 
-def _selection(chosen: Finding, *alternatives: Finding) -> Selection:
+def _with_alternatives(chosen: Finding, findings: Sequence[Finding]) -> Selection:
+    others = [f for f in findings if f.automatic and f.ready and f is not chosen]
+    others = [] if chosen.accelerator else sorted(others, key=_merit, reverse=True)
+    alternatives = tuple(replace(_selection(other), automatic=True) for other in others)
+    return replace(_selection(chosen), alternatives=alternatives, automatic=True)
+
+
+def _selection(chosen: Finding) -> Selection:
     assert chosen.platform is not None, "it is ready"
-    others = tuple(map(_selection, alternatives))
-    return Selection(chosen.name, chosen.platform, chosen.probe, others)
+    return Selection(chosen.name, chosen.platform, chosen.probe)
 
 
 def _merit(finding: Finding) -> tuple[int, int]:

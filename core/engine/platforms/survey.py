@@ -40,7 +40,15 @@ class Finding:
     def unusable(self, reason: str, remedy: str) -> "Finding":
         """For a platform that was ready but for its software."""
         changed = replace(self.probe, status=Status.UNUSABLE, reason=reason, remedy=remedy)
-        return replace(self, probe=replace(changed, devices=(), reachable=True))
+        changed = replace(changed, devices=(), known_devices=self.probe.devices, reachable=True)
+        return replace(self, probe=changed)
+
+    def once_installed(self) -> "Finding":
+        """Ready, if only its software is missing."""
+        probe = self.probe
+        if probe.status is not Status.UNUSABLE or not probe.known_devices:
+            return self
+        return replace(self, probe=replace(probe, status=Status.READY, devices=probe.known_devices))
 
     def __str__(self) -> str:
         state = "is broken" if self.probe.status is Status.BROKEN else "cannot be used"

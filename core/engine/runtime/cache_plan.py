@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from engine._errors import ConfigError
 from engine.contract import CacheBudget, CachePlan, EngineError, WorkerConfig
+from engine.runtime.remedies import smaller_model
 from engine.scheduling.groups import group_windows
 
 logger = logging.getLogger(__name__)
@@ -25,37 +26,76 @@ def plan_cache(
     requested_bytes: int | None,
     prefix_caching: bool = True,
 ) -> CachePlan:
-    budget, block_size = _tightest(budgets, config), config.capabilities.block_size
-    size = requested_bytes or max(0, budget.free_bytes)
-
-    def plan_for(conversations: int) -> CachePlan:
-        return _plan_for(conversations, config, prefix_caching)
-
-    if requested_bytes and size >= _unrounded_bytes(plan_for(0), budget, config):
-        # It holds a request's tokens, so it is rounded up to this platform's whole blocks.
-        size = max(size, _bytes(plan_for(0), budget))
-    if size < _bytes(plan_for(0), budget):
-        raise ConfigError(_too_small(size, budget, config, requested_bytes is not None))
-
-    counts = range(config.max_num_seqs + _IDLE_CONVERSATIONS + 1)
-    plan = plan_for(bisect_right(counts, size, key=lambda n: _bytes(plan_for(n), budget)) - 1)
-    # The rest goes to group 0, where long contexts need it.
-    num_blocks = plan.num_blocks + (size - _bytes(plan, budget)) // budget.block_bytes
-    if requested_bytes is None:
-        num_blocks = min(num_blocks, 1 + _request_blocks(config) * config.max_num_seqs)
-    plan = replace(plan, num_blocks=num_blocks)
-
+    budget, block_size = tightest(budgets, config), config.capabilities.block_size
+    if not holds(budget, config, requested_bytes, prefix_caching):
+        raise ConfigError(too_small(budget, config, requested_bytes))
+    plan = split(budget, config, requested_bytes, prefix_caching)
     parts = [
         f"{(blocks - 1) * block_size:,} tokens" + (f" for windows of {window:,}" if window else "")
         for blocks, window in zip(_blocks(plan), group_windows(config.model), strict=True)
     ]
     if plan.num_slots:
         parts.append(f"recurrent state for {plan.num_slots - 1} sequences or snapshots")
-    logger.info("KV cache: %s in %.0f MiB.", ", and ".join(parts), _bytes(plan, budget) / 2**20)
+    logger.info("KV cache: %s in %.0f MiB.", ", and ".join(parts), bytes_of(plan, budget) / 2**20)
     return plan
 
 
-def _tightest(budgets: Sequence[CacheBudget], config: WorkerConfig) -> CacheBudget:
+def split(
+    budget: CacheBudget, config: WorkerConfig, requested_bytes: int | None, prefix_caching: bool
+) -> CachePlan:
+    """The plan for a cache that `holds` a request."""
+
+    def bytes_for(conversations: int) -> int:
+        return bytes_of(_plan_for(conversations, config, prefix_caching), budget)
+
+    size = max(requested_bytes or budget.free_bytes, bytes_for(0))
+    counts = range(config.max_num_seqs + _IDLE_CONVERSATIONS + 1)
+    plan = _plan_for(bisect_right(counts, size, key=bytes_for) - 1, config, prefix_caching)
+    # The rest goes to group 0, where long contexts need it.
+    num_blocks = plan.num_blocks + (size - bytes_of(plan, budget)) // budget.block_bytes
+    if requested_bytes is None:
+        num_blocks = min(num_blocks, 1 + _request_blocks(config) * config.max_num_seqs)
+    return replace(plan, num_blocks=num_blocks)
+
+
+def least_bytes(budget: CacheBudget, config: WorkerConfig, prefix_caching: bool = True) -> int:
+    return bytes_of(_plan_for(0, config, prefix_caching), budget)
+
+
+def holds(
+    budget: CacheBudget,
+    config: WorkerConfig,
+    requested_bytes: int | None,
+    prefix_caching: bool = True,
+) -> bool:
+    """Whether there is room for one request of full length."""
+    if requested_bytes is None:
+        return budget.free_bytes >= least_bytes(budget, config, prefix_caching)
+    # A size that holds a request's tokens is rounded up to this platform's whole blocks.
+    return requested_bytes >= _unrounded_bytes(_plan_for(0, config, prefix_caching), budget, config)
+
+
+def longest_context(budget: CacheBudget, config: WorkerConfig, requested_bytes: int | None) -> int:
+    """For a cache that does not hold the configured one. It is in whole blocks, and may be 0."""
+    block_size = config.capabilities.block_size
+    return block_size * bisect_right(
+        range(block_size, config.max_model_len, block_size),
+        requested_bytes or budget.free_bytes,
+        key=lambda length: least_bytes(budget, replace(config, max_model_len=length)),
+    )
+
+
+def full_requests(plan: CachePlan, config: WorkerConfig) -> int:
+    """How many requests of full length can be generating at once."""
+    size, request = config.capabilities.block_size, _request_blocks(config)
+    counts = [
+        (blocks - 1) // (min(request, window // size + 2) if window else request)
+        for blocks, window in zip(_blocks(plan), group_windows(config.model), strict=True)
+    ]
+    return min(config.max_num_seqs, *counts, *([plan.num_slots - 1] if plan.num_slots else []))
+
+
+def tightest(budgets: Sequence[CacheBudget], config: WorkerConfig) -> CacheBudget:
     """All ranks get one plan, so it must fit each."""
     groups = len(group_windows(config.model))
     for budget in budgets:
@@ -97,22 +137,19 @@ def _plan_for(conversations: int, config: WorkerConfig, prefix_caching: bool = T
     return CachePlan(num_blocks=first, group_blocks=tuple(others), num_slots=num_slots)
 
 
-def _too_small(size: int, budget: CacheBudget, config: WorkerConfig, requested: bool) -> str:
-    def least_bytes(max_model_len: int) -> int:
-        return _bytes(_plan_for(0, replace(config, max_model_len=max_model_len)), budget)
-
-    block_size, least = config.capabilities.block_size, least_bytes(config.max_model_len)
-    lengths = range(block_size, config.max_model_len, block_size)
-    remedy = f"Give it --kv-cache-memory-bytes {least}"
-    if not requested:
-        remedy += " if there is that much memory"
-    if fitting := bisect_right(lengths, size, key=least_bytes):
-        remedy += f", or lower --max-model-len to {lengths[fitting - 1]}"
-    elif not requested:
-        remedy += ", or use a smaller model, --dtype or --quantization"
+def too_small(budget: CacheBudget, config: WorkerConfig, requested_bytes: int | None) -> str:
+    least, remedies = least_bytes(budget, config), []
+    if requested_bytes and least <= budget.free_bytes:
+        remedies.append(f"give it --kv-cache-memory-bytes {least}")
+    if length := longest_context(budget, config, requested_bytes):
+        remedies.append(f"lower --max-model-len to {length}")
+    if requested_bytes and not remedies and longest_context(budget, config, None):
+        remedies.append("drop --kv-cache-memory-bytes, and give --max-model-len auto")
+    remedy = f"{', or '.join(remedies).capitalize()}." if remedies else smaller_model(config)
+    state = " and its recurrent state" if config.model.states else ""
     return (
-        f"The KV cache has {size:,} bytes, too few for one request of {config.max_model_len} "
-        f"tokens{' and its recurrent state' if config.model.states else ''}. {remedy}."
+        f"The KV cache has {requested_bytes or max(0, budget.free_bytes):,} bytes, too few for one "
+        f"request of {config.max_model_len} tokens{state}, which takes {least:,}. {remedy}"
     )
 
 
@@ -129,7 +166,7 @@ def _by_group(plan: CachePlan, budget: CacheBudget) -> list[tuple[int, int]]:
     return list(zip(_blocks(plan), (budget.block_bytes, *budget.group_block_bytes), strict=True))
 
 
-def _bytes(plan: CachePlan, budget: CacheBudget) -> int:
+def bytes_of(plan: CachePlan, budget: CacheBudget) -> int:
     kv_bytes = sum(blocks * block_bytes for blocks, block_bytes in _by_group(plan, budget))
     return kv_bytes + plan.num_slots * budget.slot_bytes
 

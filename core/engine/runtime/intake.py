@@ -39,7 +39,6 @@ class Intake:
         tokenizer: Tokenizer | None,
         defaults: GenerationDefaults,
     ) -> None:
-        self.max_model_len = config.max_model_len
         self._vocab_size = config.model.vocab_size
         self._max_logprobs = settings.max_logprobs
         self.optional_tokenizer = tokenizer
@@ -49,14 +48,18 @@ class Intake:
         end_ids = {*defaults.end_ids, tokenizer and tokenizer.eos_token_id}
         self._end_ids = {i for i in end_ids if isinstance(i, int) and 0 <= i < self._vocab_size}
         self._grammars = Grammars(tokenizer, self._vocab_size, self._end_ids) if tokenizer else None
-        if tokenizer is not None:
-            tokenizer.context_len = self.max_model_len
+        self.limit_context(config.max_model_len)
         if settings.chat_template:
             use_chat_template(self.tokenizer, settings.chat_template)
         try:
             self.params()
         except RequestError as error:
             raise ModelError(f"In generation_config.json: {error} Fix the file.") from error
+
+    def limit_context(self, max_model_len: int) -> None:
+        self.max_model_len = max_model_len
+        if self.optional_tokenizer is not None:
+            self.optional_tokenizer.context_len = max_model_len
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -11,15 +11,18 @@ from typing import Any
 
 from engine._errors import ConfigError
 from engine._settings import STORED_FORMATS, Settings
-from engine.contract import Feature
+from engine.contract import Feature, WorkerConfig
 from engine.models.checkpoints.gguf.repository import (
+    GgufPreview,
     GgufRepository,
     check_not_only_gguf,
     gguf_repository,
 )
+from engine.models.checkpoints.quantized.scheme import find_config
 from engine.models.checkpoints.repository import DownloadError, Repository
 from engine.models.checkpoints.stored import stored_format
 from engine.models.definition import Definition
+from engine.models.weight_sizes import WeightSizes, weight_sizes
 from engine.runtime.start_cache import load_record, store_record
 from engine.text.tokenizer import Tokenizer
 
@@ -45,11 +48,21 @@ _OPTIONAL_FILES = (
 
 class ModelReader:
     def __init__(
-        self, settings: Settings, packages: Mapping[str, str], on_miss: Callable[[], None]
+        self,
+        settings: Settings,
+        packages: Mapping[str, str],
+        on_miss: Callable[[], None],
+        preview: bool = False,
     ) -> None:
-        """`on_miss` is called before the seconds that transformers takes to import."""
+        """`on_miss` is called before the seconds that transformers takes to import.
+
+        With `preview`, a GGUF file is not downloaded until `download_previewed` is called.
+        """
         self._settings, self._on_miss = settings, on_miss
+        self._sizes: dict[object, WeightSizes] = {}
         self.repository = self._repository(settings.model, settings.revision, "config.json")
+        if not preview:
+            self.download_previewed()
         if not isinstance(self.repository, GgufRepository) and settings.load_format != "dummy":
             check_not_only_gguf(self.repository)
         _check_format(self.repository, settings.quantization)
@@ -61,8 +74,27 @@ class ModelReader:
             hashlib.sha256(b"".join(code)).hexdigest(),
         )
 
+    @property
+    def can_plan(self) -> bool:
+        """Whether the configuration can be read without downloading weights."""
+        return not isinstance(self.repository, GgufPreview) or self.repository.headers is not None
+
+    def download_previewed(self) -> None:
+        if isinstance(self.repository, GgufPreview):
+            self.repository = self.repository.downloaded()
+            for name in (
+                "_config_json",
+                "_config",
+                "_definition",
+            ):  # A header lacks the rope's factors.
+                vars(self).pop(name, None)
+
     def definition(self) -> tuple[Definition, Any]:
         """With the `eos_token_id` of the configuration."""
+        return self._definition
+
+    @cached_property
+    def _definition(self) -> tuple[Definition, Any]:
         key = self._key("definition", self._config_json)
         if (record := load_record(key)) is None:
             config = self._config
@@ -75,11 +107,34 @@ class ModelReader:
                 store_record(key, record)
         return record[0], record[1]
 
+    def weight_sizes(self, definition: Definition, config: WorkerConfig) -> WeightSizes:
+        """Kept, since counting takes seconds for a model with thousands of experts."""
+        form = config.world_size, tuple(sorted(config.model.requires)), config.capabilities.packed
+        if form not in self._sizes:
+            self._sizes[form] = self._count_weights(definition, config, form)
+        return self._sizes[form]
+
+    def _count_weights(
+        self, definition: Definition, config: WorkerConfig, form: object
+    ) -> WeightSizes:
+        stored = None if self._settings.load_format == "dummy" else self.repository
+        if isinstance(stored, GgufPreview) or Feature.TORCH_MODULES in definition.spec.requires:
+            return weight_sizes(definition, stored, config)
+        is_gguf = isinstance(stored, GgufRepository)
+        formats = stored and (stored.digests() if is_gguf else find_config(stored))
+        key = self._key("weights", self._config_json, formats, form)
+        sizes: WeightSizes | None = load_record(key)
+        if sizes is None:
+            store_record(key, sizes := weight_sizes(definition, stored, config))
+        return sizes
+
     def tokenizer(self) -> Tokenizer:
         other = self._settings.tokenizer
         source = (
             self._repository(other, None, "tokenizer_config.json") if other else self.repository
         )
+        if isinstance(source, GgufPreview):
+            source = source.downloaded()
         before = source.digests()
         if before and (saved := load_record(self._tokenizer_key(source, before))):
             return Tokenizer.restored(saved)

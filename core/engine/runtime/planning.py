@@ -1,6 +1,7 @@
 """From the user's settings and a platform's capabilities to what the workers run with."""
 
 import logging
+from dataclasses import replace
 from typing import cast
 
 from engine._errors import ConfigError
@@ -28,8 +29,7 @@ _SCORED_ROWS = 256
 
 
 def plan_worker(settings: Settings, selection: Selection, definition: Definition) -> WorkerConfig:
-    default_len = definition.default_positions or definition.max_positions
-    max_model_len = settings.max_model_len or default_len
+    max_model_len = settings.fixed_length() or whole_context(definition)
     if max_model_len > definition.max_positions:
         raise ConfigError(
             f"--max-model-len {max_model_len} is past the {definition.max_positions} positions "
@@ -53,6 +53,12 @@ def plan_worker(settings: Settings, selection: Selection, definition: Definition
     if settings.distributed_executor_backend != "ray":
         _check_devices(selection, asked)
     model, capabilities = _negotiate(selection, definition, asked)
+    if (
+        not settings.fixed_length()
+        and 0 < (capabilities.default_max_model_len or 0) < max_model_len
+    ):
+        shorter = replace(settings, max_model_len=capabilities.default_max_model_len)
+        return plan_worker(shorter, selection, definition)
     _check_support(selection.name, capabilities, model, asked)
     if settings.speculation() and capabilities.speculation and not model.states:
         _check_speculation(selection.name, capabilities)
@@ -65,6 +71,10 @@ def plan_worker(settings: Settings, selection: Selection, definition: Definition
         max_logit_rows=max(settings.max_num_seqs, _SCORED_ROWS),
         cache_dir=cache_root() / selection.name,
     )
+
+
+def whole_context(definition: Definition) -> int:
+    return definition.default_positions or definition.max_positions
 
 
 def long_rope_after(definition: Definition, config: WorkerConfig) -> int | None:

@@ -1,6 +1,8 @@
 """Finds the platform that runs this model with these settings, among those that were selected."""
 
 import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from engine._errors import ConfigError
 from engine._settings import Settings
@@ -13,9 +15,15 @@ from engine.runtime.planning import long_rope_after, plan_worker
 logger = logging.getLogger(__name__)
 
 
-def first_that_fits(
-    settings: Settings, selection: Selection, definition: Definition
-) -> tuple[Selection, WorkerConfig]:
+@dataclass(frozen=True)
+class Choice:
+    selection: Selection
+    config: WorkerConfig
+    refusals: Mapping[str, EngineError]
+    """Of the platforms that were tried before it."""
+
+
+def first_that_runs(settings: Settings, selection: Selection, definition: Definition) -> Choice:
     candidates = [selection, *selection.alternatives]
     options = (settings.platform_option or {}).keys()
     # An option says which platform is meant, so one that lacks it is no substitute.
@@ -23,24 +31,40 @@ def first_that_fits(
     refusals: dict[str, EngineError] = {}
     for candidate in meant or candidates:
         try:
-            config = plan_worker(settings, candidate, definition)
+            return Choice(candidate, _planned(settings, candidate, definition), refusals)
         except (Unsupported, ConfigError) as refusal:
             refusals[candidate.name] = refusal
-            continue
-        if refusals:
-            logger.warning("Running on %s instead. %s", candidate.name, _listed(refusals, " "))
-        elif candidate is not selection:
-            given = ", ".join(options)
-            logger.info("Running on %s instead, which has the option %s.", candidate.name, given)
-        chose = f", which {candidate.name} chose" if settings.dtype == "auto" else ""
-        logger.info("dtype: %s%s.", config.dtype, chose)
-        _log_form(candidate.name, definition, config)
-        return candidate, config
     *_, last = refusals.values()
     if len(set(map(str, refusals.values()))) == 1:
         raise last
     kind = Unsupported if isinstance(last, Unsupported) else ConfigError
     raise kind("No platform here runs this model with these settings.\n" + _listed(refusals, "\n"))
+
+
+def log_choice(
+    choice: Choice, settings: Settings, first: Selection, definition: Definition
+) -> None:
+    name, config = choice.selection.name, choice.config
+    if choice.refusals:
+        logger.warning("Running on %s instead. %s", name, _listed(choice.refusals, " "))
+    elif choice.selection is not first:
+        given = ", ".join(settings.platform_option or ())
+        logger.info("Running on %s instead, which has the option %s.", name, given)
+    if settings.enforce_eager and not config.enforce_eager:
+        logger.warning("--enforce-eager has no effect: %s runs only compiled graphs.", name)
+    chose = f", which {name} chose" if settings.dtype == "auto" else ""
+    logger.info("dtype: %s%s.", config.dtype, chose)
+    _log_form(name, definition, config)
+
+
+def _planned(settings: Settings, candidate: Selection, definition: Definition) -> WorkerConfig:
+    try:
+        return plan_worker(settings, candidate, definition)
+    except Unsupported:
+        # Stock manifests carry the flag, and it changes no result.
+        if not (settings.enforce_eager and candidate.automatic):
+            raise
+    return plan_worker(replace(settings, enforce_eager=False), candidate, definition)
 
 
 def _log_form(platform: str, definition: Definition, config: WorkerConfig) -> None:
@@ -55,5 +79,5 @@ def _log_form(platform: str, definition: Definition, config: WorkerConfig) -> No
         )
 
 
-def _listed(refusals: dict[str, EngineError], separator: str) -> str:
+def _listed(refusals: Mapping[str, EngineError], separator: str) -> str:
     return separator.join(f"{name}: {refusal}" for name, refusal in refusals.items())

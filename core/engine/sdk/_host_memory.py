@@ -27,9 +27,13 @@ def host_cache_bytes(
     `mapped_bytes` are weights that each step reads from a mapped file, which the system counts as
     free. The other sizes are those of `CacheBudget`; groups and slots are since 1.1.
     """
-    least = least_cache_bytes(config, [block_bytes, *group_block_bytes], slot_bytes)
+    usual = usual_cache_bytes(config, [block_bytes, *group_block_bytes], slot_bytes)
     spare = _available_bytes(mapped_bytes) * config.memory_utilization / config.world_size
-    return int(min(spare, max(_USUAL_BYTES, least)))
+    return int(min(spare, usual))
+
+
+def usual_cache_bytes(config: WorkerConfig, block_bytes: Sequence[int], slot_bytes: int) -> int:
+    return max(_USUAL_BYTES, least_cache_bytes(config, block_bytes, slot_bytes))
 
 
 def least_cache_bytes(config: WorkerConfig, block_bytes: Sequence[int], slot_bytes: int) -> int:

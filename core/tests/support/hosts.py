@@ -183,7 +183,7 @@ class AcceleratorCases:
     def test_hardware_without_its_plugin(self, healthy, empty):
         for machine in (healthy, empty.pci(*self.card)):
             [missing] = missing_plugins(machine.host, installed=["cpu"])
-            assert f"pip install ./plugins/engine-{self.platform}" in missing.remedy
+            assert f"pip install . ./plugins/engine-{self.platform}" in missing.remedy
             assert not missing_plugins(machine.host, installed=[self.platform])
 
     def sdk_error(self, machine, module):

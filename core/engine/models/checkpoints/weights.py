@@ -82,9 +82,12 @@ def transposed(weight: Weight) -> Weight:
 
 
 def filled(name: str, value: float, *shape: int) -> Weight:
-    import torch
+    def read() -> torch.Tensor:
+        import torch
 
-    return Weight(name=name, shape=shape, read=lambda: torch.full(shape, float(value)))
+        return torch.full(shape, float(value))
+
+    return Weight(name=name, shape=shape, read=read)
 
 
 def padded(weight: Weight, rows: int) -> Weight:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from engine._errors import ConfigError
 from engine._settings import Settings
-from engine.contract import WorkerConfig
+from engine.contract import Capabilities, WorkerConfig
 from engine.platforms.selection import Selection
 from engine.runtime.executors.executor import Executor
 from engine.runtime.executors.network import LOOPBACK, interface_variables
@@ -26,11 +26,7 @@ class Launcher:
         self._backend = settings.distributed_executor_backend or ("mp" if self._ranks > 1 else None)
         self._on_host = not selection.platform.accelerator or settings.simulate
         self._cleanup = cleanup
-        if self._backend == "uni" and self._ranks > 1:
-            raise ConfigError(
-                "--tensor-parallel-size needs a process for each rank. "
-                "Use --distributed-executor-backend mp."
-            )
+        check_backend(settings)
         # A worker's imports can overlap with ours if its variables are known by now. An
         # accelerator's depend on the model.
         self._early: list[RankProcess] = []
@@ -54,11 +50,6 @@ class Launcher:
         if self._backend != "mp" and not environments:
             self._cleanup.callback((thread := RankThread()).close)
             return Executor([thread]), [job]
-        if self._backend == "uni":
-            raise ConfigError(
-                "This platform sets up its worker's environment, so the worker needs its own "
-                "process. Use --distributed-executor-backend mp."
-            )
         if self._ranks > 1:
             folder = shared.enter_context(tempfile.TemporaryDirectory(prefix="engine-"))
             config = replace(config, rendezvous=f"file://{Path(folder) / 'ranks'}")
@@ -90,6 +81,20 @@ class Launcher:
         if self._on_host and "OMP_NUM_THREADS" not in os.environ:
             variables["OMP_NUM_THREADS"] = str(max(1, _cores() // self._ranks))
         return variables
+
+
+def check_backend(settings: Settings, capabilities: Capabilities | None = None) -> None:
+    if settings.distributed_executor_backend != "uni":
+        return
+    if settings.tensor_parallel_size > 1:
+        cause = "--tensor-parallel-size needs a process for each rank"
+    elif capabilities and capabilities.environments:
+        cause = (
+            "This platform sets up its worker's environment, so the worker needs its own process"
+        )
+    else:
+        return
+    raise ConfigError(f"{cause}. Use --distributed-executor-backend mp.")
 
 
 def _cores() -> int:

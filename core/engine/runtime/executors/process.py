@@ -90,8 +90,8 @@ class RankProcess:
         cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         with self._lock:
             self._death = EngineDeadError(
-                f"The worker process {cause}. Signal 9 usually means that memory ran out: lower "
-                "--kv-cache-memory-bytes or --max-num-batched-tokens."
+                f"The worker process {cause}. Signal 9 usually means that memory ran out: "
+                "`engine doctor MODEL` with the same flags shows what fits."
                 if status == -9
                 else f"The worker process {cause}. Its own messages are above in the log."
             )

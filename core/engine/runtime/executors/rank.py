@@ -19,6 +19,7 @@ from engine.models.memory import allocating
 from engine.models.sharding import Shard
 from engine.models.source import model_source
 from engine.platforms.discovery import plugin_named
+from engine.runtime.remedies import smaller_model
 
 SMALLER_CACHE = "Give a lower --kv-cache-memory-bytes or --max-num-batched-tokens."
 
@@ -46,9 +47,7 @@ class Rank:
         self._worker = plugin_named(job.platform).load().create_worker(config)
         shard = Shard(config.rank, config.world_size)
         source = model_source(job.definition, job.weights, config.max_model_len, shard, config)
-        remedy = (
-            "Use a smaller model, --dtype or --quantization, or lower --max-num-batched-tokens."
-        )
+        remedy = f"{smaller_model(config)} A lower --max-num-batched-tokens leaves more too."
         with allocating("the model", remedy):
             return self._worker.load(source)
 

@@ -28,7 +28,7 @@ _CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
 _CPU_INDEX = f"--index-url {_CPU_WHEELS}"
 # Left to itself, pip takes the newest torch-npu, and a CUDA build of torch that it refuses.
 _INSTALL_TORCH_NPU = (
-    "pip install './plugins/engine-ascend[npu]' torch-npu==2.10.0.post4 "
+    "pip install . './plugins/engine-ascend[npu]' torch-npu==2.10.0.post4 "
     f"--extra-index-url {_CPU_WHEELS}"
 )
 _INSTALL_CANN = (

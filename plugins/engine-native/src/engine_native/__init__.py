@@ -12,6 +12,7 @@ from engine.contract import (
     DType,
     Feature,
     Host,
+    MemoryEstimate,
     ModelSpec,
     Option,
     PackedSupport,
@@ -23,6 +24,7 @@ from engine.contract import (
     WorkerConfig,
     hookimpl,
 )
+from engine_native import _estimate
 
 __all__ = ["NativePlatform", "engine_platform"]
 
@@ -88,6 +90,9 @@ class NativePlatform(PlatformInterface):
             features=_FEATURES,
             packed=_PACKED,
         )
+
+    def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+        return _estimate.refined(config, plain)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine_native._worker import NativeWorker

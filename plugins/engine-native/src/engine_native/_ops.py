@@ -6,12 +6,11 @@ from itertools import accumulate
 
 from engine.contract import Activation, Weight
 from engine_native import _kernels
+from engine_native._estimate import SENSITIVE_ROLES
 from engine_native._experts import RecordingExperts
 from engine_native._graph import Parameter, Role, Value, record, record_like, record_on, require
 from engine_native._kernels import Axis, Index
 from engine_native._primitives import RecordingPrimitives
-
-_SENSITIVE_ROLES = ("embedding", "head", "router")
 
 
 class RecordingOps(RecordingPrimitives, RecordingExperts):
@@ -21,7 +20,7 @@ class RecordingOps(RecordingPrimitives, RecordingExperts):
         return Parameter(weight, Role.FLOATS)
 
     def matrix(self, weight: Weight) -> Parameter:
-        sensitive = weight.role in _SENSITIVE_ROLES
+        sensitive = weight.role in SENSITIVE_ROLES
         return Parameter(weight, Role.SENSITIVE_MATRIX if sensitive else Role.MATRIX)
 
     def head_matrices(self, weight: Weight) -> Parameter:

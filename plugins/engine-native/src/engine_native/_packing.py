@@ -8,10 +8,10 @@ from tqdm.auto import tqdm
 
 from engine.contract import EngineError, WorkerConfig
 from engine_native import _kernels, _stored
+from engine_native._estimate import INT4_GROUP
 from engine_native._graph import Parameter, Role
 from engine_native._layouts import Layout, described, kernel_layout
 
-_INT4_GROUP = 32
 # Activations share a scale for 64 columns where the weights' groups allow it.
 _INT8_PADDING = 64
 _CACHE_LINE = 64
@@ -91,4 +91,4 @@ class Packer:
         if quantization == "int8" or parameter.role is Role.SENSITIVE_MATRIX:
             whole_row = columns + -columns % _INT8_PADDING
             return {**shape, "codes": "uint8", "group": whole_row, "scale_type": "float32"}
-        return {**shape, "codes": "uint4", "group": _INT4_GROUP, "scale_type": "float16"}
+        return {**shape, "codes": "uint4", "group": INT4_GROUP, "scale_type": "float16"}

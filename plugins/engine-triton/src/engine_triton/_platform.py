@@ -61,7 +61,7 @@ class TritonPlatform(PlatformInterface):
             return Probe(
                 status=Status.UNUSABLE,
                 reason=f"{'torch' if triton else 'triton'} is not installed",
-                remedy="pip install './plugins/engine-triton[simulate]'",
+                remedy="pip install . './plugins/engine-triton[simulate]'",
             )
         numpy = packages.get("numpy", "2")
         if Version(triton).release < (3, 7) and Version(numpy).release >= (2, 4):

@@ -1,7 +1,6 @@
 """A GGUF model, in one file or split into parts, with checked access to its metadata."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from engine._errors import ModelError
@@ -44,8 +43,9 @@ def check_implemented(header: Header) -> None:
 
 
 class ModelFile:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        parts = [Header(path) for path in paths]
+    def __init__(self, parts: Sequence[Header], only_headers: bool = False) -> None:
+        """With `only_headers`, the files end after those, and every `vector` is ones."""
+        self._only_headers = only_headers
         self.header = first = parts[0]
         check_implemented(first)
         self.architecture: str = first.get("general.architecture")
@@ -56,7 +56,8 @@ class ModelFile:
             )
         self.tensors: dict[str, StoredTensor] = {}
         for number, part in enumerate(parts):
-            part.check_complete()
+            if not only_headers:
+                part.check_complete()
             if part.get("split.no", 0) != number:
                 raise part.damaged(f"it is not part {number + 1}")
             for tensor in part.tensors:
@@ -95,4 +96,6 @@ class ModelFile:
     def vector(self, name: str, size: int) -> list[float]:
         if (tensor := self.tensor(name)).shape != (size,):
             raise self.header.damaged(f"it has {name} as {list(tensor.shape)}, not [{size}]")
+        if self._only_headers:
+            return [1.0] * size
         return list(read_floats(tensor, 0, 1)[0].tolist())

@@ -6,7 +6,6 @@ The `gguf` package is imported only once there is such a file.
 import os
 import re
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,25 +45,43 @@ class GgufRepository(Repository):
         return {self.filename: file_digest(self.paths()[0])}
 
     def open(self) -> "ModelFile":
+        from engine.models.checkpoints.gguf.header import Header
         from engine.models.checkpoints.gguf.model_file import ModelFile
 
-        return ModelFile(self.paths())
+        return ModelFile([Header(path) for path in self.paths()])
 
     def paths(self) -> list[Path]:
         """Downloads the parts if need be."""
-        names = [self.filename]
-        if found := _PART.search(self.filename):
-            names += [_part(self.filename, number) for number in range(2, int(found[1]) + 1)]
         paths = []
-        for name in names:
+        for name in _parts(self.filename):
             if (path := self.origin.find(name)) is None:
                 raise ModelError(f"{self.origin.name} lacks {name}. Download or copy it.")
             paths.append(path)
         return paths
 
 
+@dataclass(frozen=True, kw_only=True)
+class GgufPreview(GgufRepository):
+    """A model on the hub that is not downloaded yet. Its headers are enough to plan for it."""
+
+    headers: "ModelFile | None"
+    """None if the hub did not give them."""
+
+    def open(self) -> "ModelFile":
+        if self.headers is None:
+            raise ModelError(
+                f"Cannot read the header of {self.filename} without downloading all of it. "
+                f"Download it first: hf download {self.origin.name} {self.filename}"
+            )
+        return self.headers
+
+    def downloaded(self) -> GgufRepository:
+        origin = self.origin.pinned(self.filename)
+        return GgufRepository(self.name, origin=origin, filename=self.filename)
+
+
 def gguf_repository(named: Repository) -> GgufRepository | None:
-    """None if the name is that of a model in Hugging Face's format."""
+    """None if the name is that of a model in Hugging Face's format. It downloads no weights."""
     name = named.name
     if os.path.isdir(name):
         return None
@@ -83,9 +100,10 @@ def gguf_repository(named: Repository) -> GgufRepository | None:
         return None
     origin = replace(named, name=place)
     filename = _choose(origin, found[2])
-    if not os.path.isdir(place) and not origin.is_downloaded(filename):
-        _check_before_download(origin, filename)
-    return GgufRepository(f"{place}:{found[2]}", origin=origin.pinned(filename), filename=filename)
+    name = f"{place}:{found[2]}"
+    if os.path.isdir(place) or all(map(origin.is_downloaded, _parts(filename))):
+        return GgufRepository(name, origin=origin.pinned(filename), filename=filename)
+    return GgufPreview(name, origin=origin, filename=filename, headers=_headers(origin, filename))
 
 
 def check_not_only_gguf(named: Repository) -> None:
@@ -116,6 +134,11 @@ def _part(filename: str, number: int) -> str:
     return _PART.sub(rf"-{number:05}-of-\1.gguf", filename)
 
 
+def _parts(first: str) -> list[str]:
+    count = int(found[1]) if (found := _PART.search(first)) else 1
+    return [first, *(_part(first, number) for number in range(2, count + 1))]
+
+
 def _choose(origin: Repository, wanted: str) -> str:
     """By a file's name, or by the quantization in it."""
     listed = origin.list_files()
@@ -136,12 +159,20 @@ def _choose(origin: Repository, wanted: str) -> str:
     )
 
 
-def _check_before_download(origin: Repository, filename: str) -> None:
+def _headers(origin: Repository, filename: str) -> "ModelFile | None":
     from engine.models.checkpoints.gguf.header import Header, TruncatedError
-    from engine.models.checkpoints.gguf.model_file import check_implemented
+    from engine.models.checkpoints.gguf.model_file import ModelFile, check_implemented
 
-    if beginning := origin.read_beginning(filename, _PREVIEW_BYTES):
-        with tempfile.NamedTemporaryFile() as file, suppress(TruncatedError):
+    headers: list[Header] = []
+    for name in _parts(filename):
+        if not (beginning := origin.read_beginning(name, _PREVIEW_BYTES)):
+            return None
+        with tempfile.NamedTemporaryFile() as file:  # The header keeps it mapped.
             file.write(beginning)
             file.flush()
-            check_implemented(Header(Path(file.name), f"{filename} of {origin.name}"))
+            try:
+                headers.append(Header(Path(file.name), f"{name} of {origin.name}"))
+            except TruncatedError:
+                return None
+        check_implemented(headers[0])
+    return ModelFile(headers, only_headers=True)

@@ -40,7 +40,7 @@ class _Variant(Exception):
 def read_scheme(repository: Repository) -> Scheme | None:
     """None for a checkpoint that is not quantized."""
     try:
-        if not (config := _find(repository)):
+        if not (config := find_config(repository)):
             return None
         method = str(config.get("quant_method") or _unnamed_method(config)).lower()
         if method not in _METHODS:
@@ -59,7 +59,7 @@ def read_scheme(repository: Repository) -> Scheme | None:
         ) from error
 
 
-def _find(repository: Repository) -> Config | None:
+def find_config(repository: Repository) -> Config | None:
     whole = repository.read_json("config.json") or {}
     for config in (whole, whole.get("text_config")):
         for key in CONFIG_KEYS:

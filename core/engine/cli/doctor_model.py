@@ -1,0 +1,104 @@
+"""The part of `engine doctor` that is about a model."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from engine._settings import Settings
+from engine.contract import EngineError, Host
+from engine.platforms.host_memory import host_memory
+from engine.platforms.imports import import_error
+from engine.platforms.selection import Selection
+from engine.runtime.memory.forecast import Forecast, forecast
+from engine.runtime.memory.messages import size
+from engine.runtime.memory.planner import Planner
+from engine.runtime.model_reader import ModelReader
+
+
+def model_report(
+    host: Host,
+    selection: Selection | None,
+    settings: Settings,
+    device_bytes: int | None,
+    command_with: Callable[[Mapping[str, Any]], str],
+) -> dict[str, Any]:
+    found = _forecast(host, selection, settings, device_bytes)
+    return {
+        "name": settings.model,
+        "fits": found.fits,
+        "problem": found.problem,
+        "estimate": found.figures,
+        "warnings": found.warnings,
+        "command": found.remedy and command_with(found.remedy.changes),
+        "command_max_model_len": found.remedy and found.remedy.plan.max_model_len,
+    }
+
+
+def _forecast(
+    host: Host, selection: Selection | None, settings: Settings, device_bytes: int | None
+) -> Forecast:
+    if selection is None:
+        return Forecast(fits=None, problem="No platform's devices are known. See above for why.")
+    memory = host_memory(host)
+    # Reading a configuration imports torch, which would fail at a vendor's SDK that is not set up.
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    try:
+        reader = ModelReader(settings, host.packages, on_miss=lambda: None, preview=True)
+        planner = Planner(selection, reader.definition()[0], reader, memory, device_bytes)
+        return forecast(planner, settings)
+    except EngineError as error:
+        return Forecast(problem=str(error))
+    except Exception:
+        if reason := import_error(host, "torch", {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}):
+            return Forecast(
+                fits=None, problem=f"Reading a configuration needs torch, and {reason}."
+            )
+        raise
+
+
+def model_lines(found: Mapping[str, Any], ready: bool) -> Iterator[str]:
+    yield f"\nModel {found['name']}"
+    if found["estimate"]:
+        yield from (f"  {key}: {value}" for key, value in _facts(found["estimate"]).items())
+    yield from (f"  warning: {warning}" for warning in found["warnings"])
+    fits = "It fits." if ready else "It will fit, once the platform is fixed as shown above."
+    verdicts = {True: fits, None: "Whether it fits is not known.", False: "It will not start."}
+    yield f"\n{verdicts[found['fits']]} {found['problem'] or ''}".rstrip()
+    if found["command"]:
+        yield f"This fits, with a context of {found['command_max_model_len']:,} tokens:"
+        yield f"  {found['command']}"
+
+
+def _facts(figures: Mapping[str, Any]) -> dict[str, str]:
+    ranks, request = figures["tensor_parallel_size"], size(figures["request_bytes"])
+    each = f" on each of {ranks} devices" if ranks > 1 else ""
+    rounded = f", rounded to {figures['quantization']}" if figures["quantization"] else ""
+    memory, cache = "not known", f"at least {request}{each}"
+    context = f"{figures['max_model_len']:,} tokens, whose cache takes {request}"
+    if figures["usable_bytes"] is not None:
+        total, usable = size(figures["device_bytes"] or 0), size(figures["usable_bytes"])
+        memory = f"{usable} usable{each}, of {total}"
+    if figures["cache_bytes"]:
+        cache = f"{size(figures['cache_bytes'])}{each}, for {figures['cache_tokens']:,} tokens"
+    facts = {
+        "platform": f"{figures['platform']}, in {figures['dtype']}{rounded}",
+        "rung": f"{figures['rung']} for {figures['architecture']}: {figures['rung_meaning']}",
+        "memory": memory,
+        "weights": size(figures["weight_bytes"]) + each,
+        "steps and runtime": size(figures["working_bytes"]) + each,
+        "KV cache": f"{cache}, in {figures['kv_cache_dtype']}",
+        "context": context,
+    }
+    if figures["concurrency"]:
+        facts["concurrency"] = f"{figures['concurrency']} of that length, and more of shorter ones"
+    return facts | {"graphs to compile": _graphs(figures["graphs"])}
+
+
+def _graphs(buckets: list[Mapping[str, int]]) -> str:
+    if not buckets:
+        return "none of a fixed shape"
+    kinds = Counter("decode" if bucket["query_len"] == 1 else "prefill" for bucket in buckets)
+    contexts = sorted({bucket["context_len"] for bucket in buckets})
+    counts = " and ".join(f"{count} {kind}" for kind, count in kinds.items())
+    return f"{counts}, for contexts up to {' / '.join(f'{length:,}' for length in contexts)}"

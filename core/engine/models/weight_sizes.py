@@ -1,0 +1,103 @@
+"""The weights that one rank will be handed, found by building the model with ops that only count.
+
+That needs neither the weights nor torch, and follows every cut, copy and fusion of a real load.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+from engine.contract import Feature, Ops, PackedFormat, Weight, WeightSize, WorkerConfig
+from engine.models.checkpoints.described import DescribedCheckpoint
+from engine.models.checkpoints.repository import Repository
+from engine.models.definition import Definition
+from engine.models.layers.parts import Parts
+from engine.models.layers.rope import Rope, RopeTables
+from engine.models.sharding import Shard
+
+_MATRIX_OPS = ("matrix", "expert_matrices", "head_matrices")
+_CODE_BITS = {"uint4": 4, "uint5": 5, "uint6": 6, "uint8": 8, "e2m1": 4, "e4m3": 8}
+_SCALE_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "e4m3": 8, "e8m0": 8, "int8": 8}
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    stored: tuple[WeightSize, ...]
+    rope_widths: tuple[int, ...] = ()
+
+    def for_context(self, max_model_len: int) -> tuple[WeightSize, ...]:
+        """With each rope's cosines and sines."""
+        tables = (WeightSize(shape=(max_model_len, n), is_matrix=False) for n in self.rope_widths)
+        return (*self.stored, *tuple(tables) * 2)
+
+
+def weight_sizes(
+    definition: Definition, repository: Repository | None, config: WorkerConfig
+) -> WeightSizes:
+    """Of `config`, only the ranks, the model's features and the packed formats matter."""
+    if Feature.TORCH_MODULES in definition.spec.requires:
+        from engine.models.fallback.model import TransformersModel
+        from engine.models.fallback.shapes import parameter_shapes
+
+        shapes = parameter_shapes(cast(TransformersModel, definition))
+        return WeightSizes(tuple(WeightSize(shape=shape, is_matrix=False) for shape in shapes))
+    ops = _CountingOps()
+    parts = _Parts(
+        ops=cast("Ops[Any]", ops),
+        checkpoint=DescribedCheckpoint(repository, config.capabilities.packed),
+        shard=Shard(0, config.world_size),
+        width=config.model.hidden_size,
+        max_model_len=1,
+        # The ladder's stand-ins for these hold the same weights.
+        features=config.model.requires | {Feature.PRIMITIVES, Feature.ROUTED_EXPERTS},
+        aliases=definition.aliases,
+    )
+    definition.build(parts)
+    return WeightSizes(tuple(ops.sizes), tuple(rope.width for rope in parts.ropes.used))
+
+
+class _CountingOps:
+    def __init__(self) -> None:
+        self.sizes: list[WeightSize] = []
+
+    def __getattr__(self, op: str) -> Callable[..., object]:
+        def count(*arguments: object) -> object:
+            self.sizes += (_size(item, op) for item in arguments if isinstance(item, Weight))
+            return object()
+
+        return count
+
+
+class _UnbuiltRopes(RopeTables[Any]):
+    """Making the tables would import torch."""
+
+    def __init__(self) -> None:
+        self.used: list[Rope] = []
+
+    def index(self, rope: Rope) -> int:
+        if rope not in self.used:
+            self.used.append(rope)
+        return self.used.index(rope)
+
+
+class _Parts(Parts[Any]):
+    @cached_property
+    def ropes(self) -> _UnbuiltRopes:
+        return _UnbuiltRopes()
+
+
+def _size(weight: Weight, op: str) -> WeightSize:
+    is_matrix, bits = op in _MATRIX_OPS or weight.role == "experts", None
+    if weight.packed and is_matrix:
+        rows = math.prod(weight.shape[:-1])
+        bits = sum(run.rows * _bits(run.format) for run in weight.packed) / rows
+    return WeightSize(shape=weight.shape, is_matrix=is_matrix, role=weight.role, packed_bits=bits)
+
+
+def _bits(format: PackedFormat) -> float:
+    code, scale = _CODE_BITS[format.codes], _SCALE_BITS[format.scale_type]
+    shift = {"symmetric": 0, "zero_points": code, "offsets": scale}[format.shift]
+    super_scales = 32 / format.super_group_size if format.super_group_size else 0
+    return code + (scale + shift) / format.group_size + super_scales

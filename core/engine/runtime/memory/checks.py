@@ -1,0 +1,67 @@
+"""A start's two looks at memory: by estimate before the download, and by measure after loading."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from engine._errors import ConfigError
+from engine._settings import Settings
+from engine.contract import CacheBudget, WorkerConfig
+from engine.runtime import cache_plan
+from engine.runtime.memory import messages
+from engine.runtime.memory.planner import Plan, Planner
+from engine.runtime.memory.search import find_remedy
+from engine.runtime.planning import whole_context
+
+logger = logging.getLogger(__name__)
+
+
+def check_before_loading(planner: Planner, plan: Plan) -> None:
+    """It stops only what cannot run. What is just likely to fail gets a warning."""
+    settings, estimate = plan.settings, plan.estimate
+    name, length = plan.choice.selection.name, plan.choice.config.max_model_len
+    if not estimate.fits:
+        shortest = estimate if settings.fixed_length() else estimate.with_length(1)
+        if estimate.requested_bytes and not shortest.holds_a_request:
+            if estimate.binding:
+                raise ConfigError(messages.shortfall(estimate))
+            return  # The worker will know the size of a block.
+        text = f"{messages.shortfall(estimate)} {messages.advice(find_remedy(planner, settings))}"
+        if shortest.surely_too_large:
+            raise ConfigError(f"{settings.model} does not fit on {name}. {text}")
+        logger.warning("%s may not fit on %s. %s", settings.model, name, text)
+    elif not estimate.within_share:
+        logger.warning("%s", messages.past_share(estimate))
+    if settings.fixed_length():
+        return
+    if plan.wanted_len < (whole := whole_context(planner.definition)):
+        logger.log(_level(settings), messages.platforms_default(name, plan.wanted_len, whole))
+    if length < plan.wanted_len:
+        _log_shortened(settings, length, plan.wanted_len)
+
+
+def with_context_that_fits(
+    settings: Settings, config: WorkerConfig, budgets: Sequence[CacheBudget]
+) -> WorkerConfig:
+    """For core alone. To the workers a context is an upper bound, so they keep the longer one.
+
+    Static shapes would be compiled for that one all the same, and so are not shortened here.
+    """
+    if settings.fixed_length() or config.capabilities.static_shapes:
+        return config
+    budget, requested = cache_plan.tightest(budgets, config), settings.kv_cache_memory_bytes
+    if cache_plan.holds(budget, config, requested, settings.enable_prefix_caching):
+        return config
+    if not (length := cache_plan.longest_context(budget, config, requested)):
+        return config
+    _log_shortened(settings, length, config.max_model_len)
+    return replace(config, max_model_len=length)
+
+
+def _log_shortened(settings: Settings, length: int, wanted: int) -> None:
+    more = "`engine doctor MODEL` with the same flags shows whether others give more."
+    logger.log(_level(settings), "%s %s", messages.shortened(length, wanted), more)
+
+
+def _level(settings: Settings) -> int:
+    return logging.WARNING if settings.max_model_len is None else logging.INFO
