@@ -15,26 +15,45 @@ def platform():
 
 
 @pytest.fixture
-def configure(platform, tmp_path):
+def host(tmp_path):
+    """This machine, or one with the given line of flags in /proc/cpuinfo."""
+
+    def host(cpuinfo=None, **fields):
+        if cpuinfo is not None:
+            (proc := tmp_path / "root/proc").mkdir(parents=True, exist_ok=True)
+            (proc / "cpuinfo").write_text(f"processor\t: 0\n{cpuinfo}\n")
+            fields["root"] = proc.parent
+        return Host(packages={"openvino": "2026.5.1", "torch": "2.13.0"}, **fields)
+
+    return host
+
+
+@pytest.fixture
+def configure(platform, host, tmp_path):
     """Makes a worker's configuration the way that core does."""
 
-    def configure(dtype="float32", layers=(LAYER, LAYER), device="CPU", states=(), **settings):
+    def configure(
+        dtype="float32", layers=(LAYER, LAYER), device="CPU", states=(), cpuinfo=None, **settings
+    ):
         model = ModelSpec(
             architecture="Tiny", vocab_size=96, hidden_size=64, layers=layers, states=states
         )
         settings |= {
+            "dtype": dtype,
             "max_model_len": 512,
             "max_num_seqs": 8,
             "max_num_batched_tokens": 512,
             "options": {"device": device},
         }
-        probe = platform.probe(Host(packages={"openvino": "2026.5.1", "torch": "2.13.0"}))
+        probe = platform.probe(host(cpuinfo))
+        capabilities = platform.capabilities(probe, model, Config(**settings))
+        if cpuinfo is None and dtype not in capabilities.dtypes:
+            pytest.skip(f"this CPU has no {dtype}")
         return WorkerConfig(
             **settings,
-            dtype=dtype,
             model=model,
             probe=probe,
-            capabilities=platform.capabilities(probe, model, Config(**settings)),
+            capabilities=capabilities,
             max_logit_rows=8,
             cache_dir=tmp_path / "cache",
         )

@@ -21,6 +21,8 @@ from engine_openvino._compiler import Step
 from engine_openvino._device import Device
 from engine_openvino._openvino import ov
 
+GRAVITON_2 = "Features\t: fp asimd fphp asimdhp asimddp"
+GRAVITON_3 = f"{GRAVITON_2} sve i8mm bf16"
 # An audit hook stops each attempt before it leaves the process, also in a thread. A child process
 # would escape it, so starting one is stopped too.
 WATCHED = """
@@ -89,6 +91,44 @@ def test_probe_ranks_above_cpu_and_below_accelerators(configure):
     assert (probe.status, probe.priority) == (Status.READY, 10)
 
 
+def test_arm_without_sve_is_left_to_other_platforms(platform, host, tmp_path):
+    (libraries := tmp_path / "site/openvino/libs").mkdir(parents=True)
+    (libraries / "libopenvino_arm_cpu_plugin.so").touch()
+    for cpuinfo, python_path in (GRAVITON_2, ()), ("", (tmp_path / "site",)):
+        probe = platform.probe(host(cpuinfo, python_path=python_path))
+        assert probe.status is Status.ABSENT
+        assert "needs SVE" in probe.reason
+        assert "--platform cpu" in probe.remedy
+
+
+def test_arm_with_sve_runs_only_if_named_and_only_in_float32(configure):
+    config = configure(cpuinfo=GRAVITON_3)
+    offered = config.capabilities
+    assert config.probe.status is Status.READY
+    assert config.probe.priority < 0
+    assert offered.dtypes == offered.kv_cache_dtypes == ("float32",)
+    assert (offered.quantizations, offered.packed) == ((), ())
+
+
+def test_probe_lists_the_intel_gpus_that_can_be_opened(platform, host):
+    described = host("flags\t: avx2")
+    cards = [("8086", "a7a0"), ("8086", "56a0"), ("10de", "2684"), ("8086", "e20b")]
+    (nodes := described.root / "dev/dri").mkdir(parents=True)
+    for slot, (vendor, model) in enumerate(cards):
+        card = described.root / f"sys/bus/pci/devices/0000:0{slot}:00.0"
+        (card / f"drm/renderD{128 + slot}").mkdir(parents=True)
+        (card / "vendor").write_text(f"0x{vendor}\n")
+        (card / "device").write_text(f"0x{model}\n")
+        if model != "e20b":
+            (nodes / f"renderD{128 + slot}").touch()
+    names = [device.name for device in platform.probe(described).devices]
+    assert names == ["CPU", "Intel GPU 8086:a7a0", "Intel GPU 8086:56a0"]
+
+
+def test_enforce_eager_changes_nothing(configure):
+    assert configure(enforce_eager=True).capabilities == configure().capabilities
+
+
 def test_probe_names_a_missing_package(platform):
     probe = platform.probe(Host(packages={"torch": "2.13.0"}))
     assert (probe.status, probe.remedy) == (Status.UNUSABLE, "pip install openvino")
@@ -97,7 +137,9 @@ def test_probe_names_a_missing_package(platform):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"enforce_eager": True}, "--enforce-eager"),
+        ({"device": "NPU"}, "CPU, GPU or one such as GPU.1, not 'NPU'"),
+        ({"device": "GPU."}, "such as GPU.1"),
+        ({"device": "GPU", "cpuinfo": GRAVITON_3}, "GPU from an Arm CPU"),
         ({"world_size": 2}, "several workers"),
         ({"layers": (LayerSpec(heads=1, kv_heads=1, head_size=8, scale=1, softcap=9),)}, "cap att"),
     ],
@@ -107,15 +149,64 @@ def test_what_cannot_run_is_refused(settings, cause, configure):
         configure(**settings)
 
 
+def intel_gpu(name, kind, **properties):
+    return {
+        "FULL_DEVICE_NAME": name,
+        "DEVICE_TYPE": getattr(ov.properties.device.Type, kind),
+        "DEVICE_ARCHITECTURE": "GPU: vendor=0x8086 arch=v12.55.8",
+        **properties,
+    }
+
+
+IRIS, ARC = intel_gpu("Iris Xe", "INTEGRATED"), intel_gpu("Arc A770", "DISCRETE")
+GEFORCE = intel_gpu("GeForce", "DISCRETE", DEVICE_ARCHITECTURE="GPU: vendor=0x10de arch=v8.6.0")
+
+
+def with_gpus(config, *gpus):
+    device, numbered = Device(config), {f"GPU.{index}": gpu for index, gpu in enumerate(gpus)}
+    device.core = Mock(
+        available_devices=["CPU", *(["GPU"] if len(gpus) == 1 else numbered), "NPU"],
+        get_property=lambda gpu, name: numbered[gpu][name],
+    )
+    return device
+
+
 def stand_in_gpu(config, largest_tensor):
-    device = Device(config)
-    properties = {
+    memory = {
         "GPU_DEVICE_TOTAL_MEM_SIZE": 10_000_000,
         "GPU_MEMORY_STATISTICS": {"usm_device": 1_000_000},
         "GPU_DEVICE_MAX_ALLOC_MEM_SIZE": largest_tensor,
     }
-    device.core = Mock(get_property=lambda _, name: properties[name])
-    return device
+    return with_gpus(config, IRIS, ARC | memory)
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpus", "description"),
+    [
+        ("GPU", [IRIS], "GPU.0 (Iris Xe)"),
+        ("GPU.0", [ARC], "GPU.0 (Arc A770)"),
+        ("GPU", [IRIS, ARC], "GPU.1 (Arc A770), beside GPU.0 (Iris Xe)"),
+        ("GPU.0", [IRIS, ARC], "GPU.0 (Iris Xe), beside GPU.1 (Arc A770)"),
+        ("GPU", [ARC, ARC], "GPU.0 (Arc A770), beside GPU.1 (Arc A770)"),
+        ("GPU.1", [ARC, ARC], "GPU.1 (Arc A770), beside GPU.0 (Arc A770)"),
+        ("GPU", [IRIS, GEFORCE], "GPU.0 (Iris Xe)"),
+    ],
+)
+def test_the_gpu_is_the_named_one_or_a_discrete_one(asked, gpus, description, configure):
+    assert with_gpus(configure(device=asked), *gpus).description == description
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpus", "message"),
+    [
+        ("GPU.2", [IRIS, ARC], r"named GPU.2.*: GPU.0 \(Iris Xe\), GPU.1 \(Arc A770\)"),
+        ("GPU.1", [IRIS, GEFORCE], r"named GPU.1.*: GPU.0 \(Iris Xe\)\.$"),
+        ("GPU", [GEFORCE], "finds no GPU.*device=CPU"),
+    ],
+)
+def test_a_gpu_that_is_not_there_is_refused(asked, gpus, message, configure):
+    with pytest.raises(EngineError, match=message):
+        _ = with_gpus(configure(device=asked), *gpus).name
 
 
 def test_only_the_gpu_refuses_small_heads(configure):

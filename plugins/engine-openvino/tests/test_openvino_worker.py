@@ -120,7 +120,9 @@ def runtime_nodes(worker):
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 2e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-4), ("float16", 2e-2), ("bfloat16", 0.2)]
+)
 def test_generation_matches_reference(dtype, tolerance, stored, configure, start):
     layer = LayerSpec(heads=4, kv_heads=2, head_size=16, scale=0.25)
     config = configure(dtype, layers=(replace(layer, window=9), layer))

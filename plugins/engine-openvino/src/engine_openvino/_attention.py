@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.contract import AttentionBackend, Batch, Bucket, LayerSpec, WorkerConfig
+from engine_openvino import _memory
 from engine_openvino._nodes import narrow, output, reshape
 from engine_openvino._openvino import Node, another_operator, opset, ov
 
@@ -53,28 +54,16 @@ class PagedAttention(AttentionBackend[Node, Cache, Meta]):
     """`attend` emits nodes, so its cache and meta must be arguments of the compiled function."""
 
     def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
         self._block_size = config.capabilities.block_size
-        self._dtype = np.dtype(config.kv_cache_dtype or config.dtype)
         self._layers = config.model.layers
 
     def block_bytes(self, layer: LayerSpec) -> int:
-        keys, values = self._key_and_value_bytes(layer)
-        return keys if self._shares_pages(layer) else keys + values
+        return _memory.block_bytes(layer, self._config)
 
     def allocate(self, layer: LayerSpec, num_blocks: int) -> Cache:
-        keys, values = (Pages(num_blocks, size) for size in self._key_and_value_bytes(layer))
-        return Cache(keys, keys if self._shares_pages(layer) else values)
-
-    def _shares_pages(self, layer: LayerSpec) -> bool:
-        """A latent layer's keys serve as its values, except at 8 bits, where the layouts differ."""
-        return layer.latent_size is not None and self._dtype != np.int8
-
-    def _key_and_value_bytes(self, layer: LayerSpec) -> tuple[int, int]:
-        tokens, channels = self._block_size, layer.head_size
-        # At 8 bits a float32 scale and zero point go with each channel of keys and token of values.
-        extra = 8 if self._dtype == np.int8 else 0
-        unit = layer.kv_heads * self._dtype.itemsize
-        return unit * (tokens + extra) * channels, unit * tokens * (channels + extra)
+        keys, values = (Pages(num_blocks, size) for size in _memory.page_bytes(layer, self._config))
+        return Cache(keys, keys if _memory.shares_pages(layer, self._config) else values)
 
     def plan(self, batch: Batch, bucket: Bucket | None) -> Meta:
         context_lens = batch.context_lens

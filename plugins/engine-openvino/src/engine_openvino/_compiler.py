@@ -36,14 +36,14 @@ class OpenVinoCompiler(Compiler):
         model = _store.load(device.core, cache_dir)
         if model is None:
             model = _store.save(device.core, _trace(fn, example_inputs), cache_dir)
-        return Step(device.core.compile_model(model, device.name, device.properties), device)
+        return Step(device.compile(model), device)
 
     def fingerprint(self) -> str:
         device = self._device
         # The code decides the graph, also between two releases.
         code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         digest = hashlib.sha256(code).hexdigest()
-        return repr((ov.get_version(), device.name, device.properties, digest))
+        return repr((ov.get_version(), device.properties, digest))
 
 
 class Step:

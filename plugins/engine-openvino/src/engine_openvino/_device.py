@@ -7,9 +7,15 @@ from typing import Any
 
 from engine import sdk
 from engine.contract import EngineError, WorkerConfig
+from engine_openvino._capabilities import on_gpu
 from engine_openvino._openvino import ov
+from engine_openvino._probe import Cpu, cpu_of
 
-_TYPES = {"float32": "f32", "float16": "f16", "int8": "u8"}
+_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "u8"}
+# The activations that share a scale: OpenVINO's default, and so that of OpenVINO GenAI.
+_ACTIVATION_GROUP = 32
+# Where OpenVINO has kernels for that. On AMX it multiplies bfloat16 activations as they are.
+_ROUNDING_CPUS = {"f32": (Cpu.VNNI, Cpu.AVX512_BF16, Cpu.AMX), "bf16": (Cpu.AVX512_BF16,)}
 
 
 class Device:
@@ -17,27 +23,63 @@ class Device:
 
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
-        self.name = config.options["device"]
-        self.cache_type = _TYPES[config.kv_cache_dtype or config.dtype]
-        # Most CPUs have no float16 arithmetic, and its range is too small for some models.
-        self.activation_type = "f32" if self.name == "CPU" else _TYPES[config.dtype]
+        self._is_gpu = on_gpu(config)
+        self._cache_type = _TYPES[config.kv_cache_dtype or config.dtype]
+        self._activation_type = _TYPES[config.dtype]
+        if config.dtype == "float16" and not self._is_gpu:
+            # Most CPUs have no float16 arithmetic, and its range is too small for some models.
+            self._activation_type = "f32"
+        self._rounds_activations = (
+            config.quantization is not None
+            and config.dtype != "float32"
+            and not self._is_gpu
+            and cpu_of(config.probe) in _ROUNDING_CPUS[self._activation_type]
+        )
 
     @cached_property
     def core(self) -> Any:
         core = ov.Core()
         # Loads the CPU's plugin, without which the paged operators are unknown in a saved graph.
         core.get_versions("CPU")
-        # Listing the devices loads each one's driver, which the CPU can do without.
-        if self.name == "GPU" and not any(n.startswith("GPU") for n in core.available_devices):
+        return core
+
+    @cached_property
+    def name(self) -> str:
+        """OpenVINO's own `GPU` is `GPU.0`, which is the integrated one if there is one."""
+        if not self._is_gpu:
+            return "CPU"
+        if not self._gpus:
             raise EngineError(
                 "OpenVINO finds no GPU. It needs an Intel GPU, its OpenCL driver and "
                 "access to /dev/dri. To run without one, use --platform-option device=CPU."
             )
-        return core
+        if (asked := self._config.options["device"]) == "GPU":
+            return max(self._gpus, key=self._is_discrete)
+        if asked not in self._gpus:
+            raise EngineError(
+                f"OpenVINO finds no Intel GPU named {asked}. Give --platform-option device one "
+                f"of these: {self._listed(self._gpus)}."
+            )
+        return asked
 
     @property
-    def full_name(self) -> str:
-        return str(self.core.get_property(self.name, "FULL_DEVICE_NAME")).strip()
+    def description(self) -> str:
+        others = [name for name in self._gpus if name != self.name] if self._is_gpu else []
+        return self._listed([self.name]) + (f", beside {self._listed(others)}" if others else "")
+
+    @property
+    def precision(self) -> str:
+        config = self._config
+        weights = config.quantization or ("as stored" if config.dtype == "float32" else "16-bit")
+        rounding = (
+            f"dynamic quantization of activations to int8 in groups of {_ACTIVATION_GROUP}"
+            if self._rounds_activations
+            else "no dynamic quantization"
+        )
+        return (
+            f"weights {weights}, activations {self._activation_type}, "
+            f"KV cache {self._cache_type}, {rounding}"
+        )
 
     @property
     def properties(self) -> dict[str, str]:
@@ -45,15 +87,25 @@ class Device:
             "PERFORMANCE_HINT": "LATENCY",
             # Pinned threads cannot make way for the server's, and are no faster.
             "ENABLE_CPU_PINNING": "NO",
-            # Left alone, OpenVINO would quantize the cache and the activations.
-            "INFERENCE_PRECISION_HINT": self.activation_type,
-            "KV_CACHE_PRECISION": self.cache_type,
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+            # Left alone, OpenVINO would choose all three by the device, and not say so.
+            "INFERENCE_PRECISION_HINT": self._activation_type,
+            "KV_CACHE_PRECISION": self._cache_type,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(_ACTIVATION_GROUP * self._rounds_activations),
         }
+
+    def compile(self, model: Any) -> Any:
+        capabilities = self.core.get_property(self.name, "OPTIMIZATION_CAPABILITIES")
+        # OpenVINO would take float32 instead, and not say so.
+        if self._activation_type == "bf16" and "BF16" not in capabilities:
+            raise EngineError(
+                "OpenVINO finds no bfloat16 instructions on this CPU. Drop --dtype bfloat16, "
+                "or unset ONEDNN_MAX_CPU_ISA if that hides them."
+            )
+        return self.core.compile_model(model, self.name, self.properties)
 
     def empty(self, element_type: Any, shape: list[int]) -> Any:
         """Left unwritten, so that the host commits a page only once it is used."""
-        if self.name == "CPU":
+        if not self._is_gpu:
             return ov.Tensor(element_type, shape)
         if (size := math.prod(shape) * element_type.size) > self._largest_tensor_bytes:
             raise EngineError(
@@ -70,7 +122,7 @@ class Device:
         on_host = sdk.host_cache_bytes(
             self._config, block_bytes, group_block_bytes=group_block_bytes, slot_bytes=slot_bytes
         )
-        if self.name == "CPU":
+        if not self._is_gpu:
             return on_host
         # An integrated GPU draws on the host's memory, so that limit holds as well.
         total = self.core.get_property(self.name, "GPU_DEVICE_TOTAL_MEM_SIZE")
@@ -85,3 +137,24 @@ class Device:
     @property
     def _largest_tensor_bytes(self) -> int:
         return int(self.core.get_property(self.name, "GPU_DEVICE_MAX_ALLOC_MEM_SIZE"))
+
+    @cached_property
+    def _gpus(self) -> list[str]:
+        """Listing the devices loads each one's driver, so the CPU does without."""
+        # A lone GPU has no number in the list, which has other vendors' OpenCL devices too.
+        names = ["GPU.0" if name == "GPU" else name for name in self.core.available_devices]
+        return [
+            name
+            for name in names
+            if name.startswith("GPU")
+            and "vendor=0x8086" in self.core.get_property(name, "DEVICE_ARCHITECTURE")
+        ]
+
+    def _is_discrete(self, name: str) -> bool:
+        kind = self.core.get_property(name, "DEVICE_TYPE")
+        return bool(kind == ov.properties.device.Type.DISCRETE)
+
+    def _listed(self, names: Sequence[str]) -> str:
+        return ", ".join(
+            f"{name} ({self.core.get_property(name, 'FULL_DEVICE_NAME').strip()})" for name in names
+        )

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from engine.contract import Weight, WorkerConfig
-from engine_openvino import _matrix, _packed, _weights
+from engine_openvino import _matrix, _memory, _packed, _weights
 from engine_openvino._matrix import Matrix
 from engine_openvino._nodes import concat, reshape, shape_of_row
 from engine_openvino._openvino import Node, grouped_matmul, opset, search_sorted
@@ -30,7 +30,7 @@ class Routing(NamedTuple):
 
 
 def place(weight: Weight, config: WorkerConfig) -> Experts:
-    bits = _weights.rounding_bits(weight, config)
+    bits = _memory.rounding_bits(weight.role, config)
     if runs := _weights.kept_runs(weight, bits):
         stored, (_, rows, width) = runs[0].format, weight.shape
         if len(_packed.same_format(runs)) > 1 or stored.permuted or stored.codes == "e2m1":

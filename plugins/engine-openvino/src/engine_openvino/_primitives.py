@@ -25,7 +25,7 @@ _BINARY: dict[Binary, Callable[[Node, Node], Node]] = {
 
 
 class Primitives:
-    """Only the CPU has these, where all activations are float32."""
+    """These are declared only where all activations are float32."""
 
     def float32_constant(self, weight: Weight) -> Node:
         return _weights.constant(weight.read().float())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from engine.contract import DType, EngineError, PackedRows, Weight, WorkerConfig
-from engine_openvino import _packed
+from engine_openvino import _memory, _packed
 from engine_openvino._matrix import Matrix, Run
 from engine_openvino._openvino import Node, opset, ov
 
@@ -17,27 +17,17 @@ _TYPES = {
     torch.bfloat16: ov.Type.bf16,
     torch.int8: ov.Type.i8,
 }
-# Columns that share a scale at 4 bits: the first of these that divides the width.
-_GROUP_SIZES = (64, 32, 16)
 # Rounding works on float32 copies, so it takes few enough rows at a time to stay in the cache.
 _ROWS = 128
 
 
 def matrix(weight: Weight, config: WorkerConfig) -> Matrix:
-    bits = rounding_bits(weight, config)
+    bits = _memory.rounding_bits(weight.role, config)
     if runs := kept_runs(weight, bits):
         if weight.role == "embedding":
             runs = [_packed.as_integers(run) for run in runs]
         return _packed.matrix(runs, weight.shape[1])
     return [Run(float_matrix(weight, config.dtype) if bits is None else rounded(weight, bits))]
-
-
-def rounding_bits(weight: Weight, config: WorkerConfig) -> int | None:
-    # A router is small, and an error in it changes which experts run.
-    if config.quantization is None or weight.role == "router":
-        return None
-    # The embedding and the head suffer most from 4 bits.
-    return 8 if config.quantization == "int8" or weight.role in ("embedding", "head") else 4
 
 
 def kept_runs(weight: Weight, bits: int | None) -> Sequence[PackedRows]:
@@ -48,13 +38,15 @@ def kept_runs(weight: Weight, bits: int | None) -> Sequence[PackedRows]:
 
 def rounded(weight: Weight, bits: int) -> Node:
     """At 4 bits, a matrix whose columns form no groups gets 8."""
-    group = next((size for size in _GROUP_SIZES if weight.shape[-1] % size == 0), None)
+    group = _memory.int4_group_size(weight.shape[-1])
     return _int4_matrix(weight, group) if bits == 4 and group else _int8_matrix(weight)
 
 
 def float_matrix(weight: Weight, dtype: DType) -> Node:
     values = weight.read()
-    if values.dtype not in (torch.float16, torch.bfloat16):
+    if dtype == "bfloat16":
+        values = values.bfloat16()
+    elif values.dtype not in (torch.float16, torch.bfloat16):
         if dtype == "float32":
             return constant(values.float())
         values = values.half()

@@ -69,14 +69,7 @@ class OpenVinoWorker(Worker):
     def load(self, model: ModelSource) -> CacheBudget:
         config, attention, layers = self._config, self._attention, model.spec.layers
         device = Device(config)
-        _log.info(
-            "OpenVINO on %s (%s): weights %s, activations %s, KV cache %s, no dynamic quantization",
-            device.name,
-            device.full_name,
-            config.quantization or ("as stored" if config.dtype == "float32" else "16-bit"),
-            device.activation_type,
-            device.cache_type,
-        )
+        _log.info("OpenVINO on %s: %s", device.description, device.precision)
 
         def graph(*nodes: Any) -> Node:
             # Built in here, so that the checkpoint is not read if the graph is on disk.
