@@ -1,7 +1,7 @@
 """This engine beside its peers, in alternating turns on the same prompts and cores.
 
 The figure is tokens a second, prefill included. Only ratios within one run mean anything.
-The first run sets the peers up under .nox/peers, which compiles llama.cpp.
+The first run sets the peers up in PEERS_DIR, or else .nox/peers, which compiles llama.cpp.
 """
 
 import argparse
@@ -70,6 +70,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--restarts", type=int, default=3, help="to time later starts; 0 for none")
+    parser.add_argument("--dtype", help="this engine's, in place of what --bits implies")
     parser.add_argument("--plot", type=Path, metavar="FILE.svg")
     arguments = parser.parse_args()
     if arguments.gguf:
@@ -93,7 +95,10 @@ def main() -> None:
     for bits in arguments.bits:
         for lookup in sorted({workload.is_edit for workload in workloads.values()}):
             with ExitStack() as stack:
-                sides = [stack.enter_context(closing(Side(n, model, bits, lookup))) for n in names]
+                sides = [
+                    stack.enter_context(closing(Side(name, model, bits, lookup, arguments.dtype)))
+                    for name in names
+                ]
                 for name, workload in workloads.items():
                     if workload.is_edit == lookup:
                         rates, cells = contest(
@@ -102,7 +107,7 @@ def main() -> None:
                         print(f"| {name} | {bits} | {cells} |", flush=True)
                         chart[f"{name}, {bits}-bit"] = rates
                 if not lookup:
-                    costs += _costs(sides, bits, arguments.rounds)
+                    costs += _costs(sides, bits, arguments.restarts)
 
     print("\n| Side | Bits | First start, s | Later starts, s | Peak memory, MiB |")
     print("|---|---|---|---|---|", *costs, sep="\n")
@@ -110,12 +115,13 @@ def main() -> None:
         arguments.plot.write_text(bar_chart(f"{model}: tokens a second", chart))
 
 
-def _costs(sides: list[Side], bits: int | str, rounds: int) -> list[str]:
+def _costs(sides: list[Side], bits: int | str, restarts: int) -> list[str]:
     first = [(side.seconds_to_first_token, side.peak_megabytes()) for side in sides]
-    later = zip(*([side.restart() for side in sides] for _ in range(rounds)), strict=True)
+    rounds = [[side.restart() for side in sides] for _ in range(restarts)]
+    later = [f"{median(starts):.2f}" for starts in zip(*rounds, strict=True)] or [""] * len(sides)
     return [
-        f"| {side.name} | {bits} | {seconds:.1f} | {median(starts):.2f} | {megabytes:.0f} |"
-        for side, (seconds, megabytes), starts in zip(sides, first, later, strict=True)
+        f"| {side.name} | {bits} | {seconds:.1f} | {again} | {megabytes:.0f} |"
+        for side, (seconds, megabytes), again in zip(sides, first, later, strict=True)
     ]
 
 

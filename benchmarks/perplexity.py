@@ -16,14 +16,16 @@ from transformers import AutoTokenizer
 from engine import LLM, SamplingParams
 from engine.contract import Unsupported
 
-MODES = [
-    {"dtype": "float32"},
-    {"dtype": "float16"},
-    {"dtype": "bfloat16"},
-    {"kv_cache_dtype": "int8"},
-    {"quantization": "int8"},
-    {"quantization": "int4"},
-]
+MODES = {
+    "float32": {"dtype": "float32"},
+    "float16": {"dtype": "float16"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8-cache": {"kv_cache_dtype": "int8"},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+}
+# float32 always runs, since the others are measured against it.
+OPTIONAL_MODES = [*list(MODES)[1:], "llama.cpp"]
 PASSAGES, TOKENS = 16, 384
 
 
@@ -62,6 +64,7 @@ def main() -> None:
     parser.add_argument("--platform", default="native")
     parser.add_argument("--gguf", nargs="+", choices=GGUF_TYPES, help="the same file as llama.cpp")
     parser.add_argument("--passages", type=int, default=PASSAGES)
+    parser.add_argument("--modes", nargs="+", choices=OPTIONAL_MODES, default=OPTIONAL_MODES)
     arguments = parser.parse_args()
     passages, values = passages_for(arguments.model)[-arguments.passages :], []
     if arguments.gguf:
@@ -75,7 +78,7 @@ def main() -> None:
     print("| Mode | Perplexity | Against float32 |\n|---|---|---|")
     # Short steps, so that most tokens are read back from the KV cache.
     settings = {"platform": arguments.platform, "max_num_batched_tokens": 64}
-    for mode in MODES:
+    for mode in (MODES[name] for name in ("float32", *arguments.modes) if name in MODES):
         ((name, value),) = mode.items()
         flag = f"`--{name.replace('_', '-')} {value}`"
         try:
@@ -83,7 +86,8 @@ def main() -> None:
                 report(flag, engine_scores(llm, passages))
         except Unsupported:
             print(f"| {flag} | not offered | |")
-    report("llama.cpp, Q4_0", llamacpp_scores(arguments.model, 4, passages))
+    if "llama.cpp" in arguments.modes:
+        report("llama.cpp, Q4_0", llamacpp_scores(arguments.model, 4, passages))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 RUNNERS = Path(__file__).parent / "runners"
-HOME = Path(__file__).parents[1] / ".nox" / "peers"
+HOME = Path(os.environ.get("PEERS_DIR") or Path(__file__).parents[1] / ".nox" / "peers")
 PEER_PACKAGES = {
     "OpenVINO GenAI": ["openvino-genai==2026.4.1.0", "optimum-intel[openvino]", "torch==2.13.0"],
     # It is compiled here, for this CPU.
@@ -28,8 +28,11 @@ ENVIRONMENT = {**os.environ, "CI": "true"}
 class Side:
     """`name` is a platform of this engine, or a peer."""
 
-    def __init__(self, name: str, model: str, bits: int | str, lookup: bool) -> None:
+    def __init__(
+        self, name: str, model: str, bits: int | str, lookup: bool, dtype: str | None = None
+    ) -> None:
         self.name, self._model = name, model
+        self._dtype = dtype or ("float32" if bits == 32 else "auto")
         python, runner, path = prepared(name, model, bits)
         self._command = [python, RUNNERS / runner, path, str(bits), str(lookup)]
         self._compile_cache = tempfile.TemporaryDirectory()
@@ -50,6 +53,7 @@ class Side:
                 "ENGINE_PLATFORM": self.name,
                 "ENGINE_CACHE_DIR": self._compile_cache.name,
                 "TOKENIZER": self._model,
+                "DTYPE": self._dtype,
             },
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

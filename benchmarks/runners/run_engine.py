@@ -16,7 +16,7 @@ TOKENIZER = os.environ["TOKENIZER"]
 llm = LLM(
     MODEL,
     tokenizer=None if BITS else TOKENIZER,
-    dtype="float32" if BITS == 32 else "auto",
+    dtype=os.environ["DTYPE"],
     quantization=f"int{BITS}" if BITS in (8, 4) else None,
     # The cache holds 8,192 tokens of the small models, and not of the 1.7B.
     max_model_len=4096 if "1.7B" in TOKENIZER else None,
