@@ -1,7 +1,9 @@
 """Hand-made steps that obey a platform's capabilities, as the scheduler's do."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,9 @@ import numpy as np
 from engine.contract import SCRATCH_BLOCK, Batch, Feature, ModelSpec, Sampling, WorkerConfig
 from engine_conformance._running._reference import Array
 from engine_conformance._running._verdicts import require
+
+_MISSES = 8
+"""A step counts as full once so many texts have not fitted."""
 
 
 @dataclass(eq=False)
@@ -29,6 +34,11 @@ class Text:
     rope_offset: int = 0
 
     @property
+    def tables(self) -> list[list[int]]:
+        """Its blocks in each cache group."""
+        return [self.blocks, *self.group_blocks]
+
+    @property
     def write_slot(self) -> int:
         return self.slot if self.next_slot is None else self.next_slot
 
@@ -47,16 +57,37 @@ def steps(
     """Takes each text to its end in few steps, with as many rows of logits as these can carry."""
     while pending := [text for text, end in ends.items() if text.done < end]:
         chunks: list[Chunk] = []
+        misses = 0
         for text in pending:
-            lengths = range(ends[text] - text.done, 0, -1)
-            grown = ([*chunks, Chunk(text, n, n if every_row else 1)] for n in lengths)
-            chunks = next((step for step in grown if fits(config, step)), chunks)
+            grown = _largest(
+                config, ends[text] - text.done, partial(_with, chunks, text, every_row)
+            )
+            chunks, misses = grown or chunks, misses + (not grown)
+            if misses > _MISSES:
+                break
         require(chunks, "a bucket for each length up to max_model_len", config.capabilities.buckets)
+        share = -(-config.max_logit_rows // len(chunks))
         for i, chunk in enumerate(chunks):
-            counts = range(chunk.length, 0, -1)
-            grown = ([*chunks[:i], chunk._replace(rows=n), *chunks[i + 1 :]] for n in counts)
-            chunks = next(step for step in grown if fits(config, step))
+            if (most := min(chunk.length, share)) > chunk.rows:
+                chunks = _largest(config, most, partial(_with_rows, chunks, i)) or chunks
         yield chunks
+
+
+def _with(chunks: list[Chunk], text: Text, every_row: bool, length: int) -> list[Chunk]:
+    return [*chunks, Chunk(text, length, length if every_row else 1)]
+
+
+def _with_rows(chunks: list[Chunk], index: int, rows: int) -> list[Chunk]:
+    return [*chunks[:index], chunks[index]._replace(rows=rows), *chunks[index + 1 :]]
+
+
+def _largest(
+    config: WorkerConfig, most: int, step_of: Callable[[int], list[Chunk]]
+) -> list[Chunk] | None:
+    """The step for the largest number that fits. 1 is apart, since batches may not be mixed."""
+    fitting = bisect_left(range(2, most + 1), True, key=lambda n: not fits(config, step_of(n)))
+    step = step_of(1 + fitting)
+    return step if fitting or fits(config, step) else None
 
 
 def fits(config: WorkerConfig, chunks: Sequence[Chunk]) -> bool:
@@ -120,11 +151,13 @@ def _block_tables(chunks: Sequence[Chunk], size: int, group: int, window: int | 
     tables = np.full((len(chunks), max(counts)), SCRATCH_BLOCK, np.int32)
     for table, (text, _, _), count in zip(tables, chunks, counts, strict=True):
         freed = max(0, text.done - window + 1) // size if window else 0
-        table[freed:count] = [text.blocks, *text.group_blocks][group][freed:count]
+        table[freed:count] = text.tables[group][freed:count]
     return tables
 
 
-def sampling_of(rows: Sequence[dict[str, Any]], top_logprobs: int | None = None) -> Sampling:
+def sampling_of(
+    rows: Sequence[dict[str, Any]], top_logprobs: int | None = None, vocab: int = 0
+) -> Sampling:
     """Each row names the fields of `Sampling` in which it is not greedy, or has an `adjustment`."""
 
     def column(name: str, default: float, dtype: Any) -> Array:
@@ -138,7 +171,7 @@ def sampling_of(rows: Sequence[dict[str, Any]], top_logprobs: int | None = None)
         seeds=column("seed", 0, np.uint64),
         forced_ids=column("forced_id", -1, np.int32),
         adjustments=tuple(
-            row["adjustment"](row=i) for i, row in enumerate(rows) if "adjustment" in row
+            row["adjustment"](i, vocab) for i, row in enumerate(rows) if "adjustment" in row
         ),
         top_logprobs=top_logprobs,
     )

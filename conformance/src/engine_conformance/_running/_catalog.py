@@ -6,12 +6,19 @@ from typing import NamedTuple
 
 from engine_conformance._running import _check_features as features
 from engine_conformance._running import _check_generation as generation
+from engine_conformance._running import _check_memory as memory
 from engine_conformance._running import _check_paging as paging
+from engine_conformance._running import _check_pairs as pairs
 from engine_conformance._running import _check_sampling as sampling
 from engine_conformance._running import _check_settings as settings
+from engine_conformance._running import _check_sizes as sizes
+from engine_conformance._running import _check_values as values
+from engine_conformance._running import _check_vocabulary as vocabulary
 from engine_conformance._running import _check_worker as worker
 from engine_conformance._running._bench import Bench
 from engine_conformance._running._parts import PARTS
+
+_ATTEND, _WHOLE = "attention.attend", "platform.create_worker"
 
 
 class Check(NamedTuple):
@@ -29,7 +36,8 @@ class Check(NamedTuple):
     @property
     def refusable(self) -> bool:
         """Whether `Unsupported` makes it a skip. What every platform must do, none may refuse."""
-        return self.id in PARTS or self.id.startswith(("feature.", "setting."))
+        of_parts = self.id in PARTS and self.id != "worker.logits"
+        return of_parts or self.id.startswith(("feature.", "setting.", "size."))
 
 
 def _op(name: str, description: str) -> Check:
@@ -44,7 +52,7 @@ def _shape(name: str, description: str, fix: str) -> Check:
 
 
 def _parts(id: str, description: str, blamed: str, fix: str) -> Check:
-    return Check(id, description, partial(worker.parts_are_right, parts=PARTS[id]), blamed, fix)
+    return Check(id, description, partial(worker.parts_are_right, check=id), blamed, fix)
 
 
 def _field(name: str, description: str, run: Callable[[Bench], None]) -> Check:
@@ -66,7 +74,30 @@ def _recurrent(name: str, description: str) -> Check:
     return _feature(name, description, "worker.forward", fix)
 
 
-_ATTEND, _WHOLE = "attention.attend", "platform.create_worker"
+def _values(name: str, description: str, blamed: str) -> Check:
+    fix = "Compute squares, sums and exponentials in float32, and in forms that cannot overflow."
+    return Check(
+        f"values.{name}", description, partial(values.in_each_dtype, kind=name), blamed, fix
+    )
+
+
+def _size(
+    name: str, description: str, run: Callable[[Bench], None], blamed: str = _ATTEND
+) -> Check:
+    fix = (
+        "Look for a type, a tile or a buffer that is too small for this size. "
+        "If the device cannot take it, raise Unsupported in `capabilities`."
+    )
+    return Check(f"size.{name}", description, run, blamed, fix)
+
+
+def _pairs(
+    name: str, description: str, run: Callable[[Bench], None], blamed: str = _ATTEND
+) -> Check:
+    fix = "Each is right alone, so look for a branch that handles one and leaves out the other."
+    return Check(f"pairs.{name}", description, run, blamed, fix)
+
+
 _ALL = (
     Check(
         "platform.capabilities",
@@ -75,6 +106,13 @@ _ALL = (
         "platform.capabilities",
         "Return what the docstrings of `Probe`, `Capabilities` and `Bucket` describe.",
         gate=True,
+    ),
+    Check(
+        "platform.shapes",
+        "the platform takes heads of 128, any hidden size and any size of vocabulary",
+        worker.takes_usual_shapes,
+        "platform.capabilities",
+        "Return a `Capabilities`, or raise Unsupported.",
     ),
     Check(
         "worker.runs",
@@ -90,6 +128,13 @@ _ALL = (
         worker.closes,
         "worker.close",
         "Release only what is held, and forget it afterwards.",
+    ),
+    Check(
+        "worker.logits",
+        "a table's rows come back as logprobs, which is how all other checks see a result",
+        worker.gives_logits,
+        "ops.linear",
+        "Look at `constant`, `take_rows`, `matrix`, `linear`, `add` and the logprobs of `sample`.",
     ),
     _shape("causal", "a token sees itself and all before it", "Mask just the later positions."),
     _shape("grouped-heads", "6 heads on 2 KV heads", "Read KV head `h // (heads // kv_heads)`."),
@@ -143,6 +188,13 @@ _ALL = (
         "Keep no state between steps but the cache: a batch is complete in itself.",
     ),
     Check(
+        "attention.rejected-drafts",
+        "tokens that are taken back leave no trace once others have their positions",
+        paging.rejected_drafts,
+        _ATTEND,
+        "Overwrite a slot that is written again, or declare `speculation=False`.",
+    ),
+    Check(
         "compiler.buckets",
         "each declared bucket is right when it is full",
         paging.buckets,
@@ -158,7 +210,7 @@ _ALL = (
     ),
     Check(
         "compiler.warm-up",
-        "neither `Compiler.compile` nor `torch.compile` runs after `allocate`",
+        "nothing is compiled or traced after `allocate`",
         paging.stays_warm,
         "compiler.compile",
         "Declare a bucket for each shape, and compile them all in `allocate`.",
@@ -236,6 +288,20 @@ _ALL = (
     _field("masks", "only allowed tokens are chosen", sampling.masks),
     _field("boundaries", "the least and the largest value of each field", sampling.boundaries),
     Check(
+        "sampling.nan",
+        "`StepResult.finite` tells logits that are NaN, whose token is still in the vocabulary",
+        sampling.nan,
+        "sampler.sample",
+        "Fill in `StepResult.finite` as it is described, or leave it None.",
+    ),
+    Check(
+        "weights.stored-dtypes",
+        "weights may be stored in bfloat16 or float16, may be transposed, and are left unchanged",
+        worker.stored_dtypes,
+        "ops.constant",
+        "Convert what `Weight.read` returns into a copy of your own, or use `Weight.read_numpy`.",
+    ),
+    Check(
         "setting.dtypes",
         "every op and shape of attention, in each dtype but the default",
         worker.other_dtypes,
@@ -251,17 +317,94 @@ _ALL = (
     ),
     Check(
         "setting.quantization",
-        "each declared quantization is near the reference, and does round",
+        "each declared quantization is near the reference in each dtype, and does round",
         settings.quantizations,
         "ops.matrix",
         "Apply `Config.quantization` in `Ops.matrix`, or do not declare it.",
     ),
     Check(
         "setting.kv-cache-dtype",
-        "each declared KV cache dtype is near the reference, and does round",
+        "each declared KV cache dtype is near the reference in each dtype, and does round",
         settings.kv_cache_dtypes,
         "attention.allocate",
         "Store the cache as `Config.kv_cache_dtype` says, or do not declare it.",
+    ),
+    _values("norms", "norms of huge, tiny and zero rows, with eps down to 1e-12", "ops.rms_norm"),
+    _values(
+        "activations",
+        "huge inputs of activations, `softcap`, `linear` and routers",
+        "ops.activation",
+    ),
+    _values("scores", "attention scores from -20,480 to 20,480", _ATTEND),
+    Check(
+        "values.logits",
+        "logits near -250 and near 200",
+        vocabulary.extreme_logits,
+        "sampler.sample",
+        "Subtract a row's largest logit before `exp`, and drop a token with minus infinity.",
+    ),
+    _size(
+        "token-ids",
+        "ids up to 262,207, in and out of a tied embedding",
+        vocabulary.token_ids,
+        "worker.forward",
+    ),
+    _size(
+        "top-k",
+        "top-k and nuclei of up to 150,000 tokens",
+        vocabulary.large_samples,
+        "sampler.sample",
+    ),
+    _size("sequences", "up to 1,024 sequences, rows and slots in a step", sizes.sequences),
+    _size(
+        "step-tokens",
+        "up to 8,192 tokens in a step, 2,100 of them from one prompt",
+        sizes.step_tokens,
+    ),
+    _size("context", "positions and contexts up to 131,072", sizes.context),
+    _size("window", "windows of 261 and 66,001 tokens, in such contexts", sizes.windows),
+    _size("block-numbers", "66,000 blocks, or on a device all that fit", sizes.block_numbers),
+    _size("heads", "up to 128 heads, and 71 on one KV head", sizes.heads),
+    _size("head-size", "heads of 96, 192, 256 and 512 channels", sizes.head_sizes),
+    _size("width", "hidden sizes up to 18,432, and an MLP of 53,248", sizes.widths, "ops.rms_norm"),
+    _size(
+        "experts", "`experts` with 1 of 16, 8 of 128 and 10 of 512", sizes.experts, "ops.experts"
+    ),
+    _pairs(
+        "layers",
+        "each pair of grouped heads, window, softcap, scale, head size and sinks",
+        pairs.layer_options,
+    ),
+    _pairs(
+        "features",
+        "all declared features at once, with shared blocks, drafts and NaN",
+        pairs.features,
+        "worker.forward",
+    ),
+    _pairs(
+        "settings",
+        "such batches in each dtype and KV cache dtype, and without graphs",
+        pairs.settings,
+    ),
+    _pairs(
+        "sampling",
+        "each pair of the fields of `Sampling` in one row",
+        sampling.pairs,
+        "sampler.sample",
+    ),
+    Check(
+        "memory.cache-size",
+        "`allocate` takes no more bytes than `load` declared for blocks and slots",
+        memory.cache_size,
+        "attention.block_bytes",
+        "Count all that `allocate` makes: keys and values in their dtype, scales and padding.",
+    ),
+    Check(
+        "memory.leak",
+        "the worker's arrays do not grow from step to step",
+        memory.no_leak,
+        _ATTEND,
+        "Keep nothing of a step but the cache and the last logits.",
     ),
     Check(
         "compiler.cache",

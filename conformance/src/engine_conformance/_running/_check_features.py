@@ -11,7 +11,7 @@ from engine_conformance._running._judging import TOLERANCE, exercise, judge
 from engine_conformance._running._packed_parts import packed_parts
 from engine_conformance._running._primitive_parts import PRIMITIVES
 from engine_conformance._running._rig import Rig
-from engine_conformance._running._synthetic import POISON, Part
+from engine_conformance._running._synthetic import POISON, Part, attention_part
 from engine_conformance._running._verdicts import Skipped, require
 
 Scenario = Callable[[Rig], list[Text]]
@@ -19,72 +19,80 @@ Scenario = Callable[[Rig], list[Text]]
 
 def primitives(bench: Bench) -> None:
     bench.need(Feature.PRIMITIVES)
-    _run(bench, exercise, PRIMITIVES)
+    run_parts(bench, exercise, PRIMITIVES)
 
 
 def routed_experts(bench: Bench) -> None:
     bench.need(Feature.ROUTED_EXPERTS)
-    _run(bench, _beside_a_nan, parts.EXPERTS)
+    run_parts(bench, _beside_a_nan, parts.EXPERTS)
 
 
 def latent_attention(bench: Bench) -> None:
     bench.need(Feature.LATENT_ATTENTION)
-    _run(bench, _long_and_ragged, parts.LATENT[:1], parts.LATENT[1:], **bench.long_limits())
+    run_parts(bench, _long_and_ragged, parts.LATENT[:1], parts.LATENT[1:], **bench.long_limits())
 
 
 def attention_sinks(bench: Bench) -> None:
     bench.need(Feature.ATTENTION_SINKS)
-    _run(bench, _long_and_ragged, parts.SINKS[:1], parts.SINKS[1:], **bench.long_limits())
+    first, *others = parts.sinks(bench.shapes)
+    run_parts(bench, _long_and_ragged, [first], others, **bench.long_limits())
 
 
 def cache_groups(bench: Bench) -> None:
     bench.need(Feature.CACHE_GROUPS)
     wide = bench.subject.capabilities().block_size + 3
+
+    def in_group(name: str, group: int, window: int | None, sinks: bool = False) -> Part:
+        layer = bench.shapes.layer(2, 1, window=window, sinks=sinks)
+        return parts.in_group(attention_part(name, layer), group)
+
     layers = [
-        parts.in_group("the full context", 0, None),
-        parts.in_group("a window across blocks", 1, wide),
-        parts.in_group("a window of 2", 2, 2),
-        parts.in_group("a second layer in group 1", 1, wide),
+        in_group("the full context", 0, None),
+        in_group("a window across blocks", 1, wide),
+        in_group("a window of 2", 2, 2),
+        in_group("a second layer in group 1", 1, wide),
     ]
-    with_sinks = parts.in_group("sinks in group 1", 1, wide, sinks=True)
-    _run(bench, _long_and_ragged, layers, [with_sinks], **bench.long_limits())
-    _run(bench, _long_and_ragged, [parts.in_group("a window in group 0", 0, 5)])
+    with_sinks = in_group("sinks in group 1", 1, wide, sinks=True)
+    run_parts(bench, _long_and_ragged, layers, [with_sinks], **bench.long_limits())
+    run_parts(bench, _long_and_ragged, [in_group("a window in group 0", 0, 5)])
 
 
 def rope_positions(bench: Bench) -> None:
     bench.need(Feature.ROPE_POSITIONS)
-    _run(bench, _shifted, parts.ROPE_POSITIONS)
+    run_parts(bench, _shifted, parts.rope_positions(bench.shapes))
 
 
 def causal_conv(bench: Bench) -> None:
     bench.need(Feature.CAUSAL_CONV)
-    _run(bench, _through_slots, parts.CONVS, **bench.long_limits())
+    run_parts(bench, _through_slots, parts.convs(bench.shapes), **bench.long_limits())
 
 
 def gated_delta_rule(bench: Bench) -> None:
     bench.need(Feature.GATED_DELTA_RULE)
-    _run(bench, _through_slots, parts.DELTA_RULES[:2], parts.DELTA_RULES[2:], **bench.long_limits())
+    run_parts(
+        bench, _through_slots, parts.DELTA_RULES[:2], parts.DELTA_RULES[2:], **bench.long_limits()
+    )
 
 
 def selective_scan(bench: Bench) -> None:
     bench.need(Feature.SELECTIVE_SCAN)
-    _run(bench, _through_slots, parts.SCANS[:2], parts.SCANS[2:], **bench.long_limits())
+    run_parts(bench, _through_slots, parts.SCANS[:2], parts.SCANS[2:], **bench.long_limits())
 
 
 def packed(bench: Bench) -> None:
     supports, read = bench.subject.capabilities().packed, set[str]()
     if not supports:
         raise Skipped("the platform declares no packed formats")
-    products, others = packed_parts(supports, read.add)
+    products, others = packed_parts(bench.shapes, supports, read.add)
     if not products:
         raise Skipped("the declared packed formats cover none that the kit has")
     # A packed product may round its activations to 8 bits.
-    _run(bench, exercise, products, others, least_tolerance=TOLERANCE["bfloat16"])
+    run_parts(bench, exercise, products, others, least_tolerance=TOLERANCE["bfloat16"])
     unread = ", ".join(part.name for part in products if part.name not in read)
     require(not unread, "`Weight.packed` is read in each declared format", f"it is not in {unread}")
 
 
-def _run(
+def run_parts(
     bench: Bench,
     scenario: Scenario,
     needed: Sequence[Part],
@@ -93,15 +101,13 @@ def _run(
     **settings: Any,
 ) -> None:
     """An optional part has an unusual shape or another feature, and is left out if refused."""
-    models = bench.models([*needed, *optional], **settings)
-    for model in models:
+    for model in bench.models([*needed, *optional], **settings):
         rig = bench.rig(model, **settings)
         judge(rig, scenario(rig), least_tolerance=least_tolerance)
-        late = rig.late_compiles
+        late = rig.compiles.late
         require(not late, "nothing compiles once `allocate` has returned", f"{late} compilations")
-    taken = {part for model in models for part in model.parts}
-    if refused := [part.name for part in needed if part not in taken]:
-        raise Skipped(f"the platform declares it, and refuses: {'; '.join(refused)}")
+    if refused := bench.refusals(needed, **settings):
+        raise Skipped(f"the platform refuses: {refused}")
 
 
 def _beside_a_nan(rig: Rig) -> list[Text]:
@@ -125,14 +131,14 @@ def _long_and_ragged(rig: Rig) -> list[Text]:
     # In the cache groups, the first block has just left a window after the first and last of these.
     for end in sorted({size + 1, min(2 * size + 1, longest - 3), min(2 * size + 2, longest - 3)}):
         rig.run({long: end})
-    _poison_scratch(rig)
+    poison_scratch(rig)
     rig.run({short: len(short.tokens) - 2, long: longest - 2})
-    _poison_scratch(rig)
+    poison_scratch(rig)
     rig.generate([long, short], decodes=1)
     return [long, short]
 
 
-def _poison_scratch(rig: Rig) -> None:
+def poison_scratch(rig: Rig) -> None:
     config = rig.config
     # A full bucket has no padding, which would overwrite the NaN.
     length = max([rig.block_size, *(bucket.query_len for bucket in config.capabilities.buckets)])
@@ -163,7 +169,7 @@ def _through_slots(rig: Rig) -> list[Text]:
     for ends in ({long: 1, idle: 2}, {idle: 4, long: 3}, {long: size, idle: 7}):
         rig.run(ends)
     # The long text's slot becomes a snapshot. Three read it at once, and a fourth later.
-    forks = [_fork(rig, long, length) for length in (2, 7, 5)]
+    forks = [fork(rig, long, length) for length in (2, 7, 5)]
     long.next_slot = rig.take_slot()
     rig.run({forks[0]: size + 1, long: size + 1, forks[1]: size + 5})
     rig.run({long: longest - 2, forks[2]: size + 3})
@@ -175,10 +181,11 @@ def _through_slots(rig: Rig) -> list[Text]:
     return [long, idle, late, *forks]
 
 
-def _fork(rig: Rig, parent: Text, length: int) -> Text:
+def fork(rig: Rig, parent: Text, length: int) -> Text:
     """It shares all that its parent has so far, which ends at a block's end."""
     text = rig.text(length)
     text.tokens[:0] = parent.tokens[: parent.done]
-    text.blocks[:0] = parent.blocks[: parent.done // rig.block_size]
+    for own, shared in zip(text.tables, parent.tables, strict=True):
+        own[:0] = shared[: parent.done // rig.block_size]
     text.done, text.slot, text.next_slot = parent.done, parent.slot, text.slot
     return text

@@ -26,7 +26,7 @@ _BOUNDARIES: tuple[dict[str, Any], ...] = (
     {"top_k": 2**31 - 1, "seed": 2**63 - 1, "logprobs": 20},
     {"top_p": 1e-9, "min_p": 1, "temperature": 1e-9, "logprobs": 0},
     {"n": 2, "temperature": 2, "presence_penalty": -2, "frequency_penalty": 2},
-    {"repetition_penalty": 1e6, "logit_bias": {0: -100, _llama.VOCABULARY - 1: 100}},
+    {"repetition_penalty": 1e6, "logit_bias": {0: -100, _llama.WORDS - 1: 100}},
 )
 
 
@@ -84,7 +84,7 @@ def _generates(bench: Bench, llm: Any) -> None:
 
 def _is_near(bench: Bench, tokens: list[int], last: Sequence[dict[int, float]]) -> None:
     """The logprobs that were reported for the last tokens are the reference's."""
-    tolerance, expected = _tolerance(bench), _llama.logprobs(tokens[:-1])
+    tolerance, expected = _tolerance(bench), _llama.logprobs(tokens[:-1], bench.shapes)
     for position, entry in enumerate(last, start=len(tokens) - len(last)):
         for token, found in entry.items():
             wanted = expected[position - 1, token]
@@ -98,7 +98,7 @@ def _is_near(bench: Bench, tokens: list[int], last: Sequence[dict[int, float]]) 
 def _is_greedy(bench: Bench, prompt: list[int], output: list[int]) -> None:
     """Each token is the reference's likeliest, or as likely within the tolerance."""
     require(len(output) == _GREEDY["max_tokens"], f"{_GREEDY['max_tokens']} tokens", output)
-    expected = _llama.logprobs(prompt + output[:-1])[len(prompt) - 1 :]
+    expected = _llama.logprobs(prompt + output[:-1], bench.shapes)[len(prompt) - 1 :]
     gaps = expected.max(-1) - expected[range(len(output)), output]
     wanted = expected.argmax(-1).tolist()
     require(gaps.max() <= 2 * _tolerance(bench), f"the greedy tokens {wanted}", output)
@@ -109,7 +109,11 @@ def _tolerance(bench: Bench) -> float:
 
 
 def _prompt(length: int) -> list[int]:
-    return list(map(int, np.random.default_rng(length).integers(_llama.VOCABULARY, size=length)))
+    return list(map(int, np.random.default_rng(length).integers(_llama.WORDS, size=length)))
+
+
+def _saved(bench: Bench) -> str:
+    return _llama.save(bench.folder / "model", bench.shapes)
 
 
 def _llm(bench: Bench, **settings: Any) -> Any:
@@ -117,7 +121,7 @@ def _llm(bench: Bench, **settings: Any) -> Any:
 
     subject = bench.subject
     return LLM(
-        _llama.save(bench.folder / "model"),
+        _saved(bench),
         platform=subject.name,
         platform_option=subject.options,
         simulate=subject.simulate,
@@ -129,7 +133,7 @@ def _llm(bench: Bench, **settings: Any) -> Any:
 @contextmanager
 def _server(bench: Bench) -> Iterator[int]:
     subject, log = bench.subject, bench.folder / "server.log"
-    command = [sys.executable, "-P", "-m", "engine", "serve", _llama.save(bench.folder / "model")]
+    command = [sys.executable, "-P", "-m", "engine", "serve", _saved(bench)]
     command += ["--served-model-name=tiny", "--host=127.0.0.1", "--port=0"]
     command += [f"--platform={subject.name}", *["--simulate"] * subject.simulate]
     command += [f"--platform-option={key}={value}" for key, value in subject.options.items()]

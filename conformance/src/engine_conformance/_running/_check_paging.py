@@ -8,7 +8,7 @@ from engine.contract import SCRATCH_BLOCK, Feature
 from engine_conformance._running._batches import Chunk, Text, batch_of, fits, sampling_of
 from engine_conformance._running._bench import Bench
 from engine_conformance._running._judging import judge
-from engine_conformance._running._parts import GROUPED, PLAIN
+from engine_conformance._running._parts import parts_of
 from engine_conformance._running._rig import Rig
 from engine_conformance._running._synthetic import PADDING, POISON, attention_part
 from engine_conformance._running._verdicts import Skipped, require
@@ -49,6 +49,28 @@ def shared_prefix(bench: Bench) -> None:
     judge(rig, texts)
 
 
+def rejected_drafts(bench: Bench) -> None:
+    if not bench.subject.capabilities().speculation:
+        raise Skipped("the platform declares no speculation")
+    rig = _rig(bench)
+    size = rig.block_size
+    texts = [rig.text(size + 6), rig.text(9)]
+    rig.run({text: len(text.tokens) - 8 for text in texts})
+    for accepted in (1, 3, 2):
+        guess_and_reject(rig, texts, accepted)
+    rig.generate(texts, decodes=1)
+    judge(rig, texts)
+
+
+def guess_and_reject(rig: Rig, texts: list[Text], accepted: int) -> None:
+    """Each text runs so many of its tokens and then two wrong ones, which are taken back."""
+    drafts = [replace(t, tokens=[*t.tokens[: t.done + accepted], PADDING, 7]) for t in texts]
+    rig.run({draft: len(draft.tokens) for draft in drafts})
+    for text in texts:
+        text.done += accepted
+        text.logits = {p: row for p, row in text.logits.items() if p < text.done}
+
+
 def buckets(bench: Bench) -> None:
     if not bench.subject.capabilities().buckets:
         raise Skipped("the platform declares no buckets")
@@ -73,8 +95,14 @@ def overlap(bench: Bench) -> None:
     rig = _rig(bench)
     texts = [rig.text(length) for length in (5, 6, 7)]
     rig.run({text: len(text.tokens) - 2 for text in texts})
+    carry_last_tokens(rig, texts)
+    judge(rig, texts)
+
+
+def carry_last_tokens(rig: Rig, texts: list[Text]) -> None:
+    """Two decode steps in flight. The first two texts take their last tokens from the first."""
     while not fits(rig.config, [Chunk(text, 1) for text in texts]):
-        texts.pop()
+        texts = texts[:-1]
     carried = texts[:2]
     sampling = sampling_of([{"forced_id": text.tokens[-1]} for text in carried])
     first = rig.submit([Chunk(text, 1) for text in carried], sampling)
@@ -85,16 +113,29 @@ def overlap(bench: Bench) -> None:
     rig.step(chunks, replace(batch, token_ids=token_ids, carried_rows=rows))
     chosen, wanted = rig.result(first, sampling).token_ids.tolist(), sampling.forced_ids.tolist()
     require(chosen == wanted, f"the tokens {wanted}, read after the next step has run", chosen)
-    judge(rig, texts)
 
 
 def stays_warm(bench: Bench) -> None:
     rig = _rig(bench)
-    for lengths in ((2,), (3, 10, 4), (rig.block_size + 2, 2)):
-        rig.free_blocks()
-        rig.generate([rig.text(length) for length in lengths], decodes=1)
-    late = rig.late_compiles
-    require(not late, "nothing compiles once `allocate` has returned", f"{late} compilations")
+    watch, runs = rig.compiles, []
+    for _ in range(2):
+        before = watch.model_runs
+        for lengths in ((2,), (3, 10, 4), (rig.block_size + 2, 2), (29,)):
+            rig.free_blocks()
+            rig.generate([rig.text(length) for length in lengths], decodes=1)
+        runs.append(watch.model_runs - before)
+    expected = "nothing compiles once `allocate` has returned"
+    require(not watch.late, expected, f"{watch.late} compilations")
+    # Eager code runs as often the second time. What is traced for a new shape does not.
+    require(
+        runs[0] <= runs[1], expected, f"the model was traced for {runs[0] - runs[1]} new shapes"
+    )
+    if not watch.uses_dynamo and (watch.opaque or not runs[1]):
+        raise Skipped(
+            "the model was not traced again, but the kit cannot see whether "
+            f"{f'the {watch.opaque} from `Compiler.compile`' if watch.opaque else 'the worker'} "
+            "compiles by itself"
+        )
 
 
 def isolation(bench: Bench) -> None:
@@ -124,7 +165,8 @@ def stale(bench: Bench) -> None:
 
 def _rig(bench: Bench) -> Rig:
     size = bench.subject.capabilities().block_size
-    layer = (GROUPED if bench.models([GROUPED]) else PLAIN).layer
+    candidates = parts_of(bench.shapes, "attention.grouped-heads", "attention.causal")
+    layer = bench.models(candidates)[0].parts[0].layer
     assert layer is not None
     parts = [
         attention_part("the full context", layer),

@@ -4,21 +4,29 @@ A sound sampler fails one of them by chance less than once in a million runs.
 """
 
 from collections import Counter
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from functools import cache
+from itertools import combinations
 
 import numpy as np
 
-from engine.contract import Adjustment, Sampling, StepResult
-from engine_conformance._running._batches import Text, sampling_of, steps
+from engine.contract import StepResult
+from engine_conformance._running._batches import Chunk, sampling_of
 from engine_conformance._running._bench import Bench
+from engine_conformance._running._check_worker import plain_model
 from engine_conformance._running._judging import TOLERANCE
-from engine_conformance._running._reference import log_softmax
-from engine_conformance._running._synthetic import TOKENS, Compute, Loader, Part, Synthetic
-from engine_conformance._running._verdicts import require
+from engine_conformance._running._reference import log_softmax, probabilities
+from engine_conformance._running._rows import Row, adjusted, random_seeds, sample_rows
+from engine_conformance._running._synthetic import (
+    POISON,
+    TOKENS,
+    Compute,
+    Loader,
+    Part,
+    Synthetic,
+)
+from engine_conformance._running._verdicts import Failed, Skipped, require
+from engine_conformance._shapes import Shapes
 
-Row = dict[str, Any]
 # After `_FLAT` the likeliest tokens are these. Two are the sign bits of a mask's words.
 _RANKED = (63, 5, 31, 40, 17, 32, 9, 50)
 _FLAT, _PEAKED, _NEGATIVE = 2, 3, 4
@@ -30,14 +38,19 @@ _LOGITS[_NEGATIVE, _RANKED[:2]] = -1, -1.5
 _DRAWS = 64
 
 
-def _logits(load: Loader) -> Compute:
-    ops, table = load.ops, load.constant(_LOGITS[:, 1:])
-    return lambda ids, positions, attend: ops.take_rows(table, ids)
+@cache
+def _model(shapes: Shapes) -> Synthetic:
+    width = shapes.width(64)
+
+    def build(load: Loader) -> Compute:
+        ops, table = load.ops, load.constant(np.pad(_LOGITS[:, 1:], [(0, 0), (0, width - 64)]))
+        return lambda ids, positions, attend: ops.take_rows(table, ids)
+
+    return Synthetic((Part("logits", width, build),), shapes)
 
 
-_MODEL = Synthetic((Part("logits", 64, _logits),))
-_VOCABULARY = _MODEL.spec.vocab_size
-_ZEROS = np.array([0, *range(65, _VOCABULARY)], np.int32)
+def _vocab(bench: Bench) -> int:
+    return _model(bench.shapes).spec.vocab_size
 
 
 def greedy(bench: Bench) -> None:
@@ -48,7 +61,9 @@ def temperature(bench: Bench) -> None:
     settings = (0.5, 4.0)
     rows = [{"token": _PEAKED, "temperature": value} for value in settings]
     for value, drawn in zip(settings, _draw(bench, rows), strict=True):
-        share = float(np.exp(log_softmax(_MODEL.expected([_PEAKED])[0] / value))[_RANKED[0]])
+        share = float(
+            np.exp(log_softmax(_model(bench.shapes).expected([_PEAKED])[0] / value))[_RANKED[0]]
+        )
         spread = 5.5 * (_DRAWS * share * (1 - share)) ** 0.5 + 1
         require(
             abs(drawn[_RANKED[0]] - _DRAWS * share) <= spread,
@@ -73,7 +88,7 @@ def min_p(bench: Bench) -> None:
 
 
 def seeds(bench: Bench) -> None:
-    rows = [{"temperature": 1, "seed": seed} for seed in _seeds(24)]
+    rows = [{"temperature": 1, "seed": seed} for seed in random_seeds(24)]
     first = _chosen(bench, rows)
     require(len(set(first)) > 2, "other seeds draw other tokens", first)
     again = _chosen(bench, [{}, *reversed(rows)])[:0:-1]
@@ -92,11 +107,11 @@ def forced(bench: Bench) -> None:
 
 
 def logprobs(bench: Bench) -> None:
-    expected = log_softmax(_MODEL.expected([_FLAT])[0])
+    expected = log_softmax(_model(bench.shapes).expected([_FLAT])[0])
     rows: list[Row] = [
         {"forced_id": _RANKED[4]},
         {"temperature": 0.3, "top_k": 4, "seed": 1},
-        _adjusted(bias={_RANKED[2]: 3}),
+        adjusted(bias={_RANKED[2]: 3}),
     ]
     for top in (0, 3):
         for result, row in _sample(bench, rows, top):
@@ -118,18 +133,18 @@ def logprobs(bench: Bench) -> None:
 
 def repetition_penalty(bench: Bench) -> None:
     first, second = _RANKED[:2]
-    no_zeros = dict.fromkeys(_ZEROS.tolist(), -np.inf)
+    no_zeros = dict.fromkeys([0, *range(65, _vocab(bench))], -np.inf)
     _expect(
         bench,
         {
-            "a penalty of 1.5": (_adjusted([first], 1.5), second),
+            "a penalty of 1.5": (adjusted([first], 1.5), second),
             "no penalty": ({}, first),
-            "a penalty of 0.5": (_adjusted([_RANKED[5]], 0.5), _RANKED[5]),
+            "a penalty of 0.5": (adjusted([_RANKED[5]], 0.5), _RANKED[5]),
             "a penalty of 2 on a negative logit": (
-                _adjusted([first], 2, no_zeros) | {"token": _NEGATIVE},
+                adjusted([first], 2, no_zeros) | {"token": _NEGATIVE},
                 second,
             ),
-            "a penalty of 2, and then a bias of 10": (_adjusted([first], 2, {first: 10}), first),
+            "a penalty of 2, and then a bias of 10": (adjusted([first], 2, {first: 10}), first),
         },
     )
 
@@ -138,25 +153,25 @@ def bias(bench: Bench) -> None:
     _expect(
         bench,
         {
-            "a bias of 1": (_adjusted(bias={_RANKED[3]: 1}), _RANKED[3]),
+            "a bias of 1": (adjusted(bias={_RANKED[3]: 1}), _RANKED[3]),
             "no bias": ({}, _RANKED[0]),
-            "a bias too small to matter": (_adjusted(bias={_RANKED[3]: 0.25}), _RANKED[0]),
-            "a bias of -inf": (_adjusted(bias={_RANKED[0]: -np.inf}), _RANKED[1]),
-            "a bias of 100 at temperature 1": (_adjusted(bias={7: 100}) | {"temperature": 1}, 7),
+            "a bias too small to matter": (adjusted(bias={_RANKED[3]: 0.25}), _RANKED[0]),
+            "a bias of -inf": (adjusted(bias={_RANKED[0]: -np.inf}), _RANKED[1]),
+            "a bias of 100 at temperature 1": (adjusted(bias={7: 100}) | {"temperature": 1}, 7),
         },
     )
 
 
 def masks(bench: Bench) -> None:
-    last = _VOCABULARY - 1
+    last = _vocab(bench) - 1
     _expect(
         bench,
         {
-            "a mask of 31 and 32": (_adjusted(allowed=[31, 32]), 31),
+            "a mask of 31 and 32": (adjusted(allowed=[31, 32]), 31),
             "no mask": ({}, _RANKED[0]),
-            "a mask of the last token": (_adjusted(allowed=[last]), last),
-            "a mask, then top-k": (_adjusted(allowed=[7]) | {"temperature": 1, "top_k": 2}, 7),
-            "a mask against a bias": (_adjusted(bias={7: 100}, allowed=[32]), 32),
+            "a mask of the last token": (adjusted(allowed=[last]), last),
+            "a mask, then top-k": (adjusted(allowed=[7]) | {"temperature": 1, "top_k": 2}, 7),
+            "a mask against a bias": (adjusted(bias={7: 100}, allowed=[32]), 32),
         },
     )
 
@@ -170,12 +185,71 @@ def boundaries(bench: Bench) -> None:
             "top_k 1": (random | {"top_k": 1}, best),
             "top_p 1e-9": (random | {"top_p": 1e-9}, best),
             "min_p 1": (random | {"min_p": 1}, best),
-            "the largest top_k": (random | {"top_k": _VOCABULARY - 1, "min_p": 1}, best),
-            "temperature 1e6": (_adjusted(allowed=[7]) | {"temperature": 1e6}, 7),
-            "a penalty of 1e-6": (_adjusted([_RANKED[2]], 1e-6) | random, _RANKED[2]),
-            "a penalty of 1e6": (_adjusted([best], 1e6), _RANKED[1]),
+            "the largest top_k": (random | {"top_k": _vocab(bench) - 1, "min_p": 1}, best),
+            "temperature 1e6": (adjusted(allowed=[7]) | {"temperature": 1e6}, 7),
+            "a penalty of 1e-6": (adjusted([_RANKED[2]], 1e-6) | random, _RANKED[2]),
+            "a penalty of 1e6": (adjusted([best], 1e6), _RANKED[1]),
         },
     )
+
+
+def pairs(bench: Bench) -> None:
+    """Each field alone changes which tokens can be drawn, also after any other has."""
+    fields: dict[str, Row] = {
+        "temperature 0": {"temperature": 0},
+        "temperature 0.003": {"temperature": 0.003},
+        "min_p": {"min_p": 0.73},
+        "top_k": {"top_k": 2},
+        "top_p": {"top_p": 0.45},
+        "forced_ids": {"forced_id": _RANKED[7]},
+        "a penalty": {"repeated": [_RANKED[0], _RANKED[5]], "penalty": 2},
+        "a bias": {"bias": {_RANKED[6]: 0.8125, _RANKED[1]: -9}},
+        "a mask": {"allowed": list(_RANKED[2:])},
+    }
+    cases, logits = {}, _model(bench.shapes).expected([_FLAT])[0]
+    for (first, a), (second, b) in combinations(fields.items(), 2):
+        row = {"temperature": 1} | a | b
+        changes = {
+            key: row.pop(key) for key in ("repeated", "penalty", "bias", "allowed") & row.keys()
+        }
+        cases[f"{first} and {second}"] = row | (adjusted(**changes) if changes else {})
+    # Every other pair also asks for logprobs.
+    for names, top in (list(cases)[::2], None), (list(cases)[1::2], 2):
+        for name, drawn in zip(names, _draw(bench, [cases[n] for n in names], top), strict=True):
+            shares = probabilities(logits, sampling_of([cases[name]], vocab=len(logits)))
+            needed, possible = (set(np.flatnonzero(shares > s).tolist()) for s in (0.3, 0))
+            require(
+                needed <= drawn.keys() <= possible,
+                f"with {name}, draws of {sorted(needed)}, and of none but {sorted(possible)[:12]}",
+                sorted(drawn),
+            )
+
+
+def nan(bench: Bench) -> None:
+    rig = bench.rig(plain_model(bench))
+    sound, spoiled = rig.text(1), rig.text(1)
+    spoiled.tokens[0] = POISON
+    for row in {}, {"temperature": 1, "top_p": 0.9}:
+        for text in spoiled, sound:
+            text.done, sampling = 0, sampling_of([row])
+            rig.forward([Chunk(text, 1)])
+            try:
+                result = rig.result(rig.sample(sampling), sampling)
+            except Failed:
+                raise
+            except Exception as error:
+                if text is sound:
+                    raise
+                bench.close()
+                raise Skipped(
+                    f"the sampler raises on NaN, which stops the engine: {error}"
+                ) from None
+            if result.finite is None:
+                raise Skipped("the worker does not fill in `StepResult.finite`")
+            what = "finite logits" if text is sound else "logits that are NaN"
+            require(result.finite[0] == (text is sound), f"`finite` tells {what}", result.finite)
+            (token,), vocab = result.token_ids, rig.model.spec.vocab_size
+            require(0 <= token < vocab, f"a token below {vocab} for {what}", token)
 
 
 def _expect(bench: Bench, cases: dict[str, tuple[Row, int]]) -> None:
@@ -191,51 +265,16 @@ def _keeps(bench: Bench, *cases: tuple[Row, int]) -> None:
         require(sorted(drawn) == wanted, f"with {row}, draws of just {wanted}", sorted(drawn))
 
 
-def _draw(bench: Bench, rows: list[Row]) -> list[Counter[int]]:
+def _draw(bench: Bench, rows: list[Row], top: int | None = None) -> list[Counter[int]]:
     """Many draws for each row. They take turns, so that a step has settings that differ."""
-    repeated = zip(rows * _DRAWS, _seeds(len(rows) * _DRAWS), strict=True)
-    chosen = _chosen(bench, [row | {"seed": seed} for row, seed in repeated])
+    repeated = zip(rows * _DRAWS, random_seeds(len(rows) * _DRAWS), strict=True)
+    chosen = _chosen(bench, [row | {"seed": seed} for row, seed in repeated], top)
     return [Counter(chosen[i :: len(rows)]) for i in range(len(rows))]
 
 
-def _chosen(bench: Bench, rows: list[Row]) -> list[int]:
-    return [int(result.token_ids[row]) for result, row in _sample(bench, rows)]
+def _chosen(bench: Bench, rows: list[Row], top: int | None = None) -> list[int]:
+    return [int(result.token_ids[row]) for result, row in _sample(bench, rows, top)]
 
 
 def _sample(bench: Bench, rows: list[Row], top: int | None = None) -> list[tuple[StepResult, int]]:
-    """Results are read only after all steps, since their arrays must outlast later ones."""
-    rig = bench.rig(_MODEL)
-    sampled: list[tuple[StepResult, int]] = []
-    while left := rows[len(sampled) :][: rig.config.max_model_len]:
-        rig.free_blocks()
-        text = Text([row.get("token", _FLAT) for row in left], rig.text(len(left)).blocks)
-        for chunks in steps(rig.config, {text: len(left)}, every_row=True):
-            sampling: Sampling = sampling_of(left[text.done :][: chunks[0].rows], top)
-            result = rig.result(rig.submit(chunks, sampling), sampling)
-            sampled += [(result, row) for row in range(chunks[0].rows)]
-    return sampled
-
-
-def _seeds(count: int) -> list[int]:
-    return list(map(int, np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)))
-
-
-def _adjusted(
-    repeated: Sequence[int] = (),
-    penalty: float = 1,
-    bias: dict[int, float] | None = None,
-    allowed: list[int] | None = None,
-) -> Row:
-    words = None
-    if allowed is not None:
-        bits = np.isin(np.arange(-(-_VOCABULARY // 32) * 32), allowed)
-        words = np.packbits(bits, bitorder="little").view("<i4")
-    adjustment = partial(
-        Adjustment,
-        repeated_ids=np.array(repeated, np.int32),
-        repetition_penalty=penalty,
-        bias_ids=np.array(list(bias or {}), np.int32),
-        bias=np.array(list((bias or {}).values()), np.float32),
-        allowed=words,
-    )
-    return {"adjustment": adjustment}
+    return sample_rows(bench.rig(_model(bench.shapes)), [{"token": _FLAT} | r for r in rows], top)

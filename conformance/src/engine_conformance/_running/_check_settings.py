@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,12 @@ import numpy as np
 
 from engine.contract import EngineError
 from engine_conformance._running._bench import Bench
+from engine_conformance._running._check_worker import plain_model
+from engine_conformance._running._feature_parts import EXPERTS
 from engine_conformance._running._judging import TOLERANCE, exercise, judge
-from engine_conformance._running._parts import EMBEDDING, LINEAR, PLAIN
+from engine_conformance._running._parts import parts_of
 from engine_conformance._running._reference import Array
-from engine_conformance._running._subject import FINEST_FIRST, PLAIN_LAYER
+from engine_conformance._running._subject import FINEST_FIRST
 from engine_conformance._running._synthetic import Synthetic, attention_part
 from engine_conformance._running._verdicts import Skipped, require
 
@@ -24,19 +25,20 @@ _NOISE = 2e-5
 
 def quantizations(bench: Bench) -> None:
     offered = bench.subject.capabilities().quantizations
-    _near_and_different(bench, Synthetic((LINEAR, EMBEDDING)), "quantization", offered)
+    parts = [*parts_of(bench.shapes, "ops.linear", "ops.embedding"), EXPERTS[1]]
+    _near_and_different(bench, bench.models(parts)[0], "quantization", offered)
 
 
 def kv_cache_dtypes(bench: Bench) -> None:
     offered = bench.subject.capabilities().kv_cache_dtypes
-    _near_and_different(bench, Synthetic((PLAIN,)), "kv_cache_dtype", offered)
+    _near_and_different(bench, plain_model(bench), "kv_cache_dtype", offered)
 
 
 def compile_cache(bench: Bench) -> None:
     """Each start shares its cache with all before it, and differs from the last in one thing."""
     subject, cache_dir = bench.subject, Path(tempfile.mkdtemp(dir=bench.folder))
     dtypes, capabilities = subject.dtypes(), subject.capabilities()
-    settings: dict[str, Any] = {"model": Synthetic((PLAIN, LINEAR)), "dtype": dtypes[-1]}
+    settings: dict[str, Any] = {"model": _cached_model(bench), "dtype": dtypes[-1]}
     # Coarse artifacts come first: a finer one in their place would still be right.
     rounded: list[dict[str, Any]] = [{"quantization": q} for q in capabilities.quantizations[-1:]]
     rounded += [{"kv_cache_dtype": kv} for kv in capabilities.kv_cache_dtypes if kv != dtypes[0]]
@@ -70,40 +72,52 @@ def _changes(bench: Bench, cache_dir: Path) -> Iterator[tuple[str, dict[str, Any
     keeps_files = any(path.is_file() for path in cache_dir.rglob("*"))
     if keeps_files and len(dtypes) > 1:
         yield "once the dtype changes", {"dtype": dtypes[0]}
-    yield "once the weights change", {"model": Synthetic((PLAIN, LINEAR), seed=1)}
+    yield "once the weights change", {"model": _cached_model(bench, seed=1)}
     if not keeps_files:
         return
     yield "at a second start", {}
-    rescaled = attention_part(PLAIN.name, replace(PLAIN_LAYER, scale=0.3))
-    yield "once a layer changes", {"model": Synthetic((rescaled, LINEAR), seed=1)}
+    yield "once a layer changes", {"model": _cached_model(bench, seed=1, scale=0.3)}
     per_request = -(-limits["max_model_len"] // bench.subject.capabilities().block_size)
     yield "once the cache grows", {"num_blocks": 4 * per_request + 1}
-    yield "once max_model_len grows", {"max_model_len": 2 * limits["max_model_len"]}
-    yield "once the batches shrink", {"max_num_seqs": 1, "max_num_batched_tokens": 32}
+    longer = bench.subject.limits(max_model_len=2 * limits["max_model_len"])
+    yield "once max_model_len grows", {"max_model_len": longer["max_model_len"]}
+    smaller = bench.subject.limits(max_num_seqs=1, max_num_batched_tokens=32)
+    yield "once the batches shrink", {k: v for k, v in smaller.items() if k != "max_model_len"}
+
+
+def _cached_model(bench: Bench, seed: int = 0, **layer: Any) -> Synthetic:
+    attention = attention_part("attention", bench.shapes.layer(2, 2, **layer))
+    return bench.model(attention, *parts_of(bench.shapes, "ops.linear"), seed=seed)
 
 
 def _near_and_different(bench: Bench, model: Synthetic, key: str, offered: tuple[str, ...]) -> None:
     if not offered:
         raise Skipped(f"the platform declares no {key}s")
-    dtype = bench.subject.dtypes()[0]
-    plain, _ = _logits(bench, model, dtype=dtype)
-    for value in offered:
-        found, expected = _logits(bench, model, dtype=dtype, **{key: value})
-        limit = max(_ERROR[value], _ERROR[dtype])
-        for part in model.named:
-            columns = model.columns[part.name]
-            error = _distance(found[:, columns], expected[:, columns])
-            require(
-                error <= limit,
-                f"with {key} {value}, an error of {limit:.1%} at most",
-                f"{part.name}: {error:.1%}",
-            )
-        if value not in FINEST_FIRST[: FINEST_FIRST.index(dtype) + 1]:
-            require(
-                _distance(found, plain) > _NOISE,
-                f"{key} {value} rounds, and so changes the result a little",
-                "the same result as without it",
-            )
+    for dtype in bench.subject.dtypes():
+        plain, _ = _logits(bench, model, dtype=dtype)
+        for value in offered:
+            if dtype != bench.subject.dtypes()[0] and bench.subject.refusal(
+                model.spec, dtype=dtype, **{key: value}
+            ):
+                continue
+            found, expected = _logits(bench, model, dtype=dtype, **{key: value})
+            limit = max(_ERROR[value], _ERROR[dtype])
+            for part in model.named:
+                columns = model.columns[part.name]
+                error = _distance(found[:, columns], expected[:, columns])
+                # Experts have two products in a row.
+                require(
+                    error <= limit * (2 if part in EXPERTS else 1),
+                    f"with {key} {value} in {dtype}, an error of about {limit:.1%} at most",
+                    f"{part.name}: {error:.1%}",
+                )
+            # Values of one 16-bit type may all fit the other.
+            if value not in FINEST_FIRST or (dtype == "float32" != value):
+                require(
+                    _distance(found, plain) > _NOISE,
+                    f"{key} {value} rounds, and so changes the result a little",
+                    "the same result as without it",
+                )
 
 
 def _logits(bench: Bench, model: Synthetic, **settings: Any) -> tuple[Array, Array]:

@@ -6,9 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from engine.contract import ConvSpec, Feature, LayerSpec, RecurrenceSpec
-from engine_conformance._running._primitive_parts import PRIMITIVES
-from engine_conformance._running._reference import Array
-from engine_conformance._running._subject import PLAIN_LAYER
+from engine_conformance._running._reference import Array, rounded
 from engine_conformance._running._synthetic import (
     PADDING,
     POISON,
@@ -18,6 +16,7 @@ from engine_conformance._running._synthetic import (
     Part,
     attention_part,
 )
+from engine_conformance._shapes import Shapes
 
 ROPE_OFFSET = 1 << 16
 ROUTED = Feature.ROUTED_EXPERTS, Feature.PRIMITIVES
@@ -113,15 +112,23 @@ def _latent(heads: int, latent: int, rotary: int) -> Part:
     return Part(name, heads * small, build, layer, (Feature.LATENT_ATTENTION, Feature.PRIMITIVES))
 
 
-def in_group(name: str, group: int, window: int | None, sinks: bool = False) -> Part:
-    layer = replace(PLAIN_LAYER, kv_heads=1, cache_group=group, window=window, sinks=sinks)
-    part = attention_part(name, layer)
-    return part._replace(requires=(*part.requires, Feature.CACHE_GROUPS))
+def in_group(part: Part, group: int) -> Part:
+    assert part.layer is not None
+    layer = replace(part.layer, cache_group=group)
+    return part._replace(layer=layer, requires=(*part.requires, Feature.CACHE_GROUPS))
 
 
-def _positions(load: Loader) -> Compute:
-    ops, table = load.ops, load.constant(load.normal(ROPE_OFFSET + 4096, 16))
-    return lambda ids, positions, attend: ops.take_rows(table, positions)
+def positions_part(shapes: Shapes, count: int, of_rope: bool = False) -> Part:
+    """A row for each of so many positions."""
+    width = shapes.width(16)
+
+    def build(load: Loader) -> Compute:
+        ops, table = load.ops, load.constant(load.normal(count, width))
+        return lambda ids, positions, attend: ops.take_rows(table, positions)
+
+    if of_rope:
+        return Part("rope_positions", width, build, requires=(Feature.ROPE_POSITIONS,))
+    return Part("positions", width, build)
 
 
 def _inputs(load: Loader, values: Array, last: int) -> Any:
@@ -132,9 +139,7 @@ def _inputs(load: Loader, values: Array, last: int) -> Any:
 
 def _exact_in_bfloat16(values: Array) -> Array:
     """A state sums hundreds of inputs, whose rounding would add up to more than the tolerance."""
-    fraction, exponent = np.frexp(values)
-    rounded: Array = np.ldexp(np.round(fraction * 256) / 256, exponent)
-    return rounded
+    return rounded(values, "bfloat16")
 
 
 def _conv(channels: int, kernel_size: int, biased: bool) -> Part:
@@ -204,30 +209,41 @@ def _recurrences(
     )
 
 
-_SINKS = LayerSpec(heads=6, kv_heads=2, head_size=64, scale=0.125, sinks=True)
-
 EXPERTS = (
     Part("experts beside unused ones that overflow", 64, _overflowing_experts, requires=ROUTED),
     _gated_experts(4, 1),
     _gated_experts(512, 10),
 )
 LATENT = _latent(3, 512, 64), _latent(20, 32, 16)
-SINKS = (
-    attention_part("sinks", _SINKS),
-    attention_part("sinks and a window", replace(_SINKS, window=21)),
-    attention_part("sinks and capped scores", replace(_SINKS, window=7, softcap=1.5)),
-    attention_part("a layer without sinks", replace(_SINKS, window=7, sinks=False)),
-)
-ROPE_POSITIONS = (
-    Part("rope_positions", 16, _positions, requires=(Feature.ROPE_POSITIONS,)),
-    Part("positions", 16, _positions),
-    attention_part("attention beside them", replace(PLAIN_LAYER, kv_heads=1)),
-)
-CONVS = _conv(80, 4, biased=True), _conv(80, 4, biased=False), _conv(200, 3, biased=False)
 DELTA_RULES = _recurrences("gated_delta_rule", 128, (32, 48))
 SCANS = _recurrences("selective_scan", 64, (16, 80))
 
-IN_EVERY_DTYPE = (
-    *PRIMITIVES,
-    *(of[0] for of in (EXPERTS, LATENT, SINKS, CONVS, DELTA_RULES, SCANS)),
-)
+
+def sinks(shapes: Shapes) -> list[Part]:
+    """First gpt-oss's heads, and last those that the platform is known to take."""
+    layer = shapes.layer(6, 2, 64, sinks=True)
+    return [
+        attention_part("sinks", layer),
+        attention_part("sinks and a window", replace(layer, window=21)),
+        attention_part("sinks and capped scores", replace(layer, window=7, softcap=1.5)),
+        attention_part("a layer without sinks", replace(layer, window=7, sinks=False)),
+        attention_part("sinks on other heads", shapes.layer(2, 2, sinks=True)),
+    ]
+
+
+def rope_positions(shapes: Shapes) -> list[Part]:
+    return [
+        positions_part(shapes, ROPE_OFFSET + 8192, of_rope=True),
+        positions_part(shapes, ROPE_OFFSET + 8192),
+        attention_part("attention beside them", shapes.layer(2, 1)),
+    ]
+
+
+def convs(shapes: Shapes) -> list[Part]:
+    narrow, wide = shapes.width(80), shapes.width(200)
+    return [_conv(narrow, 4, True), _conv(narrow, 4, False), _conv(wide, 3, False)]
+
+
+def one_of_each(shapes: Shapes) -> list[Part]:
+    """A layer of each kind."""
+    return [of[0] for of in (EXPERTS, LATENT, sinks(shapes), convs(shapes), DELTA_RULES, SCANS)]

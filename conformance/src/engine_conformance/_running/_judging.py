@@ -24,10 +24,12 @@ def judge(
     tolerance, wrong = max(least_tolerance, TOLERANCE[rig.config.dtype]), {}
     for text in texts:
         positions = sorted(text.logits)
-        expected = rig.model.expected(text.tokens, text.rope_offset)[positions]
+        expected = rig.model.expected(text.tokens, text.rope_offset, positions)
         found = np.stack([text.logits[position] for position in positions])
         near = np.abs(found - expected) <= tolerance * (1 + np.abs(expected))
-        for part in parts or rig.model.parts:
+        if near.all():
+            continue
+        for part in [own for own in rig.model.parts if own in parts or not parts]:
             columns = rig.model.columns[part.name]
             if part.name not in wrong and not near[:, columns].all():
                 row, column = np.argwhere(~near[:, columns])[0]

@@ -7,37 +7,37 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.contract import LayerSpec
 from engine_conformance._running._reference import Array, ReferenceOps, attention, log_softmax
+from engine_conformance._shapes import Shapes
 
-VOCABULARY = 101
+WORDS = 101
 """Odd, so that it does not divide among ranks. Token 7 is the word `t7`."""
-_LAYER = LayerSpec(heads=4, kv_heads=2, head_size=128, scale=128**-0.5)
-_LAYERS, _HIDDEN, _MLP, _EPS, _THETA = 2, 128, 256, 1e-5, 10000.0
+_LAYERS, _EPS, _THETA = 2, 1e-5, 10000.0
 
 
-def save(folder: Path) -> str:
+def save(folder: Path, shapes: Shapes) -> str:
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     folder.mkdir(exist_ok=True)
     if (folder / "config.json").exists():
         return str(folder)
-    save_file(_weights(), folder / "model.safetensors")
-    tokenizer = Tokenizer(models.WordLevel({f"t{i}": i for i in range(VOCABULARY)}, "t0"))
+    save_file(_weights(shapes), folder / "model.safetensors")
+    tokenizer = Tokenizer(models.WordLevel({f"t{i}": i for i in range(shapes.vocab(WORDS))}, "t0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    layer, (hidden, mlp) = shapes.layer(4, 2), _widths(shapes)
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "vocab_size": VOCABULARY,
-        "hidden_size": _HIDDEN,
-        "intermediate_size": _MLP,
+        "vocab_size": shapes.vocab(WORDS),
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
         "num_hidden_layers": _LAYERS,
-        "num_attention_heads": _LAYER.heads,
-        "num_key_value_heads": _LAYER.kv_heads,
-        "head_dim": _LAYER.head_size,
+        "num_attention_heads": layer.heads,
+        "num_key_value_heads": layer.kv_heads,
+        "head_dim": layer.head_size,
         "max_position_embeddings": 8192,
         "rms_norm_eps": _EPS,
         "rope_theta": _THETA,
@@ -46,9 +46,9 @@ def save(folder: Path) -> str:
     return str(folder)
 
 
-def logprobs(tokens: Sequence[int]) -> Array:
-    """`[len(tokens), VOCABULARY]`: of the token that follows each."""
-    ops, weights, size = ReferenceOps(), _weights(), _LAYER.head_size
+def logprobs(tokens: Sequence[int], shapes: Shapes) -> Array:
+    """`[len(tokens), vocabulary]`: of the token that follows each."""
+    ops, weights, size = ReferenceOps(), _weights(shapes), shapes.head_size
     angles = np.tile(np.outer(range(len(tokens)), _THETA ** -(np.arange(0, size, 2) / size)), 2)
     x = weights["model.embed_tokens.weight"][list(tokens)]
     for index in range(_LAYERS):
@@ -57,7 +57,7 @@ def logprobs(tokens: Sequence[int]) -> Array:
         h = ops.rms_norm(x, w["input_layernorm"], _EPS)
         q, k, v = ((h @ w[f"{name}_proj"].T).reshape(len(x), -1, size) for name in "qkv")
         q, k = ops.rope(q, k, np.cos(angles), np.sin(angles))
-        x = x + attention(_LAYER, q, k, v) @ w["o_proj"].T
+        x = x + attention(shapes.layer(4, 2), q, k, v) @ w["o_proj"].T
         h = ops.rms_norm(x, w["post_attention_layernorm"], _EPS)
         x = (
             x
@@ -69,33 +69,37 @@ def logprobs(tokens: Sequence[int]) -> Array:
     )
 
 
+def _widths(shapes: Shapes) -> tuple[int, int]:
+    return shapes.width(128), 2 * shapes.width(128)
+
+
 @cache
-def _weights() -> dict[str, Array]:
-    random = np.random.default_rng(0)
+def _weights(shapes: Shapes) -> dict[str, Array]:
+    random, layer, (hidden, mlp) = np.random.default_rng(0), shapes.layer(4, 2), _widths(shapes)
 
     def matrix(outputs: int, inputs: int, gain: float = 1) -> Array:
         return random.normal(0, gain * inputs**-0.5, (outputs, inputs))
 
     def norm() -> Array:
-        return random.normal(1, 0.2, _HIDDEN)
+        return random.normal(1, 0.2, hidden)
 
-    q, kv = _LAYER.heads * _LAYER.head_size, _LAYER.kv_heads * _LAYER.head_size
+    q, kv = layer.heads * layer.head_size, layer.kv_heads * layer.head_size
     weights = {
-        "model.embed_tokens": random.normal(0, 0.5, (VOCABULARY, _HIDDEN)),
+        "model.embed_tokens": random.normal(0, 0.5, (shapes.vocab(WORDS), hidden)),
         "model.norm": norm(),
-        "lm_head": matrix(VOCABULARY, _HIDDEN, gain=1.5),
+        "lm_head": matrix(shapes.vocab(WORDS), hidden, gain=1.5),
     }
     for index in range(_LAYERS):
-        layer = {
+        own = {
             "input_layernorm": norm(),
-            "self_attn.q_proj": matrix(q, _HIDDEN, gain=1.5),
-            "self_attn.k_proj": matrix(kv, _HIDDEN),
-            "self_attn.v_proj": matrix(kv, _HIDDEN),
-            "self_attn.o_proj": matrix(_HIDDEN, q),
+            "self_attn.q_proj": matrix(q, hidden, gain=1.5),
+            "self_attn.k_proj": matrix(kv, hidden),
+            "self_attn.v_proj": matrix(kv, hidden),
+            "self_attn.o_proj": matrix(hidden, q),
             "post_attention_layernorm": norm(),
-            "mlp.gate_proj": matrix(_MLP, _HIDDEN),
-            "mlp.up_proj": matrix(_MLP, _HIDDEN),
-            "mlp.down_proj": matrix(_HIDDEN, _MLP),
+            "mlp.gate_proj": matrix(mlp, hidden),
+            "mlp.up_proj": matrix(mlp, hidden),
+            "mlp.down_proj": matrix(hidden, mlp),
         }
-        weights |= {f"model.layers.{index}.{name}": value for name, value in layer.items()}
+        weights |= {f"model.layers.{index}.{name}": value for name, value in own.items()}
     return {f"{name}.weight": value.astype(np.float32) for name, value in weights.items()}

@@ -11,6 +11,7 @@ from engine.contract import CodeType, PackedFormat, PackedRows, PackedSupport, P
 from engine_conformance._running._feature_parts import ROUTED, routing_weights
 from engine_conformance._running._reference import Array
 from engine_conformance._running._synthetic import TOKENS, Compute, Loader, Part
+from engine_conformance._shapes import Shapes
 
 _INPUTS = 512
 
@@ -53,7 +54,7 @@ _FORMATS = {
 
 
 def packed_parts(
-    supports: Sequence[PackedSupport], on_read: Callable[[str], None]
+    shapes: Shapes, supports: Sequence[PackedSupport], on_read: Callable[[str], None]
 ) -> tuple[list[Part], list[Part]]:
     """A product in each covered format, and then other uses. `on_read` gets a part's name."""
     covered = {k: v for k, v in _FORMATS.items() if any(s.covers(v) for s in supports)}
@@ -65,11 +66,16 @@ def packed_parts(
             name, width, partial(use, partial(_place, formats, partial(on_read, name)), width)
         )
 
-    products = [part(name, _product, [format], 40) for name, format in covered.items()]
-    others = [part("runs of all formats", _product, [*covered.values()], 12 * len(covered))]
+    products = [
+        part(name, _product, [format], shapes.width(40)) for name, format in covered.items()
+    ]
+    rows = shapes.width(12) * len(covered)
+    others = [part("runs of all formats", _product, [*covered.values()], rows)]
     for name in {format.codes: name for name, format in reversed(covered.items())}.values():
-        others.append(part(f"an embedding in {name}", _embedding, [covered[name]], 32))
-        experts = part(f"experts in {name}", _experts, [covered[name]], 32)
+        others.append(
+            part(f"an embedding in {name}", _embedding, [covered[name]], shapes.width(32))
+        )
+        experts = part(f"experts in {name}", _experts, [covered[name]], shapes.width(32))
         others.append(experts._replace(requires=ROUTED))
     return products, others
 

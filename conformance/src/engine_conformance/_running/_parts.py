@@ -1,39 +1,38 @@
 """A part for each op, each shape of attention, and each feature of 1.0 that is an op."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, get_args
 
 import numpy as np
 
-from engine.contract import Activation, Feature, LayerSpec
+from engine.contract import Activation, Feature
 from engine_conformance._running._reference import ReferenceOps
-from engine_conformance._running._subject import PLAIN_LAYER
 from engine_conformance._running._synthetic import TOKENS, Compute, Loader, Part, attention_part
+from engine_conformance._shapes import Shapes
 
-_WIDTH = 48
-"""Not a power of two, which a kernel has to mask."""
-_HEAD = PLAIN_LAYER.head_size
 _EPS = 0.25
 """Large, so that it shows if it is ignored."""
 
 
-def _layer(heads: int, kv_heads: int, head_size: int = _HEAD) -> LayerSpec:
-    return LayerSpec(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=head_size**-0.5)
-
-
-def _embedding(load: Loader) -> Compute:
-    ops, matrix = load.ops, load.matrix(load.normal(TOKENS, 256))
+def _embedding(width: int, load: Loader) -> Compute:
+    ops, matrix = load.ops, load.matrix(load.normal(TOKENS, width))
     return lambda ids, positions, attend: ops.embedding(ids, matrix)
 
 
-def _linear(load: Loader) -> Compute:
-    ops, table, bias = load.ops, load.table(256), load.constant(load.normal(64))
-    matrix = load.matrix(load.normal(64, 256, deviation=1 / 16))
+def _table(width: int, load: Loader) -> Compute:
+    ops, table = load.ops, load.table(width)
+    return lambda ids, positions, attend: ops.take_rows(table, ids)
+
+
+def _linear(inputs: int, width: int, load: Loader) -> Compute:
+    ops, table, bias = load.ops, load.table(inputs), load.constant(load.normal(width))
+    matrix = load.matrix(load.normal(width, inputs, deviation=inputs**-0.5))
     return lambda ids, positions, attend: ops.linear(ops.take_rows(table, ids), matrix, bias)
 
 
-def _rms_norm(load: Loader) -> Compute:
-    ops, table, weight = load.ops, load.table(_WIDTH), load.constant(load.normal(_WIDTH))
+def _rms_norm(width: int, load: Loader) -> Compute:
+    ops, table, weight = load.ops, load.table(width), load.constant(load.normal(width))
 
     def compute(ids: Any, positions: Any, attend: Any) -> Any:
         x = ops.take_rows(table, ids)
@@ -43,9 +42,9 @@ def _rms_norm(load: Loader) -> Compute:
     return compute
 
 
-def _add_rms_norm(load: Loader) -> Compute:
-    ops, first, second = load.ops, load.table(_WIDTH), load.table(_WIDTH)
-    weight = load.constant(load.normal(_WIDTH))
+def _add_rms_norm(width: int, load: Loader) -> Compute:
+    ops, first, second = load.ops, load.table(width), load.table(width)
+    weight = load.constant(load.normal(width))
 
     def compute(ids: Any, positions: Any, attend: Any) -> Any:
         x, residual = ops.take_rows(first, ids), ops.take_rows(second, ids)
@@ -55,39 +54,40 @@ def _add_rms_norm(load: Loader) -> Compute:
     return compute
 
 
-def _layer_norm(load: Loader) -> Compute:
-    ops, table = load.ops, load.constant(load.normal(TOKENS, _WIDTH) + 1)
-    weight, bias = load.constant(load.normal(_WIDTH)), load.constant(load.normal(_WIDTH))
+def _layer_norm(width: int, load: Loader) -> Compute:
+    ops, table = load.ops, load.constant(load.normal(TOKENS, width) + 1)
+    weight, bias = load.constant(load.normal(width)), load.constant(load.normal(width))
     return lambda ids, positions, attend: ops.layer_norm(
         ops.take_rows(table, ids), weight, bias, _EPS
     )
 
 
-def _softcap(load: Loader) -> Compute:
-    ops, table = load.ops, load.table(_WIDTH, deviation=3)
+def _softcap(width: int, load: Loader) -> Compute:
+    ops, table = load.ops, load.table(width, deviation=3)
     return lambda ids, positions, attend: ops.softcap(ops.take_rows(table, ids), 2.5)
 
 
-def _activation(kind: Activation, gated: bool) -> Part:
+def _activation(width: int, kind: Activation, gated: bool) -> Part:
     def build(load: Loader) -> Compute:
-        ops, table = load.ops, load.table(_WIDTH * (1 + gated), deviation=1.5)
+        ops, table = load.ops, load.table(width * (1 + gated), deviation=1.5)
         op = ops.gated_activation if gated else ops.activation
         return lambda ids, positions, attend: op(ops.take_rows(table, ids), kind)
 
-    return Part(f"{'gated ' * gated}{kind}", _WIDTH, build)
+    return Part(f"{'gated ' * gated}{kind}", width, build)
 
 
-def _on_heads(name: str, rotated: int | None) -> Part:
+def on_heads(shapes: Shapes, name: str, rotated: int | None, heads: int = 2) -> Part:
     """Rope, or with None a norm of each head. Only attention turns heads back into columns."""
-    layer = _layer(2, 1)
+    layer, size = shapes.layer(heads, 1), shapes.head_size
 
     def build(load: Loader) -> Compute:
-        ops, table, weight = load.ops, load.table(4 * _HEAD), load.constant(load.normal(_HEAD))
+        ops, table = load.ops, load.table((heads + 2) * size)
+        weight = load.constant(load.normal(size))
         angles = np.tile(load.normal(TOKENS, (rotated or 2) // 2, deviation=3), 2)
         cos, sin = load.constant(np.cos(angles)), load.constant(np.sin(angles))
 
         def compute(ids: Any, positions: Any, attend: Any) -> Any:
-            q, k, v = ops.split_heads(ops.take_rows(table, ids), (2, 1, 1), _HEAD)
+            q, k, v = ops.split_heads(ops.take_rows(table, ids), (heads, 1, 1), size)
             if rotated is None:
                 return attend(ops.rms_norm(q, weight, _EPS), ops.rms_norm(k, weight, _EPS), v)
             q, k = ops.rope(q, k, ops.take_rows(cos, ids), ops.take_rows(sin, ids))
@@ -95,17 +95,23 @@ def _on_heads(name: str, rotated: int | None) -> Part:
 
         return compute
 
-    return Part(name, 2 * _HEAD, build, layer)
+    return Part(name, heads * size, build, layer)
 
 
-def _experts(top_k: int, renormalize: bool, kind: Activation) -> Part:
+def experts(
+    shapes: Shapes, count: int, top_k: int, renormalize: bool, kind: Activation, offset: int = 0
+) -> Part:
+    """`offset` is added to all of the router's logits."""
+    width, inner = shapes.width(64), shapes.width(32)
+
     def build(load: Loader) -> Compute:
-        ops, table = load.ops, load.table(64)
+        ops, table = load.ops, load.table(width)
         # Far apart, so that rounding does not change which experts are chosen.
-        scores = np.tile(np.arange(5) / 2, (TOKENS, 1))
-        router = load.constant(load.random.permuted(scores, axis=1))
-        gate_up = load.constant(load.normal(5, 2 * 32, 64, deviation=1 / 8))
-        down = load.constant(load.normal(5, 64, 32, deviation=1 / 3))
+        ranks = np.arange(count)
+        scores = np.where(ranks <= top_k, -ranks / 2, -top_k / 2 - 2) + offset
+        router = load.constant(load.random.permuted(np.tile(scores, (TOKENS, 1)), axis=1))
+        gate_up = load.constant(load.normal(count, 2 * inner, width, deviation=width**-0.5))
+        down = load.constant(load.normal(count, width, inner, deviation=2 * inner**-0.5))
         return lambda ids, positions, attend: ops.experts(
             ops.take_rows(table, ids),
             ops.take_rows(router, ids),
@@ -116,11 +122,12 @@ def _experts(top_k: int, renormalize: bool, kind: Activation) -> Part:
             kind,
         )
 
-    return Part(f"{top_k} experts, {renormalize=}", 64, build, requires=(Feature.EXPERTS,))
+    name = f"{top_k} of {count} experts, {renormalize=}"
+    return Part(name, width, build, requires=(Feature.EXPERTS,))
 
 
-def _torch_code(load: Loader) -> Compute:
-    ops, table = load.ops, load.table(_WIDTH)
+def _torch_code(width: int, load: Loader) -> Compute:
+    ops, table = load.ops, load.table(width)
     if isinstance(ops, ReferenceOps):
         return lambda ids, positions, attend: np.sin(table[ids][:, ::-1]) + positions[:, None] % 2
     import torch
@@ -132,33 +139,51 @@ def _torch_code(load: Loader) -> Compute:
     return compute
 
 
-_KINDS: tuple[Activation, ...] = get_args(Activation)
-PLAIN = attention_part("plain attention", PLAIN_LAYER)
-GROUPED = attention_part("6 heads on 2 KV heads", _layer(6, 2))
-EMBEDDING, LINEAR = Part("embedding", 256, _embedding), Part("linear", 64, _linear)
+@cache
+def parts_by_check(shapes: Shapes) -> dict[str, tuple[Part, ...]]:
+    kinds: tuple[Activation, ...] = get_args(Activation)
+    hidden, head, wide = shapes.hidden, shapes.head_size, shapes.width(256)
 
-PARTS: dict[str, tuple[Part, ...]] = {
-    "ops.embedding": (EMBEDDING,),
-    "ops.linear": (LINEAR,),
-    "ops.rms-norm": (Part("rms_norm", _WIDTH, _rms_norm), _on_heads("rms_norm of heads", None)),
-    "ops.add-rms-norm": (Part("add_rms_norm", _WIDTH, _add_rms_norm),),
-    "ops.layer-norm": (Part("layer_norm", _WIDTH, _layer_norm),),
-    "ops.rope": (_on_heads("rope", _HEAD), _on_heads("rope on half of a head", _HEAD // 2)),
-    "ops.activation": tuple(_activation(kind, gated=False) for kind in _KINDS),
-    "ops.gated-activation": tuple(_activation(kind, gated=True) for kind in _KINDS),
-    "ops.softcap": (Part("softcap", _WIDTH, _softcap),),
-    "attention.causal": (PLAIN,),
-    "attention.grouped-heads": (GROUPED,),
-    **{
-        f"attention.head-size-{size}": (attention_part(f"head size {size}", _layer(2, 1, size)),)
-        for size in (32, 64, 80, 128)
-    },
-    "attention.scale": (attention_part("scale 0.3", replace(_layer(2, 1), scale=0.3)),),
-    "attention.window": (attention_part("window 7", replace(_layer(2, 1), window=7)),),
-    "attention.softcap": (attention_part("softcap 1.5", replace(_layer(2, 1), softcap=1.5)),),
-    "feature.experts": (_experts(2, True, "silu"), _experts(3, False, "gelu_tanh")),
-    "feature.torch-modules": (
-        Part("torch code", _WIDTH, _torch_code, requires=(Feature.TORCH_MODULES,)),
-    ),
-}
-"""By the check that judges them."""
+    def op(name: str, build: Callable[[int, Loader], Compute], width: int = hidden) -> Part:
+        return Part(name, width, partial(build, width))
+
+    def shape(name: str, *sizes: int, **more: Any) -> tuple[Part]:
+        return (attention_part(name, shapes.layer(*sizes, **more)),)
+
+    torch_code = op("torch code", _torch_code)._replace(requires=(Feature.TORCH_MODULES,))
+    return {
+        "worker.logits": (op("rows of a table", _table),),
+        "ops.embedding": (op("embedding", _embedding, wide),),
+        "ops.linear": (op("linear", partial(_linear, wide), shapes.width(64)),),
+        "ops.rms-norm": (op("rms_norm", _rms_norm), on_heads(shapes, "rms_norm of heads", None)),
+        "ops.add-rms-norm": (op("add_rms_norm", _add_rms_norm),),
+        "ops.layer-norm": (op("layer_norm", _layer_norm),),
+        "ops.rope": (
+            on_heads(shapes, "rope", head),
+            on_heads(shapes, "rope on half of a head", head // 2),
+        ),
+        "ops.activation": tuple(_activation(hidden, kind, gated=False) for kind in kinds),
+        "ops.gated-activation": tuple(_activation(hidden, kind, gated=True) for kind in kinds),
+        "ops.softcap": (op("softcap", _softcap),),
+        "attention.causal": shape("plain attention", 2, 2),
+        "attention.grouped-heads": shape("6 heads on 2 KV heads", 6, 2),
+        **{f"attention.head-size-{n}": shape(f"head size {n}", 2, 1, n) for n in (32, 64, 80, 128)},
+        "attention.scale": shape("scale 0.3", 2, 1, scale=0.3),
+        "attention.window": shape("window 7", 2, 1, window=7),
+        "attention.softcap": shape("softcap 1.5", 2, 1, softcap=1.5),
+        "feature.experts": (
+            experts(shapes, 5, 2, True, "silu"),
+            experts(shapes, 5, 3, False, "gelu_tanh"),
+        ),
+        "feature.torch-modules": (torch_code,),
+    }
+
+
+def parts_of(shapes: Shapes, *checks: str) -> list[Part]:
+    """Those of these checks, or of all."""
+    parts = parts_by_check(shapes)
+    return [part for check in checks or parts for part in parts[check]]
+
+
+PARTS = frozenset(parts_by_check(Shapes()))
+"""The checks whose parts share one model."""

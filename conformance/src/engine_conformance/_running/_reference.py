@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from engine.contract import Activation, Binary, LayerSpec, Unary
+from engine.contract import Activation, Binary, DType, LayerSpec, Sampling, Unary
 
 Array = NDArray[Any]
 
@@ -18,19 +18,62 @@ def log_softmax(x: Array) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
-def attention(layer: LayerSpec, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
-    """Over one whole sequence, with no cache."""
-    k, v = (part.repeat(layer.heads // layer.kv_heads, axis=1) for part in (k, v))
-    scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * layer.scale
+def probabilities(logits: Array, sampling: Sampling) -> Array:
+    """Of each token, in the first row of `sampling`."""
+    logits, ids = logits.astype(np.float64), np.arange(len(logits))
+    if sampling.forced_ids[0] >= 0:
+        return np.asarray(ids == sampling.forced_ids[0], np.float64)
+    for change in sampling.adjustments:
+        repeated, penalty = logits[change.repeated_ids], change.repetition_penalty
+        logits[change.repeated_ids] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
+        logits[change.bias_ids] += change.bias
+        if change.allowed is not None:
+            logits[(change.allowed[ids // 32] >> ids % 32) & 1 == 0] = -np.inf
+    if sampling.temperature[0] == 0:
+        return np.asarray(ids == logits.argmax(), np.float64)
+    order = np.argsort(-logits)[: sampling.top_k[0] or None]
+    weights = np.exp((logits[order] - logits.max()) / sampling.temperature[0])
+    weights[weights < sampling.min_p[0]] = 0
+    if sampling.top_p[0] < 1:
+        weights[weights.cumsum() - weights >= sampling.top_p[0] * weights.sum()] = 0
+    shares = np.zeros_like(logits)
+    shares[order] = weights / weights.sum()
+    return shares
+
+
+def rounded(values: Array, dtype: DType) -> Array:
+    """The nearest values that the dtype holds, as float32."""
+    if dtype != "bfloat16":
+        return values.astype(dtype).astype(np.float32, copy=False)
+    fraction, exponent = np.frexp(values)
+    return np.asarray(np.ldexp(np.round(fraction * 256) / 256, exponent), np.float32)
+
+
+def attention(
+    layer: LayerSpec,
+    q: Array,
+    k: Array,
+    v: Array,
+    sinks: Array | None = None,
+    rows: Array | None = None,
+) -> Array:
+    """Over one whole sequence, with no cache. All but these `rows` of the result are zeros."""
+    rows = np.arange(len(q)) if rows is None else rows
+    grouped = q[rows].reshape(len(rows), layer.kv_heads, -1, layer.head_size)
+    scores = grouped.transpose(1, 2, 0, 3) @ k.transpose(1, 2, 0)[:, None] * layer.scale
     if layer.softcap is not None:
         scores = layer.softcap * np.tanh(scores / layer.softcap)
-    distance = np.subtract.outer(np.arange(len(q)), np.arange(len(q)))
+    distance = np.subtract.outer(rows, np.arange(len(q)))
     visible = (distance >= 0) & (distance < (layer.window or len(q)))
     scores = np.where(visible, scores, -np.inf)
     if sinks is not None:
-        scores = np.concatenate([scores, np.tile(sinks[:, None, None], (1, len(q), 1))], axis=-1)
+        column = np.broadcast_to(sinks.reshape(layer.kv_heads, -1, 1, 1), (*scores.shape[:-1], 1))
+        scores = np.concatenate([scores, column], axis=-1)
     weights = np.exp(log_softmax(scores))[..., : len(q)]
-    return np.asarray((weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(q), -1))
+    out = np.zeros((len(q), layer.heads * v.shape[-1]), weights.dtype)
+    attended = weights @ v.transpose(1, 0, 2)[:, None]
+    out[rows] = attended.transpose(2, 0, 1, 3).reshape(len(rows), -1)
+    return out
 
 
 class ReferenceRecur:

@@ -1,8 +1,8 @@
 """One worker with a synthetic model, driven as core drives it. All that it returns is validated."""
 
-import sys
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -25,6 +25,7 @@ from engine_conformance._running._batches import (
     sampling_of,
     steps,
 )
+from engine_conformance._running._compiles import CompileWatch
 from engine_conformance._running._subject import Subject, place_of
 from engine_conformance._running._synthetic import POISON, TOKENS, Synthetic
 from engine_conformance._running._verdicts import require
@@ -34,16 +35,24 @@ _SLOTS = 10
 
 class Rig:
     def __init__(
-        self, subject: Subject, model: Synthetic, config: WorkerConfig, made: dict[str, Any]
+        self,
+        subject: Subject,
+        model: Synthetic,
+        config: WorkerConfig,
+        made: dict[str, Any],
+        patience: float,
     ) -> None:
-        """The plugin's parts are noted in `made`, for findings to point at."""
-        self.model, self.config, self._made = model, config, made
+        """The plugin's parts are noted in `made`, for findings to point at.
+
+        A step's result may take `patience` seconds.
+        """
+        self.model, self.config, self._made, self._patience = model, config, made, patience
         self.block_size = config.capabilities.block_size
         self.num_blocks = 1 + config.max_num_seqs * -(-config.max_model_len // self.block_size)
         # More than group 0 has, so that a cache of the wrong size shows.
         self.group_blocks = tuple(2 * self.num_blocks for _ in group_windows(model.spec)[1:])
         self.num_slots = _SLOTS if model.spec.states else 0
-        self._compiles = self._compiles_when_warm = 0
+        self.compiles = CompileWatch()
         self._random = np.random.default_rng(0)
         self._free: list[list[int]] = []
         self._free_slots: list[int] = []
@@ -57,14 +66,19 @@ class Rig:
         factories["create_attention"] = lambda config: self._note(
             "attention", create_attention(config)
         )
-        factories["create_compiler"] = lambda config: self._counted(create_compiler(config))
+        factories["create_compiler"] = lambda config: self._note(
+            "compiler", self.compiles.watched(create_compiler(config))
+        )
         try:
             self.worker = self._note("worker", subject.platform.create_worker(config))
         finally:
             del factories["create_attention"], factories["create_compiler"]
 
-    def start(self) -> None:
-        budget = self.worker.load(self.model.source(lambda ops: self._note("ops", ops)))
+    def load(self) -> CacheBudget:
+        def note(ops: Any) -> None:
+            self._note("ops", getattr(ops, "__wrapped__", ops))
+
+        budget = self.worker.load(self.model.source(note, self.compiles.model_ran))
         self._returned(
             "load",
             isinstance(budget, CacheBudget)
@@ -75,16 +89,16 @@ class Rig:
             budget,
         )
         self._check_groups_and_slots(budget)
+        return budget
+
+    def allocate(self) -> None:
         plan = CachePlan(
             num_blocks=self.num_blocks, group_blocks=self.group_blocks, num_slots=self.num_slots
         )
         nothing = self.worker.allocate(plan)
         self._returned("allocate", nothing is None, "None", nothing)
-        self._compiles_when_warm = self._compiles + _dynamo_graphs()
-
-    @property
-    def late_compiles(self) -> int:
-        return self._compiles + _dynamo_graphs() - self._compiles_when_warm
+        self.compiles.warmed_up()
+        self.free_blocks()
 
     def free_blocks(self) -> None:
         """From here on `text` hands out all blocks and slots again, in no order."""
@@ -98,7 +112,7 @@ class Rig:
 
     def text(self, length: int, blocks: list[int] | None = None) -> Text:
         count = -(-length // self.block_size)
-        tables = [blocks or [free.pop() for _ in range(count)] for free in self._free]
+        tables = [list(blocks or []) or [free.pop() for _ in range(count)] for free in self._free]
         tokens = self._random.integers(POISON + 1, TOKENS, length).tolist()
         return Text(tokens, tables[0], group_blocks=tables[1:], slot=self.take_slot())
 
@@ -108,10 +122,12 @@ class Rig:
             self.step(chunks)
 
     def run_unread(self, ends: dict[Text, int]) -> None:
-        """Run texts whose logits are NaN."""
+        """Run texts whose logits are NaN, on which a sampler may raise."""
         for chunks in steps(self.config, ends):
-            last_rows = [chunk._replace(rows=1) for chunk in chunks]
-            self.submit(last_rows, sampling_of([{"forced_id": 0}] * len(chunks))).result()
+            self.forward([chunk._replace(rows=1) for chunk in chunks])
+            with suppress(Exception):
+                self.sample(sampling_of([{"forced_id": 0}] * len(chunks))).result(self._patience)
+            self.stepping = False
 
     def generate(self, texts: Sequence[Text], decodes: int) -> None:
         """All but the last tokens as prompts, and those one at a time."""
@@ -135,18 +151,30 @@ class Rig:
     def submit(
         self, chunks: Sequence[Chunk], sampling: Sampling, batch: Batch | None = None
     ) -> Future[StepResult]:
+        self.forward(chunks, batch)
+        return self.sample(sampling)
+
+    def forward(self, chunks: Sequence[Chunk], batch: Batch | None = None) -> None:
         self.stepping = True
         nothing = self.worker.forward(batch or batch_of(chunks, self.config))
         self._returned("forward", nothing is None, "None", nothing)
-        future: Future[StepResult] = self.worker.sample(sampling)
-        self._returned("sample", isinstance(future, Future), "a concurrent Future", future)
-        self.stepping = False
         for text, length, _ in chunks:
             text.done += length
             text.slot, text.next_slot = text.write_slot, None
+
+    def sample(self, sampling: Sampling) -> Future[StepResult]:
+        future: Future[StepResult] = self.worker.sample(sampling)
+        self._returned("sample", isinstance(future, Future), "a concurrent Future", future)
+        self.stepping = False
         return future
 
     def result(self, future: Future[StepResult], sampling: Sampling) -> StepResult:
+        self._returned(
+            "sample",
+            bool(wait([future], self._patience).done),
+            "a future that completes with no further call",
+            f"the future never completed: it was still pending after {self._patience:g} s",
+        )
         result, rows, top = future.result(), len(sampling.temperature), sampling.top_logprobs
         self._returned("sample", isinstance(result, StepResult), "a StepResult's future", result)
         fields: dict[str, tuple[str, tuple[int, ...]]] = {"token_ids": ("int32", (rows,))}
@@ -157,6 +185,8 @@ class Rig:
                 "top_ids": ("int32", (rows, top)),
                 "top_logprobs": ("float32", (rows, top)),
             }
+        if result.finite is not None:
+            fields["finite"] = "bool", (rows,)
         for name, (dtype, shape) in fields.items():
             value = getattr(result, name)
             found = f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else value
@@ -180,24 +210,8 @@ class Rig:
     def _returned(self, method: str, holds: bool, wanted: str, found: object) -> None:
         if not holds:
             place = place_of(self.worker, method)
-            require(holds, f"`Worker.{method}` returns {wanted}", repr(found), place)
+            require(holds, f"`Worker.{method}` returns {wanted}", found, place)
 
     def _note(self, role: str, part: Any) -> Any:
         self._made[role] = part
         return part
-
-    def _counted(self, compiler: Any) -> Any:
-        compile = compiler.compile
-
-        def counted(*arguments: Any, **keywords: Any) -> Any:
-            self._compiles += 1
-            return compile(*arguments, **keywords)
-
-        vars(compiler)["compile"] = counted
-        return self._note("compiler", compiler)
-
-
-def _dynamo_graphs() -> int:
-    """`torch.compile` compiles again by itself when a guard fails."""
-    utils = sys.modules.get("torch._dynamo.utils")
-    return utils.counters["stats"]["unique_graphs"] if utils else 0

@@ -3,7 +3,8 @@
 import inspect
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,15 @@ from engine.contract import (
     Capabilities,
     Config,
     DType,
-    LayerSpec,
     ModelSpec,
     PlatformInterface,
     Probe,
     WorkerConfig,
 )
 from engine_conformance._running._verdicts import Place, require
+from engine_conformance._shapes import Shapes, find_shapes, nearest_limits, refusal
 
 FINEST_FIRST: tuple[DType, ...] = ("float32", "float16", "bfloat16")
-PLAIN_LAYER = LayerSpec(heads=2, kv_heads=2, head_size=128, scale=128**-0.5)
-"""Heads of 128 are the commonest, and the only ones that some fused kernels take."""
-_PLAIN_MODEL = ModelSpec(
-    architecture="LlamaForCausalLM", vocab_size=128, hidden_size=128, layers=(PLAIN_LAYER,)
-)
 _CORE = ("engine.contract", "engine.sdk")
 
 
@@ -37,24 +33,36 @@ class Subject:
     options: Mapping[str, str]
     """With the defaults filled in."""
 
-    def capabilities(self, model: ModelSpec = _PLAIN_MODEL, **settings: Any) -> Capabilities:
-        found = self.platform.capabilities(self.probe, model, self.asked(**settings))
-        require(
-            isinstance(found, Capabilities),
-            "`capabilities` returns a Capabilities",
-            repr(found),
-            place_of(self.platform, "capabilities"),
-        )
-        return found
+    @property
+    def shapes(self) -> Shapes:
+        return self._negotiated[0]
 
-    def limits(self) -> dict[str, Any]:
-        """The least that crosses a block, since a platform may compile for each size."""
+    @property
+    def refused_shapes(self) -> list[str]:
+        return self._negotiated[1]
+
+    def capabilities(self, model: ModelSpec | None = None, **settings: Any) -> Capabilities:
+        return self._ask(model or self.shapes.model, self.shapes.limits | settings)
+
+    def refusal(self, model: ModelSpec, **settings: Any) -> str | None:
+        """Why the platform does not run this model with these settings, if it does not."""
+        if reason := refusal(self._ask, model, self.shapes.limits | settings):
+            return reason
+        missing = model.requires - self.capabilities(model, **settings).features
+        return f"it does not declare Feature.{min(missing).name}" if missing else None
+
+    def limits(self, **wanted: int) -> dict[str, Any]:
+        """The nearest that the platform takes.
+
+        By default they are the least that cross a block, since it may compile for each size.
+        """
         block_size = self.capabilities().block_size
-        return {
+        least = {
             "max_model_len": max(64, 2 * block_size),
             "max_num_seqs": 2,
             "max_num_batched_tokens": max(64, block_size),
         }
+        return nearest_limits(self._ask, self.shapes, least | wanted)
 
     def worker_config(self, model: ModelSpec, cache_dir: Path, **settings: Any) -> WorkerConfig:
         settings = self.limits() | settings
@@ -64,7 +72,7 @@ class Subject:
             model=model,
             probe=self.probe,
             capabilities=capabilities,
-            max_logit_rows=256,
+            max_logit_rows=max(256, asked.max_num_seqs),
             cache_dir=cache_dir,
         )
 
@@ -86,14 +94,25 @@ class Subject:
         return None
 
     def asked(self, **settings: Any) -> Config:
-        plain = Config(
-            max_model_len=1024,
-            max_num_seqs=2,
-            max_num_batched_tokens=1024,
-            simulate=self.simulate,
-            options=self.options,
+        return self._config(self.shapes.limits | settings)
+
+    @cached_property
+    def _negotiated(self) -> tuple[Shapes, list[str]]:
+        return find_shapes(self._ask)
+
+    def _config(self, settings: Mapping[str, Any]) -> Config:
+        plain: dict[str, Any] = {"simulate": self.simulate, "options": self.options}
+        return Config(**plain | dict(settings))
+
+    def _ask(self, model: ModelSpec, settings: Mapping[str, Any]) -> Capabilities:
+        found = self.platform.capabilities(self.probe, model, self._config(settings))
+        require(
+            isinstance(found, Capabilities),
+            "`capabilities` returns a Capabilities",
+            repr(found),
+            place_of(self.platform, "capabilities"),
         )
-        return replace(plain, **settings)
+        return found
 
 
 def place_of(part: object, method: str) -> Place | None:

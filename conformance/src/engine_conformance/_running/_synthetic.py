@@ -15,6 +15,7 @@ import numpy as np
 
 from engine.contract import (
     ConvSpec,
+    DType,
     Feature,
     LayerSpec,
     ModelInputs,
@@ -25,9 +26,15 @@ from engine.contract import (
     RecurrenceSpec,
     Weight,
 )
-from engine_conformance._running._reference import Array, ReferenceOps, ReferenceRecur, attention
-from engine_conformance._running._subject import PLAIN_LAYER
+from engine_conformance._running._reference import (
+    Array,
+    ReferenceOps,
+    ReferenceRecur,
+    attention,
+    rounded,
+)
 from engine_conformance._running._verdicts import Failed
+from engine_conformance._shapes import Shapes
 
 TOKENS = 64
 """The ids that a model takes. All but the next two are ordinary."""
@@ -42,9 +49,11 @@ _SINKS = (2.5, 100, 0.5, -100, 5, 4)
 class Loader:
     """Hands a part's weights to a plugin's ops, or as they are to the reference."""
 
-    def __init__(self, ops: Any, name: str, seed: int) -> None:
-        self.ops, self._name, self._count = ops, name, 0
-        self.random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    def __init__(self, ops: Any, name: str, model: "Synthetic") -> None:
+        self.ops, self._name, self._model, self._count = ops, name, model, 0
+        self.random = np.random.default_rng([model.seed, zlib.crc32(name.encode())])
+        self.head: Any = None
+        """A model's only part may set this matrix, which then makes all the logits."""
 
     def normal(self, *shape: int, deviation: float = 1) -> Array:
         return self.random.normal(0, deviation, shape)
@@ -52,8 +61,8 @@ class Loader:
     def constant(self, values: Array) -> Any:
         return self.place("constant", values)
 
-    def matrix(self, values: Array) -> Any:
-        return self.place("matrix", values)
+    def matrix(self, values: Array, **fields: Any) -> Any:
+        return self.place("matrix", values, **fields)
 
     def table(self, width: int, deviation: float = 1) -> Any:
         """A random row for each token."""
@@ -61,13 +70,15 @@ class Loader:
 
     def place(self, method: str, values: Array, **fields: Any) -> Any:
         """Through that method of the ops, with these further fields of `Weight`."""
-        values = values.astype(np.float32)
+        values = rounded(values, self._model.stored or "float32")
         if isinstance(self.ops, ReferenceOps):
             return values
         import torch
 
         self._count += 1
         read = partial(torch.tensor, values)
+        if self._model.stored:
+            read = partial(self._model.as_stored, values, transposed=self._count % 2 == 0)
         name = f"{self._name}.{self._count}"
         weight = Weight(name=name, shape=values.shape, read=read, **fields)
         return getattr(self.ops, method)(weight)
@@ -85,6 +96,8 @@ class Part(NamedTuple):
     layer: LayerSpec | None = None
     requires: tuple[Feature, ...] = ()
     state: ConvSpec | RecurrenceSpec | None = None
+    hidden: int = 0
+    """The hidden size that a model with this part declares, if it is more than usual."""
 
 
 def attention_part(name: str, layer: LayerSpec, silent: bool = False) -> Part:
@@ -107,19 +120,55 @@ def attention_part(name: str, layer: LayerSpec, silent: bool = False) -> Part:
     return Part(name, q_width, build, layer, (Feature.ATTENTION_SINKS,) if layer.sinks else ())
 
 
+def projected(part: Part, shapes: Shapes) -> Part:
+    """For a part that is too wide to have a column of the logits for each of its own."""
+    width = shapes.width(64)
+
+    def build(load: Loader) -> Compute:
+        compute = part.build(load)
+        matrix = load.matrix(load.normal(width, part.width, deviation=part.width**-0.5))
+        return lambda *arguments: load.ops.linear(compute(*arguments), matrix, None)
+
+    return part._replace(width=width, build=build)
+
+
+def language_model(shapes: Shapes, embedding: Array, head: Array | None = None) -> Part:
+    """A whole model, whose logits are `embedding[ids] @ head.T`. Without a head, it is tied."""
+    layer, hidden = shapes.layer(2, 2), embedding.shape[1]
+    width = 2 * layer.head_size
+
+    def build(load: Loader) -> Compute:
+        ops, matrix = load.ops, load.matrix(embedding, role="embedding")
+        load.head = matrix if head is None else load.matrix(head, role="head")
+        qkv, output = (load.matrix(np.zeros(of)) for of in ((3 * width, hidden), (hidden, width)))
+
+        def compute(ids: Any, positions: Any, attend: Any) -> Any:
+            x = ops.embedding(ids, matrix)
+            heads = ops.split_heads(ops.linear(x, qkv, None), (2, 2, 2), layer.head_size)
+            return ops.add(x, ops.linear(attend(*heads), output, None))
+
+        return compute
+
+    vocab = len(embedding if head is None else head)
+    return Part(f"logits of {vocab} tokens", vocab - 1, build, layer)
+
+
 @dataclass(frozen=True)
 class Synthetic:
     """Column 0 of the logits is zero, so that they can be recovered from their logprobs."""
 
     named: tuple[Part, ...]
+    shapes: Shapes
     seed: int = 0
+    stored: DType | None = None
+    """If set, weights come as from a checkpoint: in this precision, and some of them transposed."""
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
         """A worker may count on there being an attention layer."""
         if any(part.layer for part in self.named):
             return self.named
-        return (*self.named, attention_part("silent", PLAIN_LAYER, silent=True))
+        return (*self.named, attention_part("silent", self.shapes.layer(2, 2), silent=True))
 
     @cached_property
     def columns(self) -> dict[str, slice]:
@@ -130,34 +179,55 @@ class Synthetic:
     def spec(self) -> ModelSpec:
         return ModelSpec(
             architecture="ConformanceModel",
-            vocab_size=1 + sum(part.width for part in self.parts),
-            hidden_size=128,
+            vocab_size=self.shapes.vocab(1 + sum(part.width for part in self.parts)),
+            hidden_size=max(self.shapes.width(256), *(part.hidden for part in self.parts)),
             layers=tuple(part.layer for part in self.parts if part.layer),
+            stored_dtype=self.stored or "float32",
             requires=frozenset(feature for part in self.parts for feature in part.requires),
             states=tuple(part.state for part in self.parts if part.state),
         )
 
-    def source(self, on_build: Callable[[Any], None]) -> ModelSource:
+    @cached_property
+    def handed_out(self) -> list[tuple[Any, Any]]:
+        """With `stored`: each tensor that `Weight.read` has returned, and a copy of it."""
+        return []
+
+    def as_stored(self, values: Array, transposed: bool) -> Any:
+        import torch
+
+        tensor = torch.tensor(values, dtype=getattr(torch, self.spec.stored_dtype))
+        if transposed and tensor.ndim > 1:
+            tensor = tensor.mT.contiguous().mT
+        self.handed_out.append((tensor, tensor.clone()))
+        return tensor
+
+    def source(
+        self, on_build: Callable[[Any], None], on_run: Callable[[], None] = lambda: None
+    ) -> ModelSource:
         def build(ops: Any) -> Any:
             on_build(ops)
-            return self._build(ops)
+            return self._build(ops, on_run)
 
-        identity = repr(([part.name for part in self.parts], self.spec.layers, self.seed))
+        names = [part.name for part in self.parts]
+        identity = repr((names, self.spec.layers, self.seed, self.stored))
         digest = hashlib.sha256(identity.encode()).hexdigest()
         return ModelSource(spec=self.spec, build=build, fingerprint=digest)
 
-    def expected(self, tokens: Sequence[int], rope_offset: int = 0) -> Array:
-        """The reference's logits at each position."""
+    def expected(
+        self, tokens: Sequence[int], rope_offset: int = 0, rows: Sequence[int] | None = None
+    ) -> Array:
+        """The reference's logits at these positions, or at each."""
         positions, layers = np.arange(len(tokens)), self.spec.layers
+        wanted = positions if rows is None else np.array(rows)
 
-        def attend(layer: int, *tensors: Array) -> Array:
-            return attention(layers[layer], *tensors)
+        def attend(layer: int, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
+            return attention(layers[layer], q, k, v, sinks, wanted)
 
         given: dict[str, Any] = {"attend": attend, "attend_with_sinks": attend}
         inputs = ModelInputs(
             token_ids=np.array(tokens),
             positions=positions,
-            logit_rows=positions,
+            logit_rows=wanted,
             rope_positions=positions + rope_offset,
             recur=ReferenceRecur(),
             **given,
@@ -167,29 +237,41 @@ class Synthetic:
 
     @cached_property
     def _reference(self) -> ModelStep[Any]:
-        return self._build(ReferenceOps())
+        return self._build(ReferenceOps(), lambda: None)
 
-    def _build(self, ops: Any) -> ModelStep[Any]:
+    def _build(self, ops: Any, on_run: Callable[[], None]) -> ModelStep[Any]:
         built, layer, state = [], -1, -1
         for part in self.parts:
-            load = Loader(ops, part.name, self.seed)
+            load = Loader(ops, part.name, self)
             compute = part.build(load)
-            # No op of 1.0 joins tensors, so a matrix of ones and zeros places each part.
-            first = self.columns[part.name].start
-            placing = np.eye(self.spec.vocab_size, part.width, -first, np.float32)
+            if load.head is None:
+                # No op of 1.0 joins tensors, so a matrix of ones and zeros places each part.
+                shape = self.spec.vocab_size, self.shapes.width(part.width)
+                placing = np.eye(*shape, -self.columns[part.name].start, np.float32)
+                placing[:, part.width :] = 0
+                compute, load.head = _padded(load, compute, part, shape[1]), load.matrix(placing)
             layer += part.layer is not None
             state += part.state is not None
-            built.append((compute, load.matrix(placing), _arguments(part, layer, state)))
+            built.append((compute, load.head, _arguments(part, layer, state)))
 
         def run(inputs: ModelInputs[Any]) -> ModelOutputs[Any]:
+            on_run()
             logits = None
-            for compute, placing, arguments in built:
+            for compute, head, arguments in built:
                 out = compute(inputs.token_ids, *arguments(inputs))
-                placed = ops.linear(ops.take_rows(out, inputs.logit_rows), placing, None)
+                placed = ops.linear(ops.take_rows(out, inputs.logit_rows), head, None)
                 logits = placed if logits is None else ops.add(logits, placed)
             return ModelOutputs(logits=logits)
 
         return ModelStep(run)
+
+
+def _padded(load: Loader, compute: Compute, part: Part, width: int) -> Compute:
+    """To a width that the platform's `linear` takes. Only parts with primitives need it."""
+    if width == part.width:
+        return compute
+    ops, zeros = load.ops, load.constant(np.zeros((TOKENS, width - part.width)))
+    return lambda ids, *rest: ops.concat([compute(ids, *rest), ops.take_rows(zeros, ids)])
 
 
 def _arguments(part: Part, layer: int, state: int) -> Callable[[ModelInputs[Any]], tuple[Any, Any]]:

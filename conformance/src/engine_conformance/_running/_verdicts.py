@@ -1,5 +1,7 @@
 """How a check ends, if it does not pass."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 
@@ -23,3 +25,16 @@ class Skipped(Exception):
 def require(holds: object, expected: str, found: object, place: Place | None = None) -> None:
     if not holds:
         raise Failed(expected, str(found), place)
+
+
+@contextmanager
+def noting(circumstance: str) -> Iterator[None]:
+    """Adds a sentence to a failure, or to the plugin's own error."""
+    try:
+        yield
+    except Failed as failure:
+        failure.found += f"\n{circumstance}"
+        raise
+    except Exception as error:
+        error.add_note(circumstance)
+        raise

@@ -1,0 +1,119 @@
+"""Checks of features at once, which the other checks try apart."""
+
+from itertools import combinations, zip_longest
+from typing import Any
+
+from engine.contract import Feature
+from engine_conformance._running import _feature_parts as feature_parts
+from engine_conformance._running._batches import Text
+from engine_conformance._running._bench import Bench
+from engine_conformance._running._check_features import fork, poison_scratch
+from engine_conformance._running._check_paging import carry_last_tokens, guess_and_reject
+from engine_conformance._running._judging import TOLERANCE, judge
+from engine_conformance._running._parts import parts_of
+from engine_conformance._running._rig import Rig
+from engine_conformance._running._synthetic import POISON, Part, attention_part, projected
+from engine_conformance._running._verdicts import Skipped, noting
+
+_CACHE_TOLERANCE = {"int8": 0.2, **TOLERANCE}
+
+
+def layer_options(bench: Bench) -> None:
+    """Every pair of what a `LayerSpec` can ask for."""
+    parts = [
+        projected(_attention(bench, f"{first} and {second}", a | b), bench.shapes)
+        for (first, a), (second, b) in combinations(_options(bench).items(), 2)
+    ]
+    limits = bench.long_limits()
+    for model in bench.models(parts, **limits):
+        rig = bench.rig(model, **limits)
+        judge(rig, _traffic(rig))
+
+
+def features(bench: Bench) -> None:
+    """A layer of each kind in one model, in batches with all that a `Batch` can hold."""
+    shapes, limits = bench.shapes, bench.long_limits()
+    window = {"window": bench.subject.capabilities().block_size + 3}
+    layers = [_attention(bench, "the full context", {}), _attention(bench, "a window", window)]
+    if Feature.CACHE_GROUPS in bench.subject.capabilities().features:
+        layers = [feature_parts.in_group(part, group) for group, part in enumerate(layers)]
+    others = [*parts_of(shapes, "feature.experts")[:1], *feature_parts.one_of_each(shapes)]
+    others += [
+        *feature_parts.rope_positions(shapes)[:1],
+        *parts_of(shapes, "feature.torch-modules"),
+    ]
+    models = bench.models([*layers, *others], **limits)
+    # Torch code rules out graphs, and recurrent state rules out drafts. So also go without them.
+    plainer = [p for p in models[0].parts if not p.state and p.requires != (Feature.TORCH_MODULES,)]
+    for model in dict.fromkeys([*models, bench.model(*plainer)]):
+        rig = bench.rig(model, **limits)
+        judge(rig, _traffic(rig))
+
+
+def settings(bench: Bench) -> None:
+    """Such batches in each other dtype, each KV cache dtype, and without graphs."""
+    capabilities, limits = bench.subject.capabilities(), bench.long_limits()
+    # Each KV cache dtype meets a dtype that is not its own, where there is one.
+    dtypes, kv_dtypes = capabilities.dtypes, capabilities.kv_cache_dtypes
+    variants: list[dict[str, Any]] = [
+        {"dtype": dtype or dtypes[0], "kv_cache_dtype": kv_dtype}
+        for dtype, kv_dtype in zip_longest(dtypes[1:], kv_dtypes)
+    ]
+    if capabilities.buckets:
+        variants.append({"dtype": dtypes[0], "kv_cache_dtype": None, "enforce_eager": True})
+    options, ran = _options(bench), False
+    for variant in variants:
+        # As many options as the platform takes in one layer.
+        taken: dict[str, Any] = {}
+        for option in options.values():
+            if bench.models([_attention(bench, "", taken | option)], **limits, **variant):
+                taken |= option
+        parts = [_attention(bench, "the full context", {}), _attention(bench, str(taken), taken)]
+        for model in bench.models(parts, **limits, **variant):
+            with noting(f"That is with {variant}."):
+                rig, ran = bench.rig(model, **limits, **variant), True
+                tolerance = _CACHE_TOLERANCE.get(variant["kv_cache_dtype"], 0)
+                judge(rig, _traffic(rig), least_tolerance=tolerance)
+    if not ran:
+        raise Skipped("the platform has no other dtype, KV cache dtype or mode")
+
+
+def _options(bench: Bench) -> dict[str, dict[str, Any]]:
+    return {
+        "6 heads on 2 KV heads": {"heads": 6, "kv_heads": 2},
+        "a window": {"window": bench.subject.capabilities().block_size + 3},
+        "softcap 1.5": {"softcap": 1.5},
+        "scale 0.3": {"scale": 0.3},
+        "heads of 80": {"head_size": 80},
+        "sinks": {"sinks": True},
+    }
+
+
+def _attention(bench: Bench, name: str, options: dict[str, Any]) -> Part:
+    return attention_part(name, bench.shapes.layer(**{"heads": 2, "kv_heads": 2} | options))
+
+
+def _traffic(rig: Rig) -> list[Text]:
+    """Chunks, a shared prefix, drafts and overlap, with NaN wherever the cache is stale."""
+    size, spec, capabilities = rig.block_size, rig.model.spec, rig.config.capabilities
+    long, short = rig.text(2 * size + 12), rig.text(9)
+    if Feature.ROPE_POSITIONS in spec.requires:
+        short.rope_offset = feature_parts.ROPE_OFFSET
+    spoiled = Text([POISON] * size, short.blocks, group_blocks=short.group_blocks, slot=short.slot)
+    rig.run_unread({spoiled: size})
+    rig.run({long: size - 1, short: 2})
+    rig.run({short: 3, long: size})
+    child = fork(rig, long, 8)
+    long.next_slot = rig.take_slot()
+    poison_scratch(rig)
+    rig.run({child: size + 3, short: 4, long: 2 * size + 7})
+    texts = [long, child, short]
+    if capabilities.speculation and not spec.states:
+        guess_and_reject(rig, texts, accepted=1)
+    rig.run({text: len(text.tokens) - 3 for text in texts})
+    poison_scratch(rig)
+    rig.run({text: len(text.tokens) - 2 for text in reversed(texts)})
+    if Feature.OVERLAP in capabilities.features:
+        carry_last_tokens(rig, texts)
+    rig.generate(texts, decodes=1)
+    return texts
