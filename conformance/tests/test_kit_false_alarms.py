@@ -115,6 +115,10 @@ def dotted_names(wheel):
         ("parts.py", "def load(settings): return settings.read('acme.cache.size')"),
         ("parts.py", "NAMES = ['acme.steps', 'acme.tokens']"),
         ("parts.py", "emit(f'acme.steps.{kind}.seconds')"),
+        ("parts.py", "FAST = _has_module('acme.vendored.gemm')"),
+        ("parts.py", "lazy_load = extra.get('acme.cache.lazy_load', False)"),
+        ("parts.py", "PLUGIN_GROUP = 'acme.device_plugins'"),
+        ("store_pb2_grpc.py", "add_handlers('acme.v1.StoreService', handlers)"),
         ("settings.yaml", "metrics:\n  - acme.steps.total"),
     ],
 )
@@ -135,6 +139,7 @@ def test_a_label_is_no_dotted_name(acme_wheel, file, text):
         ("parts.py", "def backend_path(): return 'acme.gone.backend'"),
         ("parts.py", "register('Store', 'acme.gone.store', 'Store')"),
         ("parts.py", "TABLE = {'a': 'acme.kernels.paged', 'b': 'acme.gone.flash'}"),
+        ("parts.py", "COMMAND = ['python', '-m', 'acme.gone']"),
         ("settings.yaml", "plugins:\n  - acme.gone.first"),
         ("entry_points.txt", "[console_scripts]\nacme = acme:gone"),
     ],

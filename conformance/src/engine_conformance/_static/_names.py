@@ -92,6 +92,8 @@ def _dotted_names(
         if call.args and source.qualified(call.func) == "logging.getLogger"
     }
     for source in sources.values():
+        if source.name.endswith(("_pb2", "_pb2_grpc")):  # Its dotted names are protobuf's.
+            continue
         for node, text in dotted_strings(source):
             if text in loggers or not wheel.owns(text.replace(":", ".")):
                 continue

@@ -19,8 +19,11 @@ _REFERENCE_WORDS = re.compile(
 )
 _LABEL_WORDS = re.compile(
     r"key|label|tag|id|title|prefix|namespace|metric|counter|gauge|histogram|meter|timer|stat"
-    r"|log|logger|span|scope|trace|tracer|profile|profiler|record|annotation|event|topic"
+    r"|log|logger|span|scope|trace|tracer|profile|profiler|record|annotation|event|topic|group"
+    r"|proto|protobuf|grpc|rpc"
 )
+# Code that asks whether a module is there expects that it may not be.
+_PRESENCE_WORDS = re.compile(r"has|have|is|exist|available|installed|optional|try")
 _PASSING_ON = ("dict", "list", "tuple", "set", "frozenset", "get", "getenv", "field")
 
 
@@ -32,6 +35,8 @@ def is_reference(text: str, names: Iterable[str], among_references: bool = False
     spelt_as_object = re.search(rf":|\.{_CLASS}(\.|$)|\.\w+\.[A-Z][A-Z\d_]+$", text)
     for name in names:
         words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+        if _has_any(words, _PRESENCE_WORDS):
+            return False
         if _has_any(words, _LABEL_WORDS):
             # As in `metric_class = "acme.metrics.Latency"`.
             return bool(spelt_as_object) and _has_any(words, _REFERENCE_WORDS)
@@ -47,10 +52,16 @@ def names_around(source: Source, node: ast.AST) -> Iterator[str]:
             case ast.keyword(arg=str(name)):
                 yield name
             case ast.Dict() if node in outer.values:
-                key = outer.keys[outer.values.index(node)]
+                entry = outer.keys[outer.values.index(node)]
                 # The keys of a registry are data, as in {"log": "acme.ops.Log"}.
-                if key and (text := source.text(key)) and _REFERENCE_WORDS.fullmatch(text):
+                if entry and (text := source.text(entry)) and _REFERENCE_WORDS.fullmatch(text):
                     yield text
+            case ast.Call(func=ast.Attribute(attr="get" | "pop"), args=[key, *_]) if node is key:
+                yield "key"
+                return
+            case ast.Subscript() if node is outer.slice:
+                yield "key"
+                return
             case ast.Call() if node is not outer.func:
                 yield (name := ast.unparse(outer.func).rpartition(".")[2])
                 # What a call returns is something else, unless it is a collection or a default.
@@ -77,11 +88,14 @@ def names_around(source: Source, node: ast.AST) -> Iterator[str]:
 
 
 def stands_among_references(wheel: Wheel, source: Source, node: ast.AST) -> bool:
-    """Whether it is in a table of the wheel's modules, or is followed by the name of a class."""
+    """Whether it follows `-m`, precedes a class's name, or is in a table of the wheel's modules."""
     siblings = list(ast.iter_child_nodes(source.parents[node]))
-    following = siblings[siblings.index(node) + 1 :][:1]
+    index = siblings.index(node)
+    if index and source.text(siblings[index - 1]) == "-m":
+        return True
+    following = siblings[index + 1 : index + 2]
     if isinstance(source.parents[node], ast.Call | ast.Tuple) and any(
-        re.fullmatch(_CLASS, source.text(other) or "") for other in following
+        re.fullmatch(r"[A-Z]\w+", source.text(other) or "") for other in following
     ):
         return True
     texts = (source.text(other) or "" for other in siblings if other is not node)
