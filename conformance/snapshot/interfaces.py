@@ -18,9 +18,11 @@ from engine.server.metrics import Metrics
 from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
 from engine_conformance import _cli as kit_cli
-from engine_conformance._report import Check, Report, Tier, as_json
+from engine_conformance._families import _listing
+from engine_conformance._report import Check, ModelReport, Report, Tier, as_json
 from engine_conformance._results import Finding
 from engine_conformance._running import CHECKS as RUNNING_CHECKS
+from engine_conformance._running._model_catalog import MODEL_CHECKS
 from engine_conformance._static._tier import CHECKS as STATIC_CHECKS
 
 Entries = Iterator[tuple[str, dict[str, Any]]]
@@ -133,18 +135,23 @@ def _metrics() -> Entries:
 
 
 def _checks() -> Entries:
-    for id in [*STATIC_CHECKS, *RUNNING_CHECKS]:
+    for id in [*STATIC_CHECKS, *RUNNING_CHECKS, *MODEL_CHECKS]:
         yield f"check {id}", {}
     check = Check(id="", findings=(Finding(check="", expected="", found="", fix=""),))
-    report = Report(target="", tiers=(Tier(name="", checks=(check,)),))
+    model = ModelReport(name="", real_weights=False, notes=())
+    report = Report(target="", tiers=(Tier(name="", checks=(check,)),), model=model)
     yield from _keys("kit report ", json.loads(as_json(report)))
+    family = _listing.Family(name="", rung=1, reason="", needs=(), lifted_by=())
+    listing = _listing.Listing(platform="", simulated=False, families=[family])
+    yield from _keys("kit families ", json.loads(_listing.as_json([listing])))
 
 
 def _keys(prefix: str, table: dict[str, Any]) -> Entries:
     for key, value in table.items():
         yield prefix + key, {}
-        if isinstance(value, list):
-            yield from _keys(f"{prefix}{key}.", value[0])
+        for inner in value[:1] if isinstance(value, list) else [value]:
+            if isinstance(inner, dict):
+                yield from _keys(f"{prefix}{key}.", inner)
 
 
 def _accepts(values: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from engine_conformance import conformance_test
-from engine_conformance._check import choose
+from engine_conformance._choosing import choose
 from engine_conformance._cli import main
 from engine_conformance._environment import requirements
 from engine_conformance._results import Finding, Outcome, TierUnavailable
@@ -258,7 +258,7 @@ def test_another_packages_broken_metadata_stops_nothing(run, tmp_path, monkeypat
     ],
 )
 def test_only_takes_ids_with_or_without_a_tier_and_prefixes(only, expected):
-    assert choose((), only) == expected
+    assert set(choose((), only).chosen) == expected
 
 
 def test_a_wrong_id_is_a_wrong_call_that_suggests_near_ones(run):
@@ -267,7 +267,7 @@ def test_a_wrong_id_is_a_wrong_call_that_suggests_near_ones(run):
         (["--only", "device.ops.rms_norm"], "Did you mean device.ops.rms-norm"),
         (["--only", "zzz"], "The prefixes are: attention,"),
         (["--only", "sampling", "--tier=static"], "Add --tier simulated or --tier device."),
-        (["--only", "static.resolve"], "only with --isolated"),
+        (["--only", "static.resolve"], "Add --isolated."),
         (["--only", "sampling", "--isolated"], "Add --only static.resolve."),
     ]:
         status, output = run("check", "cpu", *args)

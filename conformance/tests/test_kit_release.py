@@ -19,10 +19,10 @@ def test_the_kit_has_cores_version_and_pins_it():
     assert f"core=={core['version']}" in kit["dependencies"]
 
 
-def test_one_module_imports_cores_private_code():
+def test_only_two_modules_import_cores_private_code():
     private = re.compile(r"^\s*(from|import) engine\.(?!(contract|sdk)\s)", re.MULTILINE)
     users = [file.name for file in KIT.glob("src/**/*.py") if private.search(file.read_text())]
-    assert users == ["_core.py"]
+    assert sorted(users) == ["_core.py", "_core_models.py"]
 
 
 def test_the_manual_lists_every_check():

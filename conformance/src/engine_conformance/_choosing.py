@@ -1,25 +1,72 @@
-"""Which checks `--only` chooses."""
+"""Which checks a call asks for, by `--tier`, `--only`, `--isolated` and `--model`."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 from engine_conformance._declarations import TIERS
 from engine_conformance._results import WrongCall
+from engine_conformance._static._tier import CHECKS as STATIC_CHECKS
+
+_BUILD, _RESOLVE = "static.build", "static.resolve"
 
 
-def chosen_checks(only: Sequence[str], ids: Collection[str], tiers: Collection[str]) -> set[str]:
-    """Of all `ids`, those in these tiers that any name in `only` stands for; or all, if none."""
-    in_tiers = {id for id in ids if tier_of(id) in tiers}
-    chosen = set()
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """Its ids begin with their tier."""
+
+    chosen: tuple[str, ...]
+    left_out: tuple[str, ...]
+    """Those that would run but for `--only`."""
+    named_tiers: frozenset[str]
+    """These must run."""
+    model_ids: frozenset[str]
+    """All that need `--model`, chosen or not."""
+
+    def in_tier(self, tier: str, of_model: bool) -> list[str]:
+        own = (id for id in self.chosen if tier_of(id) == tier)
+        return [id for id in own if (id in self.model_ids) == of_model]
+
+
+def choose(
+    tiers: Sequence[str], only: Sequence[str], isolated: bool = False, model: bool = False
+) -> Choice:
+    from engine_conformance._running import CHECKS
+    from engine_conformance._running._model_catalog import MODEL_CHECKS
+
+    if unknown := set(tiers) - set(TIERS):
+        raise WrongCall(f"There is no tier {min(unknown)!r}. Use one of: {', '.join(TIERS)}.")
+    running, model_ids = (
+        [f"{tier}.{id}" for tier in ("simulated", "device") for id in catalog]
+        for catalog in (CHECKS, MODEL_CHECKS)
+    )
+    every = [*STATIC_CHECKS, _BUILD, _RESOLVE, *running, *model_ids]
+    lacking = {id: "--model NAME" for id in model_ids if not model}
+    lacking |= {} if isolated else {_RESOLVE: "--isolated"}
+    lacking |= {id: f"--tier {tier_of(id)}" for id in every if tier_of(id) not in (tiers or TIERS)}
+    possible = [id for id in every if id not in lacking]
     for name in only:
-        named = {id for id in ids if name in _names_of(id)}
+        named = [id for id in every if name in _names_of(id)]
         if not named:
-            raise WrongCall(f"--only {name}: no check has this id or prefix. {_advice(name, ids)}")
-        if not named & in_tiers:
-            homes = " or ".join(f"--tier {tier}" for tier in TIERS if tier in map(tier_of, named))
-            raise WrongCall(f"--only {name} names no check of the chosen tiers. Add {homes}.")
-        chosen |= named & in_tiers
-    return chosen if only else in_tiers
+            raise WrongCall(
+                f"--only {name}: no check has this id or prefix. {_advice(name, every)}"
+            )
+        if all(id in lacking for id in named):
+            flags = " or ".join(dict.fromkeys(lacking[id] for id in named))
+            raise WrongCall(f"--only {name} names no check that this call runs. Add {flags}.")
+    chosen = tuple(id for id in possible if not only or _names_of(id) & set(only))
+    if isolated and _RESOLVE not in chosen:
+        flag = lacking.get(_RESOLVE, f"--only {_RESOLVE}")
+        raise WrongCall(f"--isolated belongs to the static tier's {_RESOLVE}. Add {flag}.")
+    if model and not set(model_ids) & set(chosen):
+        flag = "--only model" if set(model_ids) & set(possible) else "--tier device"
+        raise WrongCall(f"This call runs no check of --model. Add {flag}.")
+    return Choice(
+        chosen=chosen,
+        left_out=tuple(id for id in possible if id not in chosen and id != _BUILD),
+        named_tiers=frozenset({*tiers, *map(tier_of, only)}.intersection(TIERS)),
+        model_ids=frozenset(model_ids),
+    )
 
 
 def tier_of(id: str) -> str:

@@ -11,7 +11,8 @@ from typing import Literal
 
 from engine_conformance._check import DEFAULT_TIMEOUT, check, check_wheel
 from engine_conformance._declarations import TIERS
-from engine_conformance._report import Report, as_json, as_junit, as_text
+from engine_conformance._families import _listing
+from engine_conformance._report import Report, as_json, as_junit, as_text, printable
 from engine_conformance._results import WrongCall
 
 
@@ -23,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "new":
             _new(args.name, args.folder or Path(f"engine-{args.name}"), args.tensors)
             return 0
+        if args.command == "families":
+            return _families(args)
         if args.junit:
             _write(args.junit, b"")  # Fails early, and leaves no report of an older run.
         report = _report(args)
@@ -49,7 +52,19 @@ def _report(args: argparse.Namespace) -> Report:
         only=args.only,
         fail_fast=args.fail_fast,
         time_limit=args.time_limit,
+        model=args.model,
+        real_weights=args.real_weights,
     )
+
+
+def _families(args: argparse.Namespace) -> int:
+    try:
+        listings = _listing.list_families(args.target, dict(args.platform_option))
+    except _listing.NoAnswer as error:
+        print(f"engine-conformance: {printable(str(error))}", file=sys.stderr)
+        return 1
+    print(_listing.as_json(listings) if args.json else printable(_listing.as_text(listings)))
+    return 0
 
 
 def _new(name: str, folder: Path, tensors: Literal["torch", "numpy"]) -> None:
@@ -94,7 +109,6 @@ def _parser() -> argparse.ArgumentParser:
     add_command = partial(commands.add_parser, allow_abbrev=False)
 
     plugin = add_command("check", help="check a plugin")
-    plugin.add_argument("target", help="a source folder, a wheel, or an installed platform's name")
     plugin.add_argument(
         "--tier",
         action="append",
@@ -108,14 +122,6 @@ def _parser() -> argparse.ArgumentParser:
         help="also have pip resolve the plugin with core, as in an empty environment",
     )
     plugin.add_argument(
-        "--platform-option",
-        action="append",
-        default=[],
-        type=_option,
-        metavar="KEY=VALUE",
-        help="as for engine serve; may be repeated",
-    )
-    plugin.add_argument(
         "--timeout",
         type=_seconds,
         default=DEFAULT_TIMEOUT,
@@ -126,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
         "--time-limit",
         type=_seconds,
         metavar="SECONDS",
-        help="when a simulated or device check counts as hung (default: 600 and 1800)",
+        help="when a running check is hung (default: 600 simulated, 1800 device, 3600 model)",
     )
     plugin.add_argument(
         "--only",
@@ -139,12 +145,35 @@ def _parser() -> argparse.ArgumentParser:
     plugin.add_argument(
         "--fail-fast", action="store_true", help="stop at the first finding that is not waived"
     )
+    plugin.add_argument(
+        "--model",
+        metavar="NAME",
+        help="also check this model's shapes and stored dtype, with random weights, against cpu",
+    )
+    plugin.add_argument(
+        "--real-weights", action="store_true", help="download the model's weights, and use them"
+    )
+
+    families = add_command("families", help="show the rung on which each family of models runs")
+    for command in plugin, families:
+        command.add_argument(
+            "target", help="a source folder, a wheel, or an installed platform's name"
+        )
+        command.add_argument(
+            "--platform-option",
+            action="append",
+            default=[],
+            type=_option,
+            metavar="KEY=VALUE",
+            help="as for engine serve; may be repeated",
+        )
 
     wheel = add_command("wheel", help="find what any wheel names and does not hold")
     wheel.add_argument("file", help="a wheel, or a source folder to build one from")
 
-    for command in plugin, wheel:
+    for command in plugin, families, wheel:
         command.add_argument("--json", action="store_true", help="print the report as JSON")
+    for command in plugin, wheel:
         command.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
 
     new = add_command("new", help="write a working plugin for a simulated device")

@@ -45,11 +45,20 @@ class Tier:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModelReport:
+    name: str
+    real_weights: bool
+    notes: tuple[str, ...]
+    """What ran, what was cut, and the errors that were measured."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     target: str
     tiers: tuple[Tier, ...]
     partial: bool = False
     """The call chose some checks, so a pass says nothing of the others."""
+    model: ModelReport | None = None
 
     @property
     def passed(self) -> bool:
@@ -68,8 +77,10 @@ def as_text(report: Report) -> str:
         lines.append(f"{tier.name}: {tier.status} ({detail})")
         skipped = (c for c in tier.checks if c.status == "skipped" and not _left_out(c))
         lines += [f"  skipped {check.id}: {check.skipped}" for check in skipped]
+    if report.model:
+        lines += [f"model {report.model.name}:", *(f"  {note}" for note in report.model.notes)]
     lines.append(f"{report.target}: {_verdict(report)}")
-    return _printable("\n".join(lines))
+    return printable("\n".join(lines))
 
 
 def _left_out(check: Check) -> str | None:
@@ -99,7 +110,12 @@ def as_json(report: Report) -> str:
         for tier in report.tiers
     ]
     verdict = {"target": report.target, "passed": report.passed, "partial": report.partial}
-    return json.dumps({**verdict, "tiers": tiers}, indent=2)
+    model = report.model and {
+        "name": report.model.name,
+        "real_weights": report.model.real_weights,
+        "notes": report.model.notes,
+    }
+    return json.dumps({**verdict, "model": model, "tiers": tiers}, indent=2)
 
 
 def _check_as_json(check: Check) -> dict[str, object]:
@@ -112,7 +128,7 @@ def _check_as_json(check: Check) -> dict[str, object]:
 
 
 def as_junit(report: Report) -> bytes:
-    root = ElementTree.Element("testsuites", name=_printable(report.target))
+    root = ElementTree.Element("testsuites", name=printable(report.target))
     for tier in report.tiers:
         suite = ElementTree.SubElement(root, "testsuite", name=tier.name)
         if tier.unavailable is not None:
@@ -124,6 +140,9 @@ def as_junit(report: Report) -> bytes:
         suite.set("tests", str(len(suite)))
         for total, kind in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):
             suite.set(total, str(len(suite.findall(f"*/{kind}"))))
+        if report.model and any(".model." in check.id for check in tier.checks):
+            text = "\n".join([f"model {report.model.name}", *report.model.notes])
+            ElementTree.SubElement(suite, "system-out").text = printable(text)
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
     return document
@@ -132,7 +151,7 @@ def as_junit(report: Report) -> bytes:
 def _add_case(suite: ElementTree.Element, name: str, kind: str | None, text: str) -> None:
     case = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=name)
     if kind:
-        text = _printable(text)
+        text = printable(text)
         ElementTree.SubElement(case, kind, message=text.partition("\n")[0]).text = text
 
 
@@ -147,5 +166,5 @@ def _describe(finding: Finding, waiver: str | None) -> str:
     return "\n".join(lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

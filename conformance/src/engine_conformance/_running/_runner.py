@@ -17,6 +17,7 @@ from engine_conformance._core import load_installed, select, this_host
 from engine_conformance._results import Finding, Outcome, TierUnavailable, WrongCall
 from engine_conformance._running._bench import Bench
 from engine_conformance._running._catalog import CHECKS, Check
+from engine_conformance._running._model_catalog import MODEL_CHECKS
 from engine_conformance._running._subject import Subject
 from engine_conformance._running._verdicts import Failed, Place, Skipped
 
@@ -26,6 +27,8 @@ def run_check(bench: Bench, check: Check) -> Outcome:
         check.run(bench)
     except Skipped as reason:
         return Outcome(check=check.id, skipped=str(reason))
+    except WrongCall:
+        raise
     except Failed as failure:
         expected, found, place = failure.expected, failure.found, failure.place
     except Exception as error:
@@ -61,7 +64,7 @@ def find_subject(name: str, simulate: bool, options: Mapping[str, str]) -> Subje
 
 
 def main(job: dict[str, Any]) -> None:
-    folder, checks = Path(job["folder"]), [CHECKS[id] for id in job["checks"]]
+    folder, checks = Path(job["folder"]), [(CHECKS | MODEL_CHECKS)[id] for id in job["checks"]]
     stacks = (folder / "stacks").open("w")
     faulthandler.enable(stacks)
     faulthandler.dump_traceback_later(job["start_limit"], exit=True, file=stacks)
@@ -80,7 +83,11 @@ def main(job: dict[str, Any]) -> None:
     for check in checks:
         send({"started": check.id, "place": bench.place(check.blamed), "roots": subject.roots})
         faulthandler.dump_traceback_later(job["time_limit"], exit=True, file=stacks)
-        outcome = run_check(bench, check)
+        try:
+            outcome = run_check(bench, check)
+        except WrongCall as error:
+            send({"WrongCall": str(error)})
+            break
         send({"outcome": asdict(outcome)})
         # The parent knows the waivers. If one excuses this, it goes on in a new process.
         if outcome.findings and (check.gate or job["fail_fast"]):

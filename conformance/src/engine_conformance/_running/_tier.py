@@ -20,10 +20,12 @@ from engine_conformance._results import (
     WrongCall,
 )
 from engine_conformance._running._catalog import CHECKS
+from engine_conformance._running._model_catalog import MODEL_CHECKS, MODEL_FILE
 from engine_conformance._running._parts import PARTS
 
 # Seconds for one check. A real device may compile for minutes.
 _TIME_LIMITS = {"simulated": 600.0, "device": 1800.0}
+_MODEL_TIME_LIMIT = 3600.0
 _LEAST_START_LIMIT = 60.0
 
 
@@ -35,14 +37,22 @@ def run_tier(
     only: Collection[str] = CHECKS.keys(),
     time_limit: float | None = None,
     stop_at: Callable[[Outcome], bool] | None = None,
+    model_file: Path | None = None,
+    on_note: Callable[[str], None] = print,
 ) -> list[Outcome]:
     """An outcome for each check. Raises `TierUnavailable` if the platform cannot run this tier.
 
-    No check runs after one with findings for which `stop_at` holds.
+    No check runs after one with findings for which `stop_at` holds. `only` may name the
+    checks of the model in `model_file`, which give their measurements to `on_note`.
     """
-    left = [check for check in CHECKS.values() if check.id in only]
+    catalog = CHECKS | MODEL_CHECKS
+    left = [check for check in catalog.values() if check.id in only]
+    of_model = any(id in MODEL_CHECKS for id in only)
+    time_limit = time_limit or (_MODEL_TIME_LIMIT if of_model else _TIME_LIMITS[tier])
     outcomes: list[Outcome] = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        if model_file:
+            Path(folder, MODEL_FILE).symlink_to(model_file)
         own = {"ENGINE_CACHE_DIR": str(Path(folder, "cache")), "HF_HUB_OFFLINE": "1"}
         installed = replace(installed, env={**installed.env, **own})
         job: dict[str, Any] = {
@@ -50,21 +60,21 @@ def run_tier(
             "simulate": tier == "simulated",
             "options": dict(options),
             "folder": folder,
-            "start_limit": max(_LEAST_START_LIMIT, time_limit or _TIME_LIMITS[tier]),
-            "time_limit": time_limit or _TIME_LIMITS[tier],
+            "start_limit": max(_LEAST_START_LIMIT, time_limit),
+            "time_limit": time_limit,
             "careful": False,
             "fail_fast": stop_at is not None,
         }
         while left:
             _, alike = next(groupby(left, key=lambda check: check.whole_engine))
-            ran, died, loaded = _run(installed, job | {"checks": [check.id for check in alike]})
+            ran, died, loaded = _run(installed, job | {"checks": [c.id for c in alike]}, on_note)
             if died and ran[-1].check in PARTS and not job["careful"]:
                 # Any part of the model that these checks share may be at fault. Try each alone.
                 job["careful"] = True
                 ran.pop()
             outcomes += ran
             left = left[len(ran) :]
-            if ran and ran[-1].findings and (CHECKS[ran[-1].check].gate or not loaded):
+            if ran and ran[-1].findings and (catalog[ran[-1].check].gate or not loaded):
                 outcomes[-1] = replace(outcomes[-1], blocking=True)
                 reason = f"it cannot run until {tier}.{ran[-1].check} passes"
                 outcomes += [Outcome(check=check.id, skipped=reason) for check in left]
@@ -75,24 +85,31 @@ def run_tier(
     return [_reported(outcome, tier, installed.site) for outcome in outcomes]
 
 
-def _run(installed: Installed, job: dict[str, Any]) -> tuple[list[Outcome], bool, bool]:
+def _run(
+    installed: Installed, job: dict[str, Any], on_note: Callable[[str], None]
+) -> tuple[list[Outcome], bool, bool]:
     """The outcomes of one process, whether it died, and whether it had loaded the platform."""
     ids, limit = job["checks"], job["start_limit"] + job["time_limit"] * len(job["checks"])
     module = f"{__package__}._runner"
     child = run_child(installed, module, [json.dumps(job)], check=ids[0], timeout=limit)
-    outcomes, started = [], None
+    outcomes, started, so_far = [], None, []
     for message in child.messages:
         for error in (TierUnavailable, WrongCall):
             if error.__name__ in message:
                 raise error(message[error.__name__])
         if "started" in message:
-            started = message
+            started, so_far = message, []
+        elif "note" in message:
+            on_note(message["note"])
+        elif "so far" in message:  # What a check knows before it does what may end the process.
+            so_far = [message["so far"]]
         else:
             fields = message["outcome"]
             findings = tuple(Finding(**finding) for finding in fields["findings"])
             outcomes.append(Outcome(**fields | {"findings": findings}))
     if child.failure:
         finding = _explained(child.failure, started, job)
+        finding = replace(finding, found="\n".join([*so_far, finding.found]))
         as_it_closed = outcomes and outcomes[-1].check == finding.check
         earlier = outcomes.pop().findings if as_it_closed else ()
         outcomes.append(Outcome(check=finding.check, findings=(*earlier, finding)))

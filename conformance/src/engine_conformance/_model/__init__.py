@@ -1,0 +1,1 @@
+"""`--model`: runs a real model on the plugin beside `cpu`, and traces a mismatch to its op."""

@@ -1,0 +1,158 @@
+"""The checks of `--model`. The first three share one run, in the platform's default dtype."""
+
+import pickle
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, cached_property
+
+from engine import ConfigError
+from engine.contract import ModelSource, Unsupported, WorkerConfig
+from engine_conformance._child import send
+from engine_conformance._core_models import is_out_of_memory, planned, rung
+from engine_conformance._model._comparing import Comparison, compare
+from engine_conformance._model._intercepting import CrashLocator
+from engine_conformance._model._preparing import Model
+from engine_conformance._model._tracing import trace
+from engine_conformance._model._workload import Answer, generate
+from engine_conformance._running._bench import Bench
+from engine_conformance._running._model_catalog import MODEL_FILE
+from engine_conformance._running._verdicts import Failed, Skipped
+
+_TOP_LOGPROBS = 20
+_LARGEST_FLOAT16 = 65504
+
+
+def runs(bench: Bench) -> None:
+    trial = _trial(bench)
+    try:
+        config = trial.config
+        step, meaning = rung(trial.model.definition, config.model)
+        send({"note": f"rung {step:d}: {meaning}"})
+        _ = trial.answers
+    except (Unsupported, ConfigError) as refusal:
+        raise Failed("the platform takes the model", f"it is refused: {refusal}") from refusal
+
+
+def logprobs(bench: Bench) -> None:
+    _judge(bench, _trial(bench).comparison)
+
+
+def greedy(bench: Bench) -> None:
+    comparison = _trial(bench).comparison
+    ties = tokens = 0
+    for answer, likeliest, gaps in zip(
+        comparison.answers, comparison.likeliest, comparison.gaps, strict=True
+    ):
+        for position, best, gap in zip(sorted(answer.rows), likeliest, gaps, strict=True):
+            row = answer.rows[position]
+            is_own_best = row.token_id in row.top_ids[row.top_logprobs == row.top_logprobs.max()]
+            if gap > comparison.tie_limit() or not is_own_best:
+                before = _text(comparison.model, answer.tokens[: position + 1][-12:])
+                raise Failed(
+                    f"{_text(comparison.model, [int(best)])} after {before}",
+                    f"{_text(comparison.model, [row.token_id])}, whose logprob is {gap:.2g} less",
+                )
+            if position + 1 >= answer.prompt_len:
+                tokens, ties = tokens + 1, ties + (row.token_id != best)
+    send({"note": f"greedy: {tokens - ties} of {tokens} tokens are `cpu`'s, and {ties} near ties"})
+
+
+def dtypes(bench: Bench) -> None:
+    default, left_out = _trial(bench), []
+    others = default.config.capabilities.dtypes[1:]
+    if not others:
+        raise Skipped("the platform has one dtype, in which the other checks ran")
+    for dtype in others:
+        if dtype == "float16" and default.comparison.largest_activation > _LARGEST_FLOAT16:
+            left_out.append("this model's activations overflow float16")
+            continue
+        try:
+            trial = _Trial(bench, default.model, dtype)
+            _ = trial.answers
+        except Exception as error:
+            if not isinstance(error, Unsupported) and not is_out_of_memory(error):
+                raise
+            left_out.append(f"the platform cannot hold it in {dtype}: {error}")
+        else:
+            _judge(bench, trial.comparison)
+    if left_out:
+        raise Skipped("; ".join(left_out))
+
+
+class _Trial:
+    def __init__(self, bench: Bench, model: Model, dtype: str) -> None:
+        self._subject, self._folder, self.model, self._dtype = (
+            bench.subject,
+            bench.folder,
+            model,
+            dtype,
+        )
+
+    @cached_property
+    def config(self) -> WorkerConfig:
+        settings = self.model.settings() | {"dtype": self._dtype}
+        config = planned(self._subject, self.model.definition, settings)
+        return replace(config, cache_dir=self._folder)
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        source = self.model.source(self.config)
+        try:
+            return self._generate(source)
+        except (Failed, Unsupported):
+            raise
+        except Exception as error:
+            # The first run had the model just as core gives it.
+            locator = CrashLocator()
+            with suppress(Exception):
+                self._generate(locator.around(source))
+            if locator.call_in_progress:
+                error.add_note(f"raised at {locator.call_in_progress}, in {self.config.dtype}")
+            elif locator.last_read:
+                error.add_note(f"the last weight read was {locator.last_read}")
+            raise
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        return compare(self.model, self.config, self.answers)
+
+    def _generate(self, source: ModelSource) -> list[Answer]:
+        top = min(_TOP_LOGPROBS, self.config.model.vocab_size)
+        return generate(self._subject.platform, self.config, source, self.model.prompts, top)
+
+
+@cache
+def _trial(bench: Bench) -> _Trial:
+    return _Trial(bench, pickle.loads((bench.folder / MODEL_FILE).read_bytes()), "auto")
+
+
+def _judge(bench: Bench, comparison: Comparison) -> None:
+    dtype, errors = (
+        comparison.config.dtype,
+        " and ".join(dict.fromkeys(map(str, comparison.measures))),
+    )
+    if comparison.holds:
+        send({"note": f"{dtype}: logprobs differ by {errors}"})
+        return
+    index, positions = comparison.wrong_rows()
+    answer = comparison.answers[index]
+    phase = "prefill" if positions[0] < answer.prompt_len else "decode"
+    found = (
+        f"they differ by {errors}\nmost in sequence {index + 1} of {len(comparison.answers)}, "
+        f"first seen at position {positions[0]}, in {phase}"
+    )
+    if dtype == "float16" and comparison.largest_activation > _LARGEST_FLOAT16:
+        found += "\nthis model's activations overflow float16: put another dtype first"
+    expected = f"the logprobs of `cpu`, in {dtype}"
+    # Tracing runs the plugin on other models, which may take its process down.
+    send({"so far": f"logprobs in {dtype}: {found}\nwhile that was being traced:"})
+    text, place = trace(bench.subject, comparison)
+    raise Failed(expected, f"{found}\n{text}", place)
+
+
+def _text(model: Model, ids: list[int]) -> str:
+    if model.tokenizer is None:
+        return str(ids)
+    from tokenizers import Tokenizer
+
+    return repr(Tokenizer.from_str(model.tokenizer).decode(ids, skip_special_tokens=False))
