@@ -82,7 +82,7 @@ def test_it_passes_its_own_tests_and_with_them_the_kit(tmp_path):
 def test_the_one_over_numpy_passes_the_kit(tmp_path, monkeypatch):
     write_plugin("acme", tmp_path, "numpy")
     monkeypatch.setenv("ACME_PRETEND", "1")
-    # Its device is its simulation, and this tier also generates text.
+    # Its simulation is the same code.
     report = check(str(tmp_path), tiers=["static", "device"])
     assert [tier.status for tier in report.tiers] == ["passed"] * 2, as_text(report)
 
