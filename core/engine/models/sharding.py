@@ -1,4 +1,8 @@
-"""Which part of a model each rank holds."""
+"""Which part of a model each rank holds.
+
+Ranks differ only in their weights' values, never in a shape or an offset, so that one compiled
+graph serves them all.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -12,8 +16,9 @@ class Shard:
     ranks: int = 1
 
     def span(self, size: int) -> range:
-        """This rank's part of `size` channels."""
-        return range(size * self.rank // self.ranks, size * (self.rank + 1) // self.ranks)
+        """This rank's part of `size` channels. All are as long, so the last may pass the end."""
+        length = -(-size // self.ranks)
+        return range(length * self.rank, length * (self.rank + 1))
 
     def head_span(self, heads: int, head_size: int) -> range:
         """The channels of this rank's heads. Where heads are fewer than ranks, each is repeated."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal, TypeVar
 
 from engine.contract import Feature, LayerSpec
-from engine.models.checkpoints.weights import concatenated, cut, rows_at
+from engine.models.checkpoints.weights import concatenated, cut, filled, rows_at
 from engine.models.layers.layer import Cache, Layer, Run, Step
 from engine.models.layers.norm import Norm, rms_norm
 from engine.models.layers.parts import Parts, Projection
@@ -155,8 +156,14 @@ def _normed_across_heads(
     width, (rank, ranks) = whole.weight.shape[0], (parts.shard.rank, parts.shard.ranks)
     spans = [Shard(each, ranks).head_span(width // head_size, head_size) for each in range(ranks)]
     linear, stored = parts.linear(whole.outputs(spans[rank])), norm.weight(parts, width)
-    normed = rms_norm(parts, concatenated([cut(stored, span) for span in spans]), norm.eps)
+    # Zeros and a sum pick out this rank's heads: an offset would give each rank its own graph.
+    weights = [filled("zeros", 0, len(span)) for span in spans]
+    weights[rank] = cut(stored, spans[rank])
+    normed = rms_norm(parts, concatenated(weights), norm.eps)
     counts, gathered_width = [len(span) // head_size for span in spans], sum(map(len, spans))
-    return lambda x: parts.ops.split_heads(
-        normed(parts.gathered(linear(x), gathered_width)), counts, head_size
-    )[rank]
+
+    def own_heads(x: Tensor) -> Tensor:
+        gathered = normed(parts.gathered(linear(x), gathered_width))
+        return reduce(parts.ops.add, parts.ops.split_heads(gathered, counts, head_size))
+
+    return own_heads

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from engine.models.checkpoints.weights import cut, derived
+from engine.models.checkpoints.weights import concatenated, cut, derived, filled
 from engine.models.layers.layer import Run, Step
 from engine.models.layers.norm import Norm, rms_norm
 from engine.models.layers.parts import Parts
@@ -70,20 +70,37 @@ class Mamba2(Recurrence):
         return limited
 
     def _norm_by_group(self, parts: Parts[Tensor]) -> Callable[[Tensor], Tensor]:
-        ops, spec, ranks = parts.primitives, self.spec, parts.shard.ranks
+        ops, spec = parts.primitives, self.spec
         inner = spec.heads * spec.value_size
         size, span = inner // spec.key_heads, parts.shard.span(inner)
         stored = cut(parts.take(f"{self.name}.norm.weight", inner), span)
         if len(span) == size:
             return rms_norm(parts, stored, self.norm_eps)
-        norm, weight = Norm(None, self.norm_eps).build(parts, size), parts.ops.constant(stored)
-        # With fewer groups than ranks, a group lies on several.
-        gathers = spec.key_heads < ranks
-        width, start = (inner, span.start) if gathers else (len(span), 0)
+        weight, width = parts.ops.constant(stored), len(span)
+        if width < size:
+            across = self._norm_across_ranks(parts)
+            return lambda x: ops.binary(across(x), weight, "multiply")
+        norm = Norm(None, self.norm_eps).build(parts, size)
 
         def normed(x: Tensor) -> Tensor:
-            x = parts.gathered(x, inner) if gathers else x
             x = ops.reshape(norm(ops.reshape(x, [width // size, size])), [width])
-            return ops.binary(ops.narrow(x, start, inner // ranks), weight, "multiply")
+            return ops.binary(x, weight, "multiply")
+
+        return normed
+
+    def _norm_across_ranks(self, parts: Parts[Tensor]) -> Callable[[Tensor], Tensor]:
+        """With fewer groups than ranks, a group lies on several."""
+        ops, groups, eps = parts.primitives, self.spec.key_heads, self.norm_eps
+        inner = self.spec.heads * self.spec.value_size
+        size, own = inner // groups, parts.shard.rank * groups // parts.shard.ranks
+        # A weight picks out this rank's group: an offset would give each rank its own graph.
+        shares = [filled("share", (group == own) / size, size) for group in range(groups)]
+        of_own_group = ops.float32_constant(concatenated(shares))
+
+        def normed(x: Tensor) -> Tensor:
+            whole = ops.to_float32(parts.gathered(x, inner))
+            squares = ops.binary(whole, whole, "multiply")
+            mean = ops.sum(ops.binary(squares, of_own_group, "multiply"))
+            return ops.binary(x, ops.unary(ops.binary(mean, eps, "add"), "rsqrt"), "multiply")
 
         return normed

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from engine.contract import Feature, LayerSpec, Ops, ParallelOps, PrimitiveOps, Weight
 from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.weights import concatenated, cut, filled, padded, rows_at
+from engine.models.checkpoints.weights import concatenated, cut, filled, padded, rows_at, transposed
 from engine.models.layers.rope import RopeTables
 from engine.models.sharding import Shard
 
@@ -22,7 +22,7 @@ class Projection(NamedTuple):
     bias: Weight | None
 
     def outputs(self, span: range) -> "Projection":
-        return Projection(cut(self.weight, span), self.bias and cut(self.bias, span))
+        return Projection(_rows(self.weight, span), self.bias and _rows(self.bias, span))
 
     def outputs_at(self, rows: Sequence[int]) -> "Projection":
         return Projection(rows_at(self.weight, rows), self.bias and rows_at(self.bias, rows))
@@ -37,6 +37,17 @@ class Projection(NamedTuple):
     def split(self, sizes: Sequence[int]) -> list["Projection"]:
         starts = [sum(sizes[:index]) for index in range(len(sizes))]
         return [self.outputs(range(at, at + n)) for at, n in zip(starts, sizes, strict=True)]
+
+
+def _rows(weight: Weight, span: range) -> Weight:
+    """Zeros stand for those past its end."""
+    return padded(cut(weight, range(weight.shape[0])[span.start : span.stop]), len(span))
+
+
+def _columns(weight: Weight, span: range) -> Weight:
+    if span.stop <= weight.shape[1]:
+        return cut(weight, span, axis=1)
+    return transposed(_rows(transposed(weight), span))
 
 
 def fused(*projections: Projection) -> Projection:
@@ -97,7 +108,7 @@ class Parts(Generic[Tensor]):
         bias = whole.bias
         if bias and self.shard.rank > 0:
             bias = filled(bias.name, 0, *bias.shape)
-        return Projection(cut(whole.weight, inputs, axis=1), bias)
+        return Projection(_columns(whole.weight, inputs), bias)
 
     def summed_linear(self, whole: Projection, inputs: range) -> Callable[[Tensor], Tensor]:
         """Takes this rank's inputs, and gives the sum over the ranks."""
@@ -149,10 +160,8 @@ class Parts(Generic[Tensor]):
 
     def _vocabulary_rows(self, whole: Weight) -> tuple[Weight, int]:
         """This rank's rows, as many as any other's, and the id of the first."""
-        size = whole.shape[0]
-        rows = -(-size // self.shard.ranks)
-        first = min(rows * self.shard.rank, size)
-        return padded(cut(whole, range(first, min(first + rows, size))), rows), first
+        span = self.shard.span(whole.shape[0])
+        return _rows(whole, span), span.start
 
     def _stored_name(self, name: str) -> str:
         others = (name.replace(*alias) for alias in self.aliases)
