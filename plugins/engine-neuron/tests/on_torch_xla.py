@@ -13,6 +13,7 @@ from engine.contract import EngineError
 from engine_neuron._attention import StaticAttention
 from engine_neuron._xla import XlaCompiler, XlaDevice
 
+from support.families import save_family
 from support.models import SMOL, assert_matches, load_reference, save_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=2, prompt_logprobs=1)
@@ -76,6 +77,22 @@ def test_one_graph_a_bucket_with_the_cache_in_place(
         assert_matches(load_reference(model), result, tolerance=0.01)
     assert len(graphs) == 4
     assert [wide_values(graph) for graph in graphs] == [[]] * 4
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo3", "granitemoehybrid", "gemma4"])
+def test_one_compilation_serves_every_rank(device, warm_up_rank, tmp_path, family):
+    """torch-xla compiles a graph only if it has seen none that is equal."""
+    uneven = {"vocab_size": 259, "intermediate_size": 95}
+    model, counts = save_family(tmp_path / "model", family, **uneven), []
+    for rank in range(4):
+        warm_up_rank(model, rank, 4, XlaDevice)
+        counts.append(device.xla.debug.metrics.counter_value("UncachedCompile"))
+    assert counts == [2] * 4
+
+
+def test_a_short_request_takes_turns_with_a_long_one_in_graphs_of_its_own(device, two_requests):
+    two_requests()
+    assert device.xla.debug.metrics.counter_value("UncachedCompile") == 4
 
 
 def wide_values(graph):

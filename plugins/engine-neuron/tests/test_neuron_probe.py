@@ -91,6 +91,20 @@ class TestNeuron(AcceleratorCases):
         probe = self.refused(healthy, f"{fake[0]} .*placeholder", f"-y {fake[0]} && .*{INDEX}")
         assert fake[0] not in probe.versions
 
+    def test_the_placeholder_of_the_lite_stack(self, healthy):
+        with_chips(healthy, "Trainium2").packages(libtorch_neuronx_lite="0.0.1")
+        assert list(self.probe(healthy).imports) == ["torch_neuronx"]
+        healthy.packages(torch_neuronx=None)
+        name = "libtorch-neuronx-lite"
+        probe = self.refused(healthy, f"{name} 0.0.1 .*placeholder", rf"-y {name} && .*\[lite\]")
+        assert name not in probe.versions
+
+    @pytest.mark.parametrize("lacking", [{"torch_neuronx": None}, {"torch": "2.13.0"}])
+    def test_the_cores_are_known_before_the_sdk_works(self, healthy, lacking):
+        ready = self.probe(healthy)
+        probe = self.probe(healthy.packages(**lacking))
+        assert not probe.devices and probe.known_devices == ready.devices
+
     def test_sdk_not_loadable(self, healthy):
         self.refused(*self.sdk_error(healthy, "torch_neuronx"), "aws-neuronx-runtime-lib")
 

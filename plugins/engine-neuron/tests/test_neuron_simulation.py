@@ -81,7 +81,8 @@ def lite_sdk(monkeypatch):
     """Stands in for libtorch-neuronx-lite, and notes what it is given."""
     seen = SimpleNamespace(operators=set(), environ=None)
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options):
+        seen.options = options
         seen.operators |= {str(node.target) for node in graph.graph.nodes}
         return graph.forward
 
@@ -98,9 +99,10 @@ def lite_sdk(monkeypatch):
     torch.distributed.destroy_process_group()
 
 
-def test_the_lite_backend_gets_collectives_in_the_form_that_it_lowers(
+def test_the_lite_backend_gets_its_flags_and_collectives_in_the_form_that_it_lowers(
     configure, lite_sdk, tmp_path
 ):
+    os.environ["NEURON_CC_FLAGS"] = "-O2"
     config = configure("trn2", {"libtorch-neuronx-lite": "2.11.0"})
     device = _dynamo.LiteDevice(config)
     device.select()
@@ -112,6 +114,7 @@ def test_the_lite_backend_gets_collectives_in_the_form_that_it_lowers(
     assert step(x).tolist() == [[2, 2]] * 2
     wanted = {"_c10d_functional.all_reduce", "_c10d_functional.all_gather_into_tensor"}
     assert wanted <= lite_sdk.operators
+    assert lite_sdk.options == {"compiler_args": ["--auto-cast=none", "-O2"]}
 
 
 @pytest.mark.slow
@@ -128,6 +131,11 @@ def test_other_families_keep_to_the_rules(simulated_here, tmp_path, family, chan
     with simulated_here(model, **TWO_BUCKETS) as llm:
         for result in llm.generate(PROMPTS, GREEDY):
             assert_matches(load_reference(model), result)
+
+
+@pytest.mark.slow
+def test_a_short_request_takes_turns_with_a_long_one_in_graphs_of_its_own(two_requests):
+    two_requests()
 
 
 @pytest.mark.slow

@@ -3,7 +3,11 @@
 import re
 from typing import NamedTuple
 
-from engine.contract import Bucket, Config, Option, Unsupported
+from engine.contract import Bucket, Config, ModelSpec, Option, Probe, Unsupported
+from engine_neuron._memory import attention_bytes
+
+# Past this, AWS's own stacks have used a flash-attention kernel, which this plugin lacks.
+DEFAULT_CONTEXT = 8192
 
 OPTIONS = {
     "context_buckets": Option(
@@ -28,17 +32,22 @@ class _Automatic(NamedTuple):
     """All of them at the shortest context, and the last at the others."""
     batches: list[int]
     gathered_tokens: int
-    scores_per_head: int
+    scores: int
+    """Of one layer, over a rank's heads."""
 
 
-_ON_A_CHIP = _Automatic([1024, 8192, 65536], [128, 512], [1, 8, 32], 1 << 16, 1 << 23)
+# The scores are those of 2048 x 2048 tokens in 16 heads, as in Llama-3.1-8B on two cores. AWS
+# compiles that without a kernel.
+_ON_A_CHIP = _Automatic([1024, 8192, 32768], [128, 512], [1, 8, 32], 1 << 16, 1 << 26)
 # Few and small: at every start, the CPU traces each bucket anew and runs it in full.
-_SIMULATED = _Automatic([512], [128], [4], 1 << 12, 1 << 18)
+_SIMULATED = _Automatic([512], [128], [4], 1 << 12, 1 << 22)
 # Every prefill step sends this many rows of logits to the host, wanted or not.
 _PREFILL_LOGIT_ROWS = 32
+# An Inf2's or a Trn1's, for a core that is simulated or of an unknown kind.
+_CORE_BYTES = 16 << 30
 
 
-def buckets(config: Config) -> tuple[Bucket, ...]:
+def buckets(model: ModelSpec, config: Config) -> tuple[Bucket, ...]:
     longest, step_tokens = config.max_model_len, config.max_num_batched_tokens
     auto = _SIMULATED if config.simulate else _ON_A_CHIP
     wanted = _sizes(config, "context_buckets") or [
@@ -46,21 +55,46 @@ def buckets(config: Config) -> tuple[Bucket, ...]:
     ]
     contexts = _at_most([*wanted, longest], longest)
     tokens, batches = _sizes(config, "token_buckets"), _sizes(config, "batch_buckets")
-    found = []
+    heads, found = max((layer.heads for layer in model.layers), default=1), []
     for context in contexts:
         usual = auto.tokens if context == contexts[0] else auto.tokens[-1:]
-        query_lens = tokens or _at_most(usual, auto.scores_per_head // context)
+        query_lens = tokens or _at_most(usual, _power_of_two(auto.scores // (heads * context)))
         for size in _at_most(query_lens, min(step_tokens, context)):
             rows = min(size, _PREFILL_LOGIT_ROWS)
             found.append(Bucket(sequences=1, query_len=size, context_len=context, logit_rows=rows))
-        counts = batches or _at_most(auto.batches, auto.gathered_tokens // context)
+        counts = batches or _at_most(auto.batches, _power_of_two(auto.gathered_tokens // context))
         for size in _at_most(counts, min(step_tokens, config.max_num_seqs)):
             found.append(Bucket(sequences=size, query_len=1, context_len=context, logit_rows=size))
     return tuple(dict.fromkeys(found))
 
 
+def check_fit(buckets: tuple[Bucket, ...], model: ModelSpec, config: Config, probe: Probe) -> None:
+    """Refuses only what is sure to fail, so it counts nothing else and takes 16 bits."""
+    memory = probe.devices[0].memory_bytes or _CORE_BYTES
+    # The longer buckets may never be compiled: core first asks with the model's whole context.
+    certain = [bucket for bucket in buckets if bucket.context_len <= DEFAULT_CONTEXT]
+    least = Bucket(sequences=1, query_len=1, context_len=config.max_model_len, logit_rows=1)
+    for bucket in (least, *certain):
+        if (needed := attention_bytes(model, bucket, itemsize=2)) <= memory:
+            continue
+        remedy = "--max-model-len"
+        if bucket.tokens > 1:
+            option = "token_buckets" if bucket.query_len > 1 else "batch_buckets"
+            remedy += f", or the sizes in --platform-option {option}"
+        raise Unsupported(
+            f"A step of {bucket.sequences} x {bucket.query_len} tokens at a context of "
+            f"{bucket.context_len} needs {needed / 2**30:.0f} GiB for one layer's attention, and a "
+            f"NeuronCore has {memory / 2**30:.0f}. Lower {remedy}."
+        )
+
+
+def _power_of_two(limit: int) -> int:
+    """The largest that is within the limit, or 1."""
+    return 1 << max(limit.bit_length() - 1, 0)
+
+
 def _at_most(sizes: list[int], limit: int) -> list[int]:
-    return sorted({min(size, max(limit, 1)) for size in sizes})
+    return sorted({min(size, limit) for size in sizes})
 
 
 def _sizes(config: Config, name: str) -> list[int]:

@@ -10,12 +10,10 @@ import torch
 
 from engine import sdk
 from engine.contract import Compiler, WorkerConfig
+from engine_neuron import _flags, _memory
 from engine_neuron._ops import NeuronOps
 from engine_neuron._stacks import search_path, xla_variables
 
-# The compiler counts the cache against a graph's memory (NCC_EVRF009). AWS's own server leaves it
-# this share for that reason.
-_CACHE_SHARE = 0.3
 _SIMULATED_CACHE_BYTES = 512 << 20
 
 
@@ -47,16 +45,15 @@ class NeuronDevice(sdk.TorchDevice, ABC):
         self.start()
 
     def cache_bytes(self, block_bytes: int, run_largest_step: Callable[[], None]) -> int:
-        # Worked out and not measured: the cache's size is part of every graph, so a size that
-        # varied between runs would miss the compile cache.
         config = self.config
         one_request = (config.max_model_len // config.capabilities.block_size + 2) * block_bytes
         if config.simulate:
             spare = sdk.host_cache_bytes(config, block_bytes)
             return min(spare, max(_SIMULATED_CACHE_BYTES, one_request))
-        memory = config.probe.devices[config.device_index].memory_bytes or 0
-        budget = memory * config.memory_utilization
-        return int(max(0, min(budget - self.weight_bytes, max(budget * _CACHE_SHARE, one_request))))
+        return _memory.cache_bytes(config, self.weight_bytes, one_request)
+
+    def compiler_flags(self) -> list[str]:
+        return _flags.compiler_flags(self.config.probe, self.config, os.environ)
 
     def prepare_sdk(self, cache_variable: str) -> None:
         """Call before importing the SDK. It keys compiled graphs itself, so they share a folder."""
@@ -67,8 +64,7 @@ class NeuronDevice(sdk.TorchDevice, ABC):
     def fingerprint(self, stack: str) -> str:
         probe = self.config.probe
         chips = sorted({device.architecture for device in probe.devices})
-        flags = [os.environ.get(name) for name in ("NEURON_CC_FLAGS", "NEURON_LOGICAL_NC_CONFIG")]
-        return repr((stack, sorted(probe.versions.items()), chips, flags))
+        return repr((stack, sorted(probe.versions.items()), chips, self.compiler_flags()))
 
     def _free_address(self) -> str:
         host = urlsplit(self.config.rendezvous or "").hostname or "127.0.0.1"

@@ -1,6 +1,7 @@
 """The stack of libtorch-neuronx-lite: `torch.compile` hands one whole graph to a backend."""
 
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ logger = logging.getLogger(f"engine.{__name__}")
 
 # torch counts every bucket as a recompilation of the one step function, and gives up after 8.
 _GRAPH_LIMIT = 1 << 16
+# One rank compiles a graph while the others wait. AWS's guides all raise the default of 600.
+_COMPILATION_SECONDS = 3600
 
 
 class LiteDevice(NeuronDevice):
@@ -25,6 +28,7 @@ class LiteDevice(NeuronDevice):
 
     def start(self) -> None:
         self.prepare_sdk("NEURON_LIBTORCH_CACHE_ROOT")
+        os.environ.setdefault("NEURON_LIBTORCH_COMPILATION_TIMEOUT", str(_COMPILATION_SECONDS))
         # It registers the device, the runtime's class and the backend.
         import libtorch_neuronx_lite  # noqa: F401
 
@@ -36,7 +40,8 @@ class LiteDevice(NeuronDevice):
         logger.info("Graphs are compiled by torch.compile, with libtorch-neuronx-lite.")
 
     def compiler(self) -> Compiler:
-        return DynamoCompiler(self, "neuron_libtorch")
+        # This backend takes flags only as an option, so the user's variable goes there too.
+        return DynamoCompiler(self, "neuron_libtorch", {"compiler_args": self.compiler_flags()})
 
 
 class SimulatedDevice(NeuronDevice):
@@ -50,8 +55,13 @@ class SimulatedDevice(NeuronDevice):
 
 
 class DynamoCompiler(Compiler):
-    def __init__(self, device: NeuronDevice, backend: str | Callable[..., Any]) -> None:
-        self._device, self._backend = device, backend
+    def __init__(
+        self,
+        device: NeuronDevice,
+        backend: str | Callable[..., Any],
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self._device, self._backend, self._options = device, backend, options
 
     def compile(
         self,
@@ -60,7 +70,9 @@ class DynamoCompiler(Compiler):
         bucket: Bucket | None,
         cache_dir: Path,
     ) -> Callable[..., Any]:
-        graph = torch.compile(fn, backend=self._backend, fullgraph=True, dynamic=False)
+        graph = torch.compile(
+            fn, backend=self._backend, options=self._options, fullgraph=True, dynamic=False
+        )
 
         @torch.no_grad()
         def step(*inputs: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,12 +16,23 @@ if TYPE_CHECKING:
 
 class NeuronOps(sdk.TorchOps):
     device: "NeuronDevice"
+    _rank: Tensor
 
     def constant(self, weight: Weight) -> Tensor:
         return self._counted(super().constant(weight))
 
     def float32_constant(self, weight: Weight) -> Tensor:
         return self._counted(super().float32_constant(weight))
+
+    def matrix(self, weight: Weight) -> Any:
+        if weight.role == "embedding":  # Here, since the constructor must not touch the device.
+            self._rank = self.device.upload(np.array([self.device.config.rank], np.int32))
+        return super().matrix(weight)
+
+    def embedding_shard(self, ids: Tensor, matrix: Any, first_id: int) -> Tensor:
+        """The rank is an input of the graph, so that all ranks share one compilation."""
+        assert first_id == self.device.config.rank * len(matrix), "core cuts tables evenly"
+        return super().embedding_shard(ids - self._rank * len(matrix), matrix, 0)
 
     def expert_matrices(self, weight: Weight) -> Any:
         return self.constant(weight)

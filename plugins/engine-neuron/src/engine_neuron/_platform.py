@@ -13,15 +13,15 @@ from engine.contract import (
     DType,
     Feature,
     Host,
+    MemoryEstimate,
     ModelSpec,
     PlatformInterface,
     Probe,
     Status,
-    Unsupported,
     Worker,
     WorkerConfig,
 )
-from engine_neuron import _buckets, _probe, _ranks, _stacks
+from engine_neuron import _buckets, _memory, _probe, _ranks, _stacks
 
 if TYPE_CHECKING:
     from engine_neuron._device import NeuronDevice
@@ -68,20 +68,25 @@ class NeuronPlatform(PlatformInterface):
         )
 
     def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
-        if config.enforce_eager:
-            raise Unsupported("A NeuronCore runs only compiled graphs. Drop --enforce-eager.")
+        environments = _ranks.environments(probe, config)
+        buckets = _buckets.buckets(model, config)
+        _buckets.check_fit(buckets, model, config, probe)
         return Capabilities(
             dtypes=_SIMULATED_DTYPES if config.simulate else _CHIP_DTYPES,
             block_size=32,
-            buckets=_buckets.buckets(config),
+            buckets=buckets,
             static_shapes=True,
             mixed_batches=False,
             features=_FEATURES,
-            environments=_ranks.environments(probe, config),
+            environments=environments,
             # The group only introduces the ranks: on a chip, collectives are part of the graph.
             collective_backend="gloo",
             ray_resource=None if config.simulate else "neuron_cores",
+            default_max_model_len=_buckets.DEFAULT_CONTEXT,
         )
+
+    def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+        return plain if config.simulate else _memory.refined(config, plain)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine_neuron._ops import NeuronRecurrence

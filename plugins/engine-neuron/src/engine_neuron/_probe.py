@@ -19,6 +19,7 @@ _CHIP = sdk.Accelerator(
 _SYSFS = "/sys/devices/virtual/neuron_device"
 _INDEX = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
 _XLA, _COMPILER = "torch-neuronx", "neuronx-cc"
+_ON_PYPI = (_XLA, LITE, _COMPILER)
 _VISIBLE, _COUNT = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"
 
 
@@ -76,7 +77,9 @@ def _diagnosis(host: Host) -> Probe:
         architecture=kind.architecture,
         memory_bytes=(kind.gibibytes << 30) // per_chip or None,
     )
-    return _check_software(host, kind, tuple(replace(core, index=index) for index in cores))
+    devices = tuple(replace(core, index=index) for index in cores)
+    found = _check_software(host, kind, devices)
+    return found if found.devices else replace(found, known_devices=devices)
 
 
 def _visible(host: Host, total: int) -> list[int]:
@@ -97,11 +100,11 @@ def _check_software(host: Host, kind: _Kind, devices: tuple[Device, ...]) -> Pro
     prefers_lite = _is_real(host, LITE) or not _is_real(host, _XLA)
     lite = prefers_lite and kind.architecture not in TOO_OLD_FOR_LITE
     stack, extra = (LITE, "lite") if lite else (_XLA, "xla")
-    install = f"pip install './plugins/engine-neuron[{extra}]' {_INDEX}"
+    install = f"pip install . './plugins/engine-neuron[{extra}]' {_INDEX}"
     for name in (stack, _COMPILER):
         if _is_real(host, name):
             continue
-        if fakes := [n for n in (_XLA, _COMPILER) if n in host.packages and not _is_real(host, n)]:
+        if fakes := [n for n in _ON_PYPI if n in host.packages and not _is_real(host, n)]:
             return _CHIP.unfit(
                 f"{fakes[0]} {host.packages[fakes[0]]} is PyPI's empty placeholder, not the SDK",
                 f"pip uninstall -y {' '.join(fakes)} && {install}",
@@ -123,10 +126,8 @@ def _check_software(host: Host, kind: _Kind, devices: tuple[Device, ...]) -> Pro
 
 
 def _is_real(host: Host, name: str) -> bool:
-    """PyPI holds two of the SDK's names with packages of version 1.0 that only raise."""
-    placeholder = name in (_XLA, _COMPILER) and host.packages.get(name, "").startswith(
-        ("0.", "1.0")
-    )
+    """PyPI holds the SDK's names with packages of version 0.0.1 or 1.0 that only raise."""
+    placeholder = name in _ON_PYPI and host.packages.get(name, "").startswith(("0.", "1.0"))
     return name in host.packages and not placeholder
 
 

@@ -1,6 +1,8 @@
 """The stack of torch-neuronx: torch-xla records a step, and compiles each graph that is new."""
 
 import logging
+import os
+import shlex
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 from engine.contract import Bucket, Compiler, EngineError
+from engine_neuron import _flags
 from engine_neuron._device import NeuronDevice
 from engine_neuron._ops import NeuronOps
 
@@ -22,6 +25,7 @@ class XlaDevice(NeuronDevice):
     @cached_property
     def xla(self) -> Any:
         self.prepare_sdk("NEURON_COMPILE_CACHE_URL")
+        os.environ[_flags.VARIABLE] = shlex.join(self.compiler_flags())
         # It loads torch-neuronx itself, where that is installed.
         import torch_xla.core.xla_model
         import torch_xla.debug.metrics
