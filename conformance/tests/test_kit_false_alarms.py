@@ -99,6 +99,27 @@ def test_inherited_methods_with_variable_arguments_pass(acme_wheel):
     assert check(acme_wheel(("parts.py", None, code)), tiers=["static"]).passed
 
 
+def refusing(condition):
+    refusal = f"if {condition}: raise Unsupported('It has no kernel for that.')"
+    imported = "__init__.py", "# top", "from engine.contract import Unsupported"
+    return imported, ("__init__.py", "# capabilities", refusal)
+
+
+def test_the_factories_get_shapes_that_the_platform_takes(acme_wheel):
+    picky = (
+        "model.layers[0].head_size != 64 or model.hidden_size % 64 or config.max_model_len % 2048"
+    )
+    relying = "parts.py", "self.config = config", "assert config.model.layers[0].head_size == 64"
+    (tier,) = check(acme_wheel(*refusing(picky), relying), tiers=["static"]).tiers
+    assert {each.status for each in tier.checks} == {"passed"}
+
+
+def test_a_platform_that_takes_no_shape_fails(acme_wheel):
+    (tier,) = check(acme_wheel(*refusing("True")), tiers=["static"]).tiers
+    found = [(f.check, f.found) for each in tier.checks for f in each.findings]
+    assert found == [("static.factory", "It has no kernel for that.")]
+
+
 def dotted_names(wheel):
     (tier,) = check_wheel(wheel).tiers
     return [f.found for each in tier.checks for f in each.findings]

@@ -27,6 +27,7 @@ from engine.contract import (
 )
 from engine_conformance._child import send
 from engine_conformance._core import this_host
+from engine_conformance._shapes import find_shapes, refusal
 from engine_conformance._static._effects import Effects
 from engine_conformance._static._session import Session
 from engine_conformance._static._stubs import Stub
@@ -41,6 +42,7 @@ _LAYER = LayerSpec(heads=4, kv_heads=2, head_size=128, scale=128**-0.5)
 _MODEL = ModelSpec(
     architecture="LlamaForCausalLM", vocab_size=512, hidden_size=512, layers=(_LAYER, _LAYER)
 )
+_LIMITS: dict[str, Any] = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 512}
 _FACTORIES = {
     "create_attention": AttentionBackend,
     "create_compiler": Compiler,
@@ -110,7 +112,7 @@ class PlatformChecks:
                 ):
                     part = factory(config)
                     if self._valid(factory, mistyped(part, kind, f"the result of {name}")):
-                        self._use(part)
+                        self._use(part, config)
 
     def _probe(
         self, method: Callable[[Host], Probe], host: Host, where: str, check: str = "static.probe"
@@ -186,12 +188,18 @@ class PlatformChecks:
 
     def _configure(self, probe: Probe, options: Mapping[str, str]) -> None:
         method = self._platform.capabilities
-        asked = Config(
-            max_model_len=512, max_num_seqs=4, max_num_batched_tokens=512, options=dict(options)
-        )
-        untouched = replace(asked, options=dict(options))
+
+        def ask(model: ModelSpec, limits: Mapping[str, Any]) -> object:
+            return method(probe, model, Config(**limits, options=dict(options)))
+
         with self._effects.forbidden("capabilities", self._session.defined_at(method)):
-            result, again = method(probe, _MODEL, asked), method(probe, _MODEL, asked)
+            model, limits = _MODEL, _LIMITS
+            if refusal(ask, model, limits):
+                shapes, _ = find_shapes(ask)
+                model, limits = shapes.model, shapes.limits
+            asked = Config(**limits, options=dict(options))
+            untouched = replace(asked, options=dict(options))
+            result, again = method(probe, model, asked), method(probe, model, asked)
         if not self._valid(method, capability_faults(result, asked)):
             return
         if asked != untouched or result != again:
@@ -199,7 +207,7 @@ class PlatformChecks:
         self._configs.append(
             WorkerConfig(
                 **{**vars(untouched), "dtype": result.dtypes[0]},
-                model=_MODEL,
+                model=model,
                 probe=probe,
                 capabilities=result,
                 max_logit_rows=256,
@@ -207,14 +215,14 @@ class PlatformChecks:
             )
         )
 
-    def _use(self, part: Any) -> None:
+    def _use(self, part: Any, config: WorkerConfig) -> None:
         if isinstance(part, Worker):
             for _ in range(2):  # The contract allows this before `load`.
                 self._valid(part.close, mistyped(part.close(), type(None), "the result of close"))
         elif isinstance(part, Compiler):
             self._getter(part.fingerprint, str)
         else:
-            self._getter(part.block_bytes, int, _LAYER)
+            self._getter(part.block_bytes, int, config.model.layers[0])
 
     def _getter(self, method: Callable[..., Any], kind: type, *args: Any) -> None:
         # A getter may ask the device, so its exceptions are left to the tiers that have one.
