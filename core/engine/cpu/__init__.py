@@ -23,7 +23,9 @@ from engine.contract import (
 )
 
 # Python, torch and a tokenizer.
-_RUNTIME_BYTES = 300 << 20
+_RUNTIME_BYTES = 340 << 20
+# Of the logits, which the sampler makes while it scores a prompt.
+_SAMPLER_COPIES = 2
 
 
 class CpuPlatform(PlatformInterface):
@@ -50,7 +52,8 @@ class CpuPlatform(PlatformInterface):
         )
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-        return replace(plain, working_bytes=plain.working_bytes + _RUNTIME_BYTES)
+        sampler = _SAMPLER_COPIES * config.max_logit_rows * config.model.vocab_size * 4
+        return replace(plain, working_bytes=plain.working_bytes + sampler + _RUNTIME_BYTES)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine.cpu._ops import ops_for

@@ -191,3 +191,47 @@ class AcceleratorCases:
         machine.write(f"/site/{module}.py", "raise ImportError('libx.so: cannot open')")
         machine.host = replace(machine.host, python_path=(machine.root / "site",))
         return machine, f"`import {module}` fails with ImportError: libx.so: cannot open"
+
+
+def neuron_host(machine, chip, count):
+    for number in range(count):
+        folder = f"/sys/devices/virtual/neuron_device/neuron{number}"
+        machine.write(f"{folder}/info/architecture/device_name", chip).write(f"/dev/neuron{number}")
+    if chip == "Trainium2":
+        return machine.packages(torch="2.11.0", libtorch_neuronx_lite="2.11.0", neuronx_cc="2.27.0")
+    return machine.packages(torch="2.9.1", torch_neuronx="2.9.0.2.15.32035", neuronx_cc="2.27.0")
+
+
+def atlas_a2_host(machine, count):
+    for node in (
+        "davinci_manager",
+        "devmm_svm",
+        "hisi_hdc",
+        *map("davinci{}".format, range(count)),
+    ):
+        machine.write(f"/dev/{node}")
+    machine.pci("19e5", "d802", "120000", "devdrv_device_driver")
+    machine.env(ASCEND_HOME_PATH="/cann", ASCEND_OPP_PATH="/cann/opp")
+    return machine.packages(torch="2.13.0+cpu", torch_npu="2.13.0")
+
+
+def mi300x_host(machine, count):
+    for number in range(count):
+        node = f"/sys/class/kfd/kfd/topology/nodes/{number + 1}"
+        facts = f"simd_count 1216\ngfx_target_version 90402\ndrm_render_minor {128 + number}\n"
+        machine.write(f"{node}/properties", facts).write(f"/dev/dri/renderD{128 + number}")
+        machine.write(f"{node}/mem_banks/0/properties", f"size_in_bytes {192 << 30}\n")
+    return machine.write("/dev/kfd").packages(torch="2.13.0+rocm7.2", triton_rocm="3.7.1")
+
+
+def h100_host(machine, count):
+    for number in range(count):
+        facts = f"Model: NVIDIA H100 80GB HBM3\nDevice Minor: {number}\n"
+        machine.write(f"/proc/driver/nvidia/gpus/0000:{number + 1:02x}:00.0/information", facts)
+        machine.write(f"/dev/nvidia{number}")
+    return machine.write("/dev/nvidiactl").packages(torch="2.13.0", triton="3.7.1")
+
+
+def cpu_host(machine, gibibytes):
+    sizes = f"MemTotal: {gibibytes << 20} kB\nMemAvailable: {gibibytes << 20} kB\nSwapTotal: 0 kB\n"
+    return machine.write("/proc/meminfo", sizes).packages(torch="2.13.0+cpu")

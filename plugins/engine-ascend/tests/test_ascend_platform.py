@@ -101,3 +101,17 @@ def test_the_cache_gets_what_weights_runtime_and_activations_leave(configure, mo
         memory.update(peak=memory["peak"] + 80, free=690)
 
     assert device.cache_bytes(1, step) == 900 - 310 - 80
+
+
+@pytest.mark.parametrize(
+    ("code", "blamed", "spared"), [(500001, "numpy 2", "npu-smi"), (507033, "npu-smi", "numpy")]
+)
+def test_cann_is_told_from_the_card_when_a_device_does_not_open(configure, code, blamed, spared):
+    def set_device(index):
+        raise RuntimeError(f"NPU function error, error code is {code}")
+
+    device = NpuDevice(configure(simulate=False))
+    device._vendor = SimpleNamespace(set_device=set_device), None
+    with pytest.raises(EngineError, match=blamed) as caught:
+        device.select()
+    assert spared not in str(caught.value)

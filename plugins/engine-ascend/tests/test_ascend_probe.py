@@ -5,6 +5,7 @@ import pytest
 from support.hosts import AcceleratorCases
 
 TOOLKIT = "/usr/local/Ascend/ascend-toolkit"
+CANN_INFO = f"{TOOLKIT}/latest/aarch64-linux/ascend_toolkit_install.info"
 
 
 class TestAscend(AcceleratorCases):
@@ -23,9 +24,7 @@ class TestAscend(AcceleratorCases):
             machine.write(f"/dev/{node}")
         machine.pci(*self.card, "devdrv_device_driver").write(f"{TOOLKIT}/set_env.sh")
         machine.write("/usr/local/Ascend/driver/version.info", "Version=25.2.0\n")
-        machine.write(
-            f"{TOOLKIT}/latest/aarch64-linux/ascend_toolkit_install.info", "version=9.1.0"
-        )
+        machine.write(CANN_INFO, "version=9.1.0")
         machine.env(ASCEND_HOME_PATH=f"{TOOLKIT}/latest", ASCEND_OPP_PATH=f"{TOOLKIT}/latest/opp")
         machine.packages(torch="2.13.0+cpu", torch_npu="2.13.0")
 
@@ -71,3 +70,15 @@ class TestAscend(AcceleratorCases):
     )
     def test_wrong_torch(self, healthy, torch, reason):
         self.refused(healthy.packages(torch=torch), reason, "torch==2.13.*whl/cpu$")
+
+    @pytest.mark.parametrize(
+        ("cann", "reason"),
+        [("8.2.RC1", "CANN 8.2.RC1 is older than 8.5.* 500001 on numpy 2"), ("8.3.RC2", "later$")],
+    )
+    def test_a_cann_that_is_too_old(self, healthy, cann, reason):
+        healthy.write(CANN_INFO, f"package_name=Ascend-cann-toolkit\nversion={cann}\n")
+        assert len(self.refused(healthy, reason, "^install CANN 9.1").known_devices) == 2
+
+    @pytest.mark.parametrize("cann", ["8.5.0", "9.0.0.beta1", "10.0", "unknown"])
+    def test_a_cann_that_is_not_known_to_fail(self, healthy, cann):
+        assert self.indices(healthy.write(CANN_INFO, f"version={cann}\n")) == [0, 1]

@@ -104,5 +104,7 @@ def _advisable(estimate: Estimate) -> bool:
 def _longest(estimate_for: Callable[[int], Estimate], wanted: int) -> Estimate | None:
     step = _LENGTH_STEP
     lengths = [*range(16, min(step, wanted), 16), *range(step, wanted, step)]
-    count = bisect_left(lengths, True, key=lambda length: not _advisable(estimate_for(length)))
-    return estimate_for(lengths[count - 1]) if count else None
+    if not lengths or not _advisable(estimate_for(lengths[0])):
+        return None
+    count = bisect_left(lengths, True, lo=1, key=lambda n: not _advisable(estimate_for(n)))
+    return estimate_for(lengths[count - 1])

@@ -1,5 +1,7 @@
 """How a model runs on an NPU, decided without torch."""
 
+from dataclasses import replace
+
 from engine.contract import (
     Bucket,
     Capabilities,
@@ -7,13 +9,20 @@ from engine.contract import (
     DType,
     Feature,
     LayerSpec,
+    MemoryEstimate,
     ModelSpec,
     Unsupported,
+    WorkerConfig,
 )
 
 BLOCK_SIZE = 128
 # Padding stays under a block, so that each padded token has a slot of its own to write to.
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+# The most that an A2 card, or one die of an A3, has. No file that a probe may read tells the size.
+_MOST_BYTES = 64 << 30
+# An allowance for the driver, CANN and HCCL.
+_RUNTIME_BYTES = 4 << 30
+_SAMPLER_COPIES = 6
 _FEATURES = frozenset(
     {
         Feature.OVERLAP,
@@ -51,6 +60,18 @@ def capabilities(model: ModelSpec, config: Config) -> Capabilities:
         collective_backend="gloo" if config.simulate else "hccl",
         ray_resource=None if config.simulate else "NPU",
     )
+
+
+def memory(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+    sampler = _SAMPLER_COPIES * config.max_logit_rows * config.model.vocab_size * 4
+    estimate = replace(plain, working_bytes=plain.working_bytes + sampler + _RUNTIME_BYTES)
+    if config.probe.devices[0].architecture not in ("910b", "910_93"):
+        return estimate
+    caveat = (
+        "The NPU is taken to have 64 GiB. A 910B4 has 32: if `npu-smi info` shows that, "
+        "give --device-memory 32G."
+    )
+    return replace(estimate, device_bytes=_MOST_BYTES, caveat=caveat)
 
 
 def unfused_reason(layer: LayerSpec, dtype: DType, max_model_len: int) -> str | None:

@@ -60,10 +60,7 @@ class NpuDevice(sdk.TorchDevice):
         try:
             self.npu.set_device(index)
         except RuntimeError as error:
-            raise EngineError(
-                f"The NPU could not be opened: {error}. See with `npu-smi info` whether it is "
-                "healthy, and whether another container holds it."
-            ) from error
+            raise EngineError(_why_not_opened(error)) from error
         # Prebuilt kernels only: otherwise each new shape would be compiled while serving.
         self.npu.set_compile_mode(jit_compile=False)
         # CANN keeps the current device for each thread.
@@ -115,6 +112,20 @@ class NpuDevice(sdk.TorchDevice):
         pinned = not self.config.simulate
         staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=pinned)
         return staged.copy_(tensor, non_blocking=True)
+
+
+def _why_not_opened(error: RuntimeError) -> str:
+    if "500001" in str(error):  # Opening a device starts CANN's compiler, which imports Python.
+        return (
+            f"CANN failed to start its operator compiler: {error}\nThe usual cause is not the card "
+            "but CANN's own Python code. It needs the packages of this plugin's `npu` extra, and "
+            "before CANN 9.0 it may not run on numpy 2, which the engine needs. Install CANN 9.1 "
+            "with the operator package for this chip, and source its set_env.sh."
+        )
+    return (
+        f"The NPU could not be opened: {error}. See with `npu-smi info` whether it is healthy, "
+        "and whether another container holds it."
+    )
 
 
 def _check_graphs_can_be_captured() -> None:

@@ -11,6 +11,7 @@ from engine.contract import (
     Config,
     Device,
     Host,
+    MemoryEstimate,
     ModelSpec,
     Option,
     PlatformInterface,
@@ -55,6 +56,9 @@ class AscendPlatform(PlatformInterface):
 
     def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
         return _capabilities.capabilities(model, config)
+
+    def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+        return plain if config.simulate else _capabilities.memory(config, plain)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine_ascend._ops import NpuOps

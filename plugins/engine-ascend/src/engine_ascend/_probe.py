@@ -24,6 +24,10 @@ _CHIPS = {"d100": "310", "d500": "310P", "d801": "910", "d802": "910B", "d803": 
 _BEFORE_ATLAS_A2 = ("310", "310P", "910")
 _VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 _CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_OPP_PATH")
+# By the table of compatible releases in torch-npu's release notes.
+_OLDEST_CANN = (8, 5)
+# Its Python code, which runs when a device is opened, uses `np.float_`.
+_LAST_CANN_WITHOUT_NUMPY_2 = (8, 2)
 _CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
 _CPU_INDEX = f"--index-url {_CPU_WHEELS}"
 # Left to itself, pip takes the newest torch-npu, and a CUDA build of torch that it refuses.
@@ -72,9 +76,12 @@ def _diagnosis(host: Host) -> Probe:
         problem = f"every NPU is hidden (it takes ascending numbers from 0 to {count - 1})"
         return _NPU.hidden(host, [_VARIABLE], problem)
     npu = Device(name=f"Ascend {chip or 'NPU'}", architecture=chip.lower())
-    return _check_software(host) or Probe(
+    devices = tuple(replace(npu, index=index) for index in indices)
+    if trouble := _check_software(host):
+        return replace(trouble, known_devices=devices)
+    return Probe(
         status=Status.READY,
-        devices=tuple(replace(npu, index=index) for index in indices),
+        devices=devices,
         priority=100,
         imports={"torch_npu": _cann_remedy(host)},
     )
@@ -94,6 +101,8 @@ def _check_software(host: Host) -> Probe | None:
         state = "is not set up" if _setup_script(host) else "is not in /usr/local/Ascend"
         effect = ", and so torch-npu makes `import torch` fail" if _breaks_torch(host) else ""
         return _NPU.unfit(f"CANN {state}: {unset[0]} is not set{effect}", _cann_remedy(host))
+    if trouble := _check_cann_release(host):
+        return trouble
     if "torch-npu" not in host.packages:
         return _NPU.unfit("torch-npu is not installed", _INSTALL_TORCH_NPU)
     if trouble := _NPU.check_torch_release(host, "torch-npu", _CPU_INDEX):
@@ -105,6 +114,17 @@ def _check_software(host: Host) -> Probe | None:
             f"pip install --force-reinstall torch=={torch.partition('+')[0]} {_CPU_INDEX}",
         )
     return None
+
+
+def _check_cann_release(host: Host) -> Probe | None:
+    cann = _versions(host).get("cann", "")
+    found = re.match(r"(\d+)\.(\d+)", cann)
+    if not found or (release := (int(found[1]), int(found[2]))) >= _OLDEST_CANN:
+        return None
+    reason = f"CANN {cann} is older than 8.5, the oldest for torch-npu 2.9 and later"
+    if release <= _LAST_CANN_WITHOUT_NUMPY_2:
+        reason += "; it also fails with error 500001 on numpy 2, which the engine needs"
+    return _NPU.unfit(reason, f"install CANN 9.1 and its operator package: {_INSTALL_CANN}")
 
 
 def _breaks_torch(host: Host) -> bool:

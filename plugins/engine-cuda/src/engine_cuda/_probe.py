@@ -99,7 +99,9 @@ def _check(host: Host, gpus: list[_Gpu], control_nodes: list[str]) -> Probe:
         indices = ", ".join(str(index) for index, gpu in enumerate(opened) if not gpu.too_old)
         return _GPU.hidden(host, [_VARIABLE], f"every NVIDIA GPU is hidden (usable: {indices})")
     chosen = [opened[device.index] for device in devices]
-    return _check_software(host, chosen) or Probe(
+    if trouble := _check_software(host, chosen):
+        return replace(trouble, known_devices=devices)
+    return Probe(
         status=Status.READY,
         devices=devices,
         priority=100,

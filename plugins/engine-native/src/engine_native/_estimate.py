@@ -9,7 +9,7 @@ from engine.contract import MemoryEstimate, WeightSize, WorkerConfig
 SENSITIVE_ROLES = ("embedding", "head", "router")
 INT4_GROUP = 32
 # Python, numpy and a tokenizer. A first start also imports torch and transformers.
-_RUNTIME_BYTES = 100 << 20
+_RUNTIME_BYTES = 110 << 20
 
 
 def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:

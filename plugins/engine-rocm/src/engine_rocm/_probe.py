@@ -118,12 +118,19 @@ def _check_visible(host: Host, gpus: list[_Gpu], wanted: list[str]) -> Probe:
     if not visible:
         indices = ", ".join(str(gpu.device.index) for gpu in gpus if gpu.node in wanted)
         return _GPU.hidden(host, _VARIABLES, f"every AMD GPU is hidden (usable: {indices})")
-    return check_software(host, _GPU, "rocm", _INSTALL_TORCH) or Probe(
-        status=Status.READY,
-        devices=tuple(gpu.device for gpu in visible),
-        priority=100,
-        imports={"triton": _INSTALL_TORCH},
+    devices = tuple(gpu.device for gpu in visible)
+    if trouble := check_software(host, _GPU, "rocm", _INSTALL_TORCH):
+        return replace(trouble, known_devices=devices)
+    return Probe(
+        status=Status.READY, devices=devices, priority=100, imports={"triton": _INSTALL_TORCH}
     )
+
+
+def shares_host_memory(device: Device) -> bool:
+    """Such a GPU can use more than the memory that the kernel may list for it."""
+    # HSA_OVERRIDE_GFX_VERSION changes the architecture. Such a GPU's name has the real one.
+    names = device.architecture, device.name.removeprefix("AMD ")
+    return any(_INTEGRATED.fullmatch(name) or name == "gfx1151" for name in names)
 
 
 def _filtered(gpus: list[_Gpu], listing: str | None) -> list[_Gpu]:

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from engine import sdk
 from engine.contract import EngineError, Unsupported, WorkerConfig
+from engine_triton._estimate import graph_bytes
 
 Result = TypeVar("Result")
 
-# An allowance for the driver's copy of one graph, and for its inputs.
-_GRAPH_BYTES = 16 << 20
 # Left free in any case: the driver loads kernels as they are first used.
 _SPARE_BYTES = 256 << 20
 # Two are alive at once, and the pool may not be able to reuse the place of a third.
@@ -80,9 +79,7 @@ class Gpu(sdk.TorchDevice):
         free, total = torch.cuda.mem_get_info(self._index)
         taken = self._free_at_start - free
         allowed = min(total * self.config.memory_utilization - taken, free - _SPARE_BYTES)
-        # The graphs share one pool of their own. It holds a decode step, without the sampler.
-        buckets = self.config.capabilities.buckets
-        graphs = step // 2 + len(buckets) * _GRAPH_BYTES if buckets else 0
+        graphs = graph_bytes(self.config, step)
         return max(0, int(allowed) - step - graphs - self._state_copies_bytes())
 
     def _state_copies_bytes(self) -> int:

@@ -15,6 +15,7 @@ from engine.contract import (
     DType,
     Feature,
     Host,
+    MemoryEstimate,
     ModelSpec,
     PlatformInterface,
     Probe,
@@ -23,6 +24,7 @@ from engine.contract import (
     Worker,
     WorkerConfig,
 )
+from engine_triton._estimate import refined
 from engine_triton._software import triton_version
 from engine_triton._tiles import LARGEST_GROUP, LARGEST_HEAD, LARGEST_TAIL, value_size
 
@@ -95,6 +97,9 @@ class TritonPlatform(PlatformInterface):
             collective_backend="gloo" if config.simulate else "nccl",
             ray_resource=None if config.simulate else "GPU",
         )
+
+    def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+        return refined(config, plain)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine_triton._device import device_for

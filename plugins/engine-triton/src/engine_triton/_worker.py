@@ -28,8 +28,8 @@ from engine_triton._kernels.attention import LEAST_SPLIT_TOKENS
 from engine_triton._ops import TritonOps
 
 _SMALLER_MODEL = (
-    "Stop other programs that use it, lower --max-num-batched-tokens, split the model with "
-    "--tensor-parallel-size, or use a smaller one."
+    "Stop other programs that use it, or lower --max-num-batched-tokens. `engine doctor MODEL` "
+    "shows whether the model fits, and with which --tensor-parallel-size."
 )
 _SMALLER_CACHE = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes if you gave it."
 
