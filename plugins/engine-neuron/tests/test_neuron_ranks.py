@@ -17,16 +17,20 @@ GATHERING = ["olmo3", "granitemoehybrid"]
 
 
 class Operations(TorchDispatchMode, Compiler):
-    """Notes what tracing would: each operator, with its tensors' shapes and its other arguments."""
+    """Notes each operator and its arguments as tracing would, with tensors by number."""
 
     def __init__(self):
         super().__init__()
-        self.graph = []
+        self.graph, self._numbers = [], {}
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        shapes = _pytree.tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), (args, kwargs))
-        self.graph.append((operator, shapes))
-        return operator(*args, **kwargs or {})
+        result = operator(*args, **kwargs or {})
+        call = operator, args, kwargs, result
+        self.graph.append(_pytree.tree_map_only(torch.Tensor, self._describe, call))
+        return result
+
+    def _describe(self, tensor):
+        return self._numbers.setdefault(tensor, len(self._numbers)), tensor.shape, tensor.dtype
 
     def compile(self, fn, example_inputs, bucket, cache_dir):
         with self:
