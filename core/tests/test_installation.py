@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from packaging.metadata import Metadata
+from packaging.requirements import Requirement
 
 from support.models import SMOL
 from support.servers import running_server
@@ -31,6 +32,15 @@ def platforms_of(*names):
     return {platform for group in groups for platform in group.get("engine.plugins.v1", ())}
 
 
+def wheels(dist, *names):
+    """Their files, and those of ours that they need. pip would ask an index for any left out."""
+    needed = [
+        Requirement(text).name for n in names for text in declared(n)["project"]["dependencies"]
+    ]
+    ours = sorted({*names, *needed} & PROJECTS.keys())
+    return [next(dist.glob(f"{name.replace('-', '_')}-*.whl")) for name in ours]
+
+
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
     """With neither --sdist nor --wheel, `build` makes the wheel from the sdist."""
@@ -45,7 +55,7 @@ def dist(tmp_path_factory):
 def _shared_environment(tmp_path_factory, dist):
     folder = tmp_path_factory.mktemp("user")
     venv.create(folder, with_pip=True)
-    install(folder, "--find-links", dist, "core")
+    install(folder, *wheels(dist, "core"))
     return folder, installed(folder)
 
 
@@ -107,19 +117,15 @@ def test_a_distribution_is_complete(dist, name):
 
 @pytest.mark.parametrize("name", PLUGINS)
 def test_a_plugin_installs_beside_core_alone(environment, dist, name):
-    install(environment, "--find-links", dist, "core", name)
+    install(environment, *wheels(dist, name))
     assert_doctor_shows(environment, platforms_of("core", name))
 
 
 def test_all_install_together(environment, dist):
-    install(environment, "--find-links", dist, *PROJECTS)
+    install(environment, *wheels(dist, *PROJECTS))
     run(environment, "pip", "check")
     assert_doctor_shows(environment, platforms_of(*PROJECTS))
     assert "usage: engine-conformance" in run(environment, "engine-conformance", "--help")
-
-
-def from_wheels(dist, plugin):
-    return ["--find-links", dist, "core", plugin]
 
 
 def from_git(_, plugin):
@@ -127,7 +133,7 @@ def from_git(_, plugin):
     return [url, f"{url}#subdirectory=plugins/{plugin}"]
 
 
-@pytest.mark.parametrize("source", [from_wheels, from_git])
+@pytest.mark.parametrize("source", [wheels, from_git])
 @pytest.mark.parametrize(
     ("platform", "flags"), [("native", ["--quantization=int8"]), ("openvino", [])]
 )
