@@ -3,69 +3,29 @@
 They crash nothing, so they share this process.
 """
 
-import importlib
 import re
-import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from engine import sdk
-from engine.contract import Feature, Host
+from engine.contract import Feature
 from engine_conformance._running import CHECKS
-from engine_conformance._running._bench import Bench
 from engine_conformance._running._runner import run_check
-from engine_conformance._running._subject import Subject
-from engine_conformance._template import write_plugin
 
-IMPORTS = """
-from dataclasses import replace
-import numpy as np
-import torch
-"""
-WORKER = "_device(config), self.create_attention(config), self.create_compiler(config)"
-CAPABILITIES = "block_size=16,"
-
-
-def edit(old, new):
-    return [(old, new)]
-
-
-def added(source):
-    return edit("@hookimpl", f"{IMPORTS}\n{source}\n\n@hookimpl")
-
-
-def declared(field):
-    return edit(CAPABILITIES, f"{CAPABILITIES} {field},")
-
-
-def overridden(base, method):
-    return added(f"class Faulty({base}):\n    " + method.strip().replace("\n", "\n    "))
-
-
-def worker(method):
-    return edit("return sdk.TorchWorker(", "return Faulty(") + overridden("sdk.TorchWorker", method)
-
-
-def ops(method):
-    passed = edit(WORKER, f"{WORKER}, ops=Faulty(_device(config))")
-    return passed + overridden("sdk.TorchOps", method)
-
-
-def compiler(body):
-    method = f"def compile(self, fn, example_inputs, bucket, cache_dir):\n    {body}"
-    passed = edit("return sdk.EagerCompiler()", "return Faulty()")
-    return passed + overridden("sdk.EagerCompiler", method)
-
-
-def sampler(change):
-    method = f"def sample(self, logits, s):\n    return super().sample(logits, {change})"
-    passed = edit(WORKER, f"{WORKER}, sampler=Faulty(_device(config))")
-    return passed + overridden("sdk.Sampler", method)
-
-
-def adjusted(change):
-    return sampler(f"replace(s, adjustments=[replace(a, {change}) for a in s.adjustments])")
+from support import template
+from support.template import (
+    WITH_BUCKET,
+    WORKER,
+    adjusted,
+    compiler,
+    declared,
+    edit,
+    ops,
+    overridden,
+    sampler,
+    worker,
+)
 
 
 def stored_weights(key):
@@ -80,15 +40,6 @@ def constant(self, weight):
     return torch.load(path).to(self.device.dtype)
 """)
 
-
-BUCKET = "buckets=(Bucket(sequences=4, query_len=1, context_len=4096, logit_rows=4),)"
-WITH_BUCKET = (
-    declared(BUCKET)
-    + edit("    Capabilities,", "    Bucket, Capabilities,")
-    + edit("self._block_size)\n", "self._block_size, bucket)\n")
-    + edit("q.split(", "q[: sum(meta.query_lens)].split(")
-    + edit("in sequences])", "in sequences] + [q[sum(meta.query_lens) :].flatten(1)])")
-)
 
 FAULTS = {
     "mask sees the next token": ("attention.causal", edit("distance >= 0", "distance >= -1")),
@@ -291,27 +242,9 @@ def load(self, model):
 
 
 @pytest.fixture
-def planted(tmp_path, monkeypatch):
-    """Gives a bench for the template with these edits."""
-
-    def plant(edits):
-        write_plugin("acme", tmp_path / "plugin")
-        sources = list((tmp_path / "plugin/src/engine_acme").glob("*.py"))
-        for old, new in edits:
-            (path,) = [path for path in sources if old in path.read_text()]
-            path.write_text(path.read_text().replace(old, new))
-        monkeypatch.syspath_prepend(tmp_path / "plugin/src")
-        monkeypatch.setattr(sdk.TorchOps, "scale", sdk.TorchOps.scale)
-        platform = importlib.import_module("engine_acme").engine_platform()
-        probe = platform.probe_simulation(Host())
-        subject = Subject(name="acme", platform=platform, probe=probe, simulate=True, options={})
-        bench = Bench(subject, tmp_path)
-        bench.snapshot.take()
-        return bench
-
-    yield plant
-    for name in ("engine_acme", "engine_acme._attention"):
-        sys.modules.pop(name, None)
+def planted(tmp_path):
+    with ExitStack() as stack:
+        yield lambda edits: stack.enter_context(template.planted(tmp_path, edits))
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -328,6 +261,7 @@ def test_a_planted_fault_is_caught_by_its_check(planted, name):
         assert re.search(r"def |class |lambda", line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edits", [[], WITH_BUCKET], ids=["as written", "with a bucket"])
 def test_without_a_fault_nothing_is_found(planted, edits):
     bench = planted(edits)

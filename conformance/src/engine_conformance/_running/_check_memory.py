@@ -57,7 +57,7 @@ def cache_size(bench: Bench) -> None:
                 f"{taken:,} bytes, which is {taken / declared:.2f} times as many",
             )
         if taken < 0.9 * declared:
-            unseen.append(taken / declared)
+            unseen.append(max(0, taken) / declared)
     bench.close()
     if unseen:
         raise Skipped(f"the kit finds only {min(unseen):.0%} of the cache in the worker's arrays")
@@ -65,7 +65,9 @@ def cache_size(bench: Bench) -> None:
 
 def no_leak(bench: Bench) -> None:
     """Equal steps, until any pool or ring of buffers is full."""
-    rig = bench.rig(plain_model(bench))
+    rig, budget = bench.loaded(plain_model(bench))
+    before = held_bytes(bench, rig)
+    rig.allocate()
     held = []
     for _ in range(_ROUNDS):
         for _ in range(_STEPS // 2):
@@ -78,8 +80,8 @@ def no_leak(bench: Bench) -> None:
         "the worker holds no more memory after more steps",
         f"a leak: its arrays grow by {growth / _STEPS:,.0f} bytes a step",
     )
-    if not held[-1]:
-        raise Skipped("the kit finds no array in the worker")
+    if held[-1] - before < 0.9 * budget.block_bytes * rig.num_blocks:
+        raise Skipped("the kit does not find the cache in the worker's arrays, and so no leak")
 
 
 def held_bytes(bench: Bench, rig: Rig) -> int:

@@ -202,7 +202,7 @@ def pairs(bench: Bench) -> None:
         "top_k": {"top_k": 2},
         "top_p": {"top_p": 0.45},
         "forced_ids": {"forced_id": _RANKED[7]},
-        "a penalty": {"repeated": [_RANKED[0], _RANKED[5]], "penalty": 2},
+        "a penalty": {"repeated": [_RANKED[0], _RANKED[2]], "penalty": 4},
         "a bias": {"bias": {_RANKED[6]: 0.8125, _RANKED[1]: -9}},
         "a mask": {"allowed": list(_RANKED[2:])},
     }
@@ -217,10 +217,11 @@ def pairs(bench: Bench) -> None:
     for names, top in (list(cases)[::2], None), (list(cases)[1::2], 2):
         for name, drawn in zip(names, _draw(bench, [cases[n] for n in names], top), strict=True):
             shares = probabilities(logits, sampling_of([cases[name]], vocab=len(logits)))
-            needed, possible = (set(np.flatnonzero(shares > s).tolist()) for s in (0.3, 0))
+            needed, likely = (np.flatnonzero(shares > least).tolist() for least in (0.3, 1e-4))
+            strays = [token for token in drawn.elements() if token not in likely]
             require(
-                needed <= drawn.keys() <= possible,
-                f"with {name}, draws of {sorted(needed)}, and of none but {sorted(possible)[:12]}",
+                set(needed) <= drawn.keys() and len(strays) <= 2 and shares[strays].all(),
+                f"with {name}, draws of {needed}, and of none but {likely}",
                 sorted(drawn),
             )
 

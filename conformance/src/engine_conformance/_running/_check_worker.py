@@ -12,7 +12,7 @@ from engine_conformance._running._judging import exercise, judge
 from engine_conformance._running._parts import parts_of
 from engine_conformance._running._primitive_parts import PRIMITIVES
 from engine_conformance._running._subject import FINEST_FIRST
-from engine_conformance._running._synthetic import POISON, Synthetic
+from engine_conformance._running._synthetic import POISON, Part, Synthetic
 from engine_conformance._running._verdicts import Failed, Skipped, noting, require
 from engine_conformance._values import capability_faults, probe_faults
 
@@ -86,8 +86,21 @@ def parts_are_right(bench: Bench, check: str) -> None:
         for feature in part.requires:
             bench.need(feature)
         bench.subject.capabilities(bench.model(part).spec)
-    for rig, texts in bench.exercised(parts_of(bench.shapes), parts):
-        judge(rig, texts, parts)
+    try:
+        for rig, texts in bench.exercised(parts_of(bench.shapes), parts):
+            judge(rig, texts, parts)
+    except Failed as failure:
+        if _right_alone(bench, parts):
+            failure.found += "\nOne sequence alone is right, so look at how a batch is taken apart."
+        raise
+
+
+def _right_alone(bench: Bench, parts: list[Part]) -> bool:
+    with suppress(Exception):
+        rig = bench.rig(bench.model(*parts))
+        judge(rig, exercise(rig, batched=False))
+        return True
+    return False
 
 
 def other_dtypes(bench: Bench) -> None:

@@ -45,8 +45,9 @@ def judge(
         )
 
 
-def exercise(rig: Rig) -> list[Text]:
+def exercise(rig: Rig, batched: bool = True) -> list[Text]:
     """Two prompts, and decode steps that take the longer one into a new block."""
     texts = [rig.text(rig.block_size * -(-32 // rig.block_size) + 2), rig.text(8)]
-    rig.generate(texts, decodes=3)
+    for together in [texts] if batched else [texts[:1], texts[1:]]:
+        rig.generate(together, decodes=3)
     return texts
