@@ -136,7 +136,10 @@ def as_junit(report: Report) -> bytes:
         for check in tier.checks:
             text = "\n\n".join(_describe(finding, check.waiver) for finding in check.findings)
             kind = {"passed": None, "failed": "failure"}.get(check.status, "skipped")
-            _add_case(suite, check.id, kind, text or check.skipped or "")
+            # A waiver of one finding gives its check a second result.
+            has_twin = check.waiver and sum(c.id == check.id for c in tier.checks) > 1
+            name = f"{check.id} (waived: {printable(check.waiver or '')})" if has_twin else check.id
+            _add_case(suite, name, kind, text or check.skipped or "")
         suite.set("tests", str(len(suite)))
         for total, kind in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):
             suite.set(total, str(len(suite.findall(f"*/{kind}"))))

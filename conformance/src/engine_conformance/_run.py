@@ -100,7 +100,14 @@ class Run:
             if tier_of(waiver.id) == tier
             and (waiver.id in failed or waiver.id not in self.choice.model_ids)
         ]
-        return judged(tier, outcomes, waivers)
+        checks = judged(tier, outcomes, waivers)
+        if tier == "static":
+            return checks
+        from engine_conformance._running._causes import without_consequences
+
+        # A model's findings stay in any case, since they name a layer and an op.
+        of_model = [check for check in checks if check.id in self.choice.model_ids]
+        return (*without_consequences([c for c in checks if c not in of_model]), *of_model)
 
     def _static(self) -> list[Outcome]:
         """Its checks share their work, so all run. What keeps others from running always shows."""

@@ -24,6 +24,12 @@ OTHERS = "any other"
 _CONTEXT = 4096
 # A family's example has transformers' defaults, unless those lack what its published models have.
 _SETTINGS: dict[str, dict[str, Any]] = {
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
     "glm4_moe": {"head_dim": 128},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
     "lfm2": {

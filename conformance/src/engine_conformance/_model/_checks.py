@@ -12,6 +12,7 @@ from engine_conformance._core_models import is_out_of_memory, planned, rung
 from engine_conformance._model._comparing import Comparison, compare
 from engine_conformance._model._intercepting import CrashLocator
 from engine_conformance._model._preparing import Model
+from engine_conformance._model._prompts import DECODES
 from engine_conformance._model._tracing import trace
 from engine_conformance._model._workload import Answer, generate
 from engine_conformance._running._bench import Bench
@@ -28,7 +29,8 @@ def runs(bench: Bench) -> None:
         config = trial.config
         step, meaning = rung(trial.model.definition, config.model)
         send({"note": f"rung {step:d}: {meaning}"})
-        _ = trial.answers
+        if (longest := trial.answers[-1].prompt_len) < len(trial.model.prompts[-1]):
+            send({"note": f"prompts are cut to {longest} tokens, for the platform's context"})
     except (Unsupported, ConfigError) as refusal:
         raise Failed("the platform takes the model", f"it is refused: {refusal}") from refusal
 
@@ -90,7 +92,10 @@ class _Trial:
 
     @cached_property
     def config(self) -> WorkerConfig:
-        settings = self.model.settings() | {"dtype": self._dtype}
+        settings = self._subject.limits(**self.model.limits()) | {"dtype": self._dtype}
+        settings["max_model_len"] = min(
+            settings["max_model_len"], self.model.definition.max_positions
+        )
         config = planned(self._subject, self.model.definition, settings)
         return replace(config, cache_dir=self._folder)
 
@@ -118,7 +123,8 @@ class _Trial:
 
     def _generate(self, source: ModelSource) -> list[Answer]:
         top = min(_TOP_LOGPROBS, self.config.model.vocab_size)
-        return generate(self._subject.platform, self.config, source, self.model.prompts, top)
+        prompts = [prompt[: self.config.max_model_len - DECODES] for prompt in self.model.prompts]
+        return generate(self._subject.platform, self.config, source, prompts, top)
 
 
 @cache

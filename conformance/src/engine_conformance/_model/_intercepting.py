@@ -63,7 +63,7 @@ class _Proxy:
 
 
 class Labels:
-    """Names the calls of a step in order, as in "layer 3, `linear` with mlp.down_proj.weight"."""
+    """Names the calls of a step in order, by their layer, their op and their weight."""
 
     def __init__(self) -> None:
         self._layer: str | None = None
@@ -77,7 +77,14 @@ class Labels:
         if self._layer is None and op in ATTENTION_OPS:  # transformers' class calls no other op.
             return f"layer {arguments[0]}, `{op}`"
         layer = "outside the layers" if self._layer is None else f"layer {self._layer}"
-        return f"{layer}, `{op}`" + (f" with {stored[0]}" if stored else "")
+        return f"{layer}, `{op}`" + (f" with {_shortened(stored[0])}" if stored else "")
+
+
+def _shortened(name: str) -> str:
+    """A fused weight's name lists its parts, which mostly begin alike."""
+    first, *others = dict.fromkeys(name.split("+"))
+    module = first.rsplit(".", 2)[0] + "."
+    return " + ".join([first, *(other.removeprefix(module) for other in others)])
 
 
 class CrashLocator(Interceptor):

@@ -39,8 +39,8 @@ class Model:
     """With real weights: as the tokenizers library saves it."""
     summary: str
 
-    def settings(self) -> dict[str, Any]:
-        """Keywords of `LLM`. The longest prompt takes several steps."""
+    def limits(self) -> dict[str, int]:
+        """The longest prompt takes several steps."""
         longest = max(map(len, self.prompts)) + DECODES
         return {
             "max_model_len": min(1 << longest.bit_length(), self.definition.max_positions),

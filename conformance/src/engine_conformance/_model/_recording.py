@@ -33,7 +33,7 @@ class Value:
     row_shape: tuple[int, ...]
     is_float32: bool
     sketch: Array | None
-    """None if its rows are unknown."""
+    """None if logprobs cannot show it: its rows are unknown, or have a single column."""
 
 
 def sketch(rows: Array) -> Array:
@@ -92,6 +92,7 @@ class Recording(Reference):
                 flat = x.flatten(1)
                 flat = self.ops.combine(flat, self._routing) if routed else flat
                 rows = self._kind_of_rows(flat)
+                is_readable = rows != "unknown" and flat.shape[1] > 1
                 value = Value(
                     call=number,
                     output=output,
@@ -102,7 +103,7 @@ class Recording(Reference):
                     is_routed=routed,
                     row_shape=tuple(x.shape[1:]),
                     is_float32=x.dtype == torch.float32,
-                    sketch=None if rows == "unknown" else sketch(flat.float().numpy()),
+                    sketch=sketch(flat.float().numpy()) if is_readable else None,
                 )
                 self.values.append(value)
         return result

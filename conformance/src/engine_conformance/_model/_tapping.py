@@ -39,8 +39,14 @@ class _Reached(Exception):
 
 
 class Tap(Interceptor):
-    def __init__(self, value: Value, recording: Recording, config: WorkerConfig) -> None:
-        """`recording` is in bfloat16, where it shows which values are float32 in any dtype."""
+    def __init__(
+        self, value: Value, recording: Recording, config: WorkerConfig, adds_idle_layer: bool
+    ) -> None:
+        """`recording` is in bfloat16, where it shows which values are float32 in any dtype.
+
+        Without `adds_idle_layer` that layer's result is dropped, which a graph may not survive.
+        """
+        self._adds_idle_layer = adds_idle_layer
         self._value, self._width = value, math.prod(value.row_shape)
         self._has_primitives = Feature.PRIMITIVES in config.capabilities.features
         self._runs_torch = Feature.TORCH_MODULES in config.model.requires
@@ -103,7 +109,8 @@ class Tap(Interceptor):
         if layer := self.idle_layer:
             counts = layer.heads, layer.kv_heads, layer.kv_heads
             heads = ops.split_heads(ops.linear(x, self._into, None), counts, layer.head_size)
-            x = ops.add(x, ops.linear(inputs.attend(0, *heads), self._out_of, None))
+            zeros = ops.linear(inputs.attend(0, *heads), self._out_of, None)
+            x = ops.add(x, zeros) if self._adds_idle_layer else x
         return x if value.rows == "logit_rows" else ops.take_rows(x, inputs.logit_rows)
 
     def _flattened(self, x: Any) -> Any:

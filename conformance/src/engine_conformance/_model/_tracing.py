@@ -54,7 +54,7 @@ class _Tracer:
                 self._right[number] = read
             else:
                 wrong, measure = number, read
-        if wrong is None:
+        if wrong is None or measure is None:
             return Trace(self._no_op_is_wrong(), None)
         return Trace(self._described(wrong, measure), self._place(wrong))
 
@@ -91,10 +91,10 @@ class _Tracer:
         group = {wrong, *self._unread_inputs(wrong)}
         return {n for number in group for n in self._values[number].inputs} - self._unreadable
 
-    def _read(self, number: int) -> Measure | None:
+    def _read(self, number: int, adds_idle_layer: bool = True) -> Measure | None:
         """How far the plugin's value is from the reference's. None if it cannot be read."""
         comparison = self._comparison
-        tap = Tap(self._values[number], self._rounded, comparison.config)
+        tap = Tap(self._values[number], self._rounded, comparison.config, adds_idle_layer)
         source = tap.around(comparison.model.source(comparison.config))
         try:
             rows = replay(
@@ -106,7 +106,10 @@ class _Tracer:
         except Exception:
             return None
         self._op_places = {op: place_of(tap.ops, op) for op in set(self._rounded.ops_called)}
-        return self._measured(number, rows)
+        measure = self._measured(number, rows)
+        if tap.idle_layer and adds_idle_layer and not np.isfinite(measure.error):
+            return self._read(number, adds_idle_layer=False)  # Attention may have made the NaN.
+        return measure
 
     def _measured(self, number: int, rows: dict[int, Array]) -> Measure:
         positions, dtype = sorted(rows), self._comparison.config.dtype
@@ -126,11 +129,11 @@ class _Tracer:
         worst = Measure("of a row's size", errors.max(), limit(noise.max(), dtype))
         return typical if self._comparison.experts or not typical.holds else worst
 
-    def _described(self, wrong: int, measure: Measure | None) -> str:
+    def _described(self, wrong: int, measure: Measure) -> str:
         value = self._values[wrong]
-        lines = [f"first to diverge: {value.label}", f"its result is off by {measure}"]
+        lines = [f"first to diverge: {value.label}", f"its result {_how_wrong(measure)}"]
         if inputs := [self._right[n] for n in self._nearest_readable(wrong)]:
-            lines[-1] += f", and its inputs by at most {max(x.error for x in inputs):.2g}"
+            lines[-1] += f"; its inputs are off by {max(x.error for x in inputs):.2g} at most"
         if unread := sorted(self._unread_inputs(wrong)):
             labels = dict.fromkeys(self._values[number].label for number in unread)
             lines.append(f"or one of these, whose results cannot be read: {'; '.join(labels)}")
@@ -157,6 +160,10 @@ class _Tracer:
                     self._subject.platform.create_attention(self._comparison.config), op
                 )
         return self._op_places.get(op)
+
+
+def _how_wrong(measure: Measure) -> str:
+    return f"is off by {measure}" if np.isfinite(measure.error) else "has NaN or infinity"
 
 
 def _length(rows: Array) -> Array:

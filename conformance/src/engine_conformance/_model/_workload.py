@@ -1,7 +1,7 @@
 """Runs sequences through a worker as core would: prompts in chunks, then decode steps together."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from engine_conformance._running._batches import (
     Chunk,
     Text,
     batch_of,
+    fits,
     group_windows,
     sampling_of,
     steps,
@@ -95,9 +96,8 @@ def generate(
     answers = [Answer(len(prompt), [*prompt, *[0] * DECODES]) for prompt in prompts]
     with loaded(platform, config, source, [answer.tokens for answer in answers]) as ready:
         by_text = dict(zip(ready.texts, answers, strict=True))
-        for chunks in _schedule(ready):
-            capped = [chunk._replace(rows=min(chunk.rows, _MOST_ROWS)) for chunk in chunks]
-            for text, position, row in _step(ready, capped, top_logprobs):
+        for chunks in _schedule(ready, lambda text: _MOST_ROWS):
+            for text, position, row in _step(ready, chunks, top_logprobs):
                 answer = by_text[text]
                 answer.rows[position] = row
                 if answer.prompt_len <= position + 1 < len(answer.tokens):
@@ -116,7 +116,7 @@ def replay(
     width, found = config.model.vocab_size, {}
     with loaded(platform, config, source, [answer.tokens for answer in answers]) as ready:
         wanted = ready.texts[watched]
-        for chunks in _schedule(ready, wanted):
+        for chunks in _schedule(ready, lambda text: len(text.tokens) if text is wanted else 1):
             for text, position, row in _step(ready, chunks, width):
                 if text is wanted:
                     found[position] = np.full(width, np.nan, np.float32)
@@ -124,10 +124,16 @@ def replay(
     return found
 
 
-def _schedule(ready: Loaded, only_rows_of: Text | None = None) -> Iterator[list[Chunk]]:
+def _schedule(ready: Loaded, wanted_rows: Callable[[Text], int]) -> Iterator[list[Chunk]]:
+    """Which tokens share a step does not depend on the rows, so a replay has the same steps."""
     for left in range(DECODES, -1, -1):
-        for chunks in steps(ready.config, {text: len(text.tokens) - left for text in ready.texts}):
-            yield [c if only_rows_of in (None, c.text) else c._replace(rows=1) for c in chunks]
+        for planned in steps(ready.config, {text: len(text.tokens) - left for text in ready.texts}):
+            chunks = [chunk._replace(rows=1) for chunk in planned]
+            for i, chunk in enumerate(planned):
+                counts = range(min(chunk.length, wanted_rows(chunk.text)), 0, -1)
+                grown = ([*chunks[:i], chunk._replace(rows=n), *chunks[i + 1 :]] for n in counts)
+                chunks = next(step for step in grown if fits(ready.config, step))
+            yield chunks
 
 
 def _step(ready: Loaded, chunks: Sequence[Chunk], top: int) -> list[tuple[Text, int, Row]]:
