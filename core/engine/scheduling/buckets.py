@@ -1,5 +1,6 @@
 """With static shapes: the buckets that a step may still take, and which is worth its cost."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,7 +21,7 @@ class Buckets:
 
     def context_for(self, tokens: int) -> int:
         """The shortest context of a bucket that holds so many tokens, or the longest of all."""
-        return next((size for size in self._contexts if size >= tokens), self._contexts[-1])
+        return self._contexts[bisect_left(self._contexts, tokens, hi=len(self._contexts) - 1)]
 
 
 class OpenBuckets:
@@ -31,6 +32,10 @@ class OpenBuckets:
         self._chunks = self._tokens = self._rows = 0
         self._shortest_context = 0
         self._cost = 0.0
+
+    @property
+    def is_full(self) -> bool:
+        return not self._open
 
     def best_count(self, start: int, wanted: int, without_rows: int) -> int:
         """How many of a chunk's tokens give the step the most tokens for its cost, or 0."""

@@ -46,6 +46,8 @@ class Room:
         """The longest chunk between those positions that fits, and is worth its bucket."""
         if start + 1 == sequence.length and self._takes_any_shape:  # Decoding, the usual case.
             return None if self.is_full else Chunk(sequence, start, start + 1, 1, 0, True, ())
+        if self._buckets and self._buckets.is_full:
+            return None
         unscored = max(sequence.scored - start, 0) if sequence.is_scoring else sequence.length
         if not (count := self._most_tokens(start, stop - start, unscored)):
             return None
