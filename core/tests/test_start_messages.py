@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from engine import LLM, ConfigError, EngineDeadError, RequestError, SamplingParams
+from engine import LLM, ConfigError, EngineDeadError, EngineError, RequestError, SamplingParams
 from engine.cli import main
 
 from support.plugins import cpu_variant, install_plugin
@@ -102,3 +102,22 @@ def test_a_forked_child_is_refused_and_harms_no_parent(tiny_llm):
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     assert tiny_llm.generate("Hi", SamplingParams(max_tokens=2))[0].finished
+
+
+def test_enforce_eager_is_passed_over_only_where_nobody_named_the_platform(
+    plugin_folder, tiny_model, caplog
+):
+    body = """
+    def probe(self, host):
+        return replace(super().probe(host), priority=50)
+
+    def capabilities(self, probe, model, config):
+        if config.enforce_eager:
+            raise Unsupported("Drop --enforce-eager.")
+        return super().capabilities(probe, model, config)
+    """
+    install_plugin(plugin_folder, "toy", cpu_variant(body))
+    LLM(tiny_model, enforce_eager=True).close()
+    assert "--enforce-eager has no effect: toy" in caplog.text
+    with pytest.raises(EngineError, match="Drop --enforce-eager"):
+        LLM(tiny_model, enforce_eager=True, platform="toy")

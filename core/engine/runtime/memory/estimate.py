@@ -30,7 +30,7 @@ class Estimate:
     def usable_bytes(self) -> int | None:
         """What one rank may fill, if that is known. Ranks on a host share what it has free."""
         if self.memory.on_host:
-            return self.host and self.host.available // self.config.world_size
+            return self.host.available // self.config.world_size if self.host else None
         share = 1 if self.requested_bytes else self.config.memory_utilization
         return self.memory.device_bytes and int(self.memory.device_bytes * share)
 

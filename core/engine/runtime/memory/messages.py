@@ -53,6 +53,6 @@ def advice(remedy: Remedy | None) -> str:
     if remedy is None:
         return (
             "No number of this host's devices, precision or context makes it fit. "
-            "Use a smaller model, or a host with more memory."
+            "Use a smaller model, or a host with more free memory."
         )
     return f"It fits with {remedy.flags}, for a context of {remedy.plan.max_model_len:,} tokens."

@@ -69,7 +69,7 @@ class Planner:
             config,
             weights.for_context(config.max_model_len),
             platform.accelerator,
-            self.host and self.host.total,
+            self.host.total if self.host else None,
         )
         binding = False
         if isinstance(platform, SupportsMemoryEstimate):

@@ -69,18 +69,26 @@ def _placements(planner: Planner, settings: Settings) -> Iterator[Changes]:
     if settings.simulate or not planner.selection.platform.accelerator:
         devices = 1  # Ranks on one host share its memory.
     counts = [given, *range(given + 1, devices + 1), *range(min(given - 1, devices), 0, -1)]
-    usual = Settings.gpu_memory_utilization
-    raised = [{"gpu_memory_utilization": usual}] * (settings.gpu_memory_utilization < usual)
-    for utilization in ({}, *raised):
+    defaults = _roomier_defaults(settings)
+    for reset in ({}, defaults) if defaults else ({},):
         for count in counts:
             changes: Changes = {"tensor_parallel_size": count} if count != given else {}
             if count > 1 and settings.distributed_executor_backend == "uni":
                 changes["distributed_executor_backend"] = "mp"
-            yield changes | utilization
+            yield changes | reset
+
+
+def _roomier_defaults(settings: Settings) -> Changes:
+    """For the limits that the user has set so that they leave less memory."""
+    steps = ("max_num_batched_tokens", "max_num_seqs")
+    names = [name for name in steps if getattr(settings, name) > getattr(Settings, name)]
+    if settings.gpu_memory_utilization < Settings.gpu_memory_utilization:
+        names.append("gpu_memory_utilization")
+    return {name: getattr(Settings, name) for name in names}
 
 
 def _tried(planner: Planner, settings: Settings, changes: Changes) -> Remedy | None:
-    lengths = [{}, {"max_model_len": "auto"}] if settings.fixed_length() else [{}]
+    lengths: list[Changes] = [{}, {"max_model_len": "auto"}] if settings.fixed_length() else [{}]
     for length in lengths:
         with suppress(Unsupported, ConfigError):
             changed = changes | length
