@@ -116,6 +116,7 @@ def carry_last_tokens(rig: Rig, texts: list[Text]) -> None:
 
 
 def stays_warm(bench: Bench) -> None:
+    bench.close()  # Other checks' steps would have warmed it.
     rig = _rig(bench)
     watch, runs = rig.compiles, []
     for _ in range(2):

@@ -8,7 +8,7 @@ import hashlib
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +100,7 @@ class Part(NamedTuple):
     """The hidden size that a model with this part declares, if it is more than usual."""
 
 
+@cache  # Equal parts let checks share a worker.
 def attention_part(name: str, layer: LayerSpec, silent: bool = False) -> Part:
     """q, k and v are views of one tensor, as in a real model. A silent part yields zeros."""
     counts = layer.heads, layer.kv_heads, layer.kv_heads
