@@ -43,7 +43,9 @@ def defined(settings: dict[str, Any], folder: str) -> Definition:
 
 def model_reader(name: str, real_weights: bool) -> ModelReader:
     settings = Settings(model=name, load_format="auto" if real_weights else "dummy")
-    return ModelReader(settings, this_host().packages, on_miss=lambda: None)
+    return ModelReader(
+        settings, this_host().packages, on_miss=lambda: None, preview=not real_weights
+    )
 
 
 def with_blocks(model: Decoder, blocks: list[Block]) -> Decoder:

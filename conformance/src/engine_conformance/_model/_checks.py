@@ -133,10 +133,8 @@ def _trial(bench: Bench) -> _Trial:
 
 
 def _judge(bench: Bench, comparison: Comparison) -> None:
-    dtype, errors = (
-        comparison.config.dtype,
-        " and ".join(dict.fromkeys(map(str, comparison.measures))),
-    )
+    dtype = comparison.config.dtype
+    errors = " and ".join(dict.fromkeys(map(str, comparison.measures)))
     if comparison.holds:
         send({"note": f"{dtype}: logprobs differ by {errors}"})
         return

@@ -1,5 +1,6 @@
 """One run of the model on the plugin, in one dtype, beside the reference."""
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -122,4 +123,4 @@ def _median(values: Array) -> float:
 
 
 def _severity(measure: Measure) -> float:
-    return measure.error / max(measure.limit, np.finfo(np.float32).tiny)
+    return float(measure.error) / max(measure.limit, sys.float_info.min)

@@ -41,9 +41,8 @@ def sketch(rows: Array) -> Array:
 
     The mean is left out, since logprobs do not tell it.
     """
-    wide = rows.astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        return np.asarray((wide - wide.mean(1, keepdims=True)) @ _directions(rows.shape[1]))
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray((rows - rows.mean(1, keepdims=True)) @ _directions(rows.shape[1]))
 
 
 @cache

@@ -143,7 +143,7 @@ def _step(ready: Loaded, chunks: Sequence[Chunk], top: int) -> list[tuple[Text, 
     for chunk in chunks:
         chunk.text.done += chunk.length
     expected, ids, logprobs = (len(places), top), result.top_ids, result.top_logprobs
-    shapes = np.shape(ids), np.shape(logprobs)
+    shapes = getattr(ids, "shape", None), getattr(logprobs, "shape", None)
     require(shapes == (expected,) * 2, f"top_ids and top_logprobs of shape {expected}", shapes)
     assert ids is not None and logprobs is not None
     every, size = np.append(ids, result.token_ids), ready.config.model.vocab_size

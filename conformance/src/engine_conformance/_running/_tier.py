@@ -92,7 +92,7 @@ def _run(
     ids, limit = job["checks"], job["start_limit"] + job["time_limit"] * len(job["checks"])
     module = f"{__package__}._runner"
     child = run_child(installed, module, [json.dumps(job)], check=ids[0], timeout=limit)
-    outcomes, started, so_far = [], None, []
+    outcomes, started, so_far = [], None, list[str]()
     for message in child.messages:
         for error in (TierUnavailable, WrongCall):
             if error.__name__ in message:
