@@ -31,8 +31,8 @@ class NeuronOps(sdk.TorchOps):
 
     def embedding_shard(self, ids: Tensor, matrix: Any, first_id: int) -> Tensor:
         """The rank is an input of the graph, so that all ranks share one compilation."""
-        assert first_id == self.device.config.rank * len(matrix), "core cuts tables evenly"
-        return super().embedding_shard(ids - self._rank * len(matrix), matrix, 0)
+        rest = first_id - self.device.config.rank * len(matrix)  # 0, as core cuts tables evenly.
+        return super().embedding_shard(ids - self._rank * len(matrix), matrix, rest)
 
     def expert_matrices(self, weight: Weight) -> Any:
         return self.constant(weight)
