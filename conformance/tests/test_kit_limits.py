@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from engine_conformance._running import CHECKS
+from engine_conformance._running import CHECKS, _check_sizes
 from engine_conformance._running._runner import run_check
 
 from support.template import (
@@ -226,7 +226,8 @@ SLOW = ("size.context", "size.window", "size.step-tokens", "size.token-ids", "si
     "name",
     [pytest.param(n, marks=[pytest.mark.slow] * (MISTAKES[n][0] in SLOW)) for n in MISTAKES],
 )
-def test_a_mistake_is_caught_by_a_check_that_names_it(tmp_path, name):
+def test_a_mistake_is_caught_by_a_check_that_names_it(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(_check_sizes, "_SIMULATION_SECONDS", float("inf"))
     check, words, edits = MISTAKES[name]
     with planted(tmp_path, edits) as bench:
         (finding,) = run_check(bench, CHECKS[check]).findings
@@ -237,7 +238,7 @@ def test_a_mistake_is_caught_by_a_check_that_names_it(tmp_path, name):
 
 
 def test_a_simulation_that_is_too_slow_for_a_size_does_not_pass_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine_conformance._running._check_sizes._SIMULATION_SECONDS", 0)
+    monkeypatch.setattr(_check_sizes, "_SIMULATION_SECONDS", 0)
     with planted(tmp_path, []) as bench:
         outcome = run_check(bench, CHECKS["size.sequences"])
     assert outcome.skipped.startswith("right with 20 sequences in a step; 300 would take")

@@ -26,6 +26,6 @@ def test_only_two_modules_import_cores_private_code():
 
 
 def test_the_manual_lists_every_check():
-    manual = (KIT.parent / "docs/conformance.md").read_text()
+    manual = (KIT.parent / "docs/conformance-checks.md").read_text()
     listed = set(re.findall(r"^\| `([a-z]+\.[\w-]+)` \|", manual, re.MULTILINE))
     assert listed == {*STATIC_CHECKS, "static.build", "static.resolve", *RUNNING_CHECKS}

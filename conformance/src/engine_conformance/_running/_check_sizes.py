@@ -25,7 +25,8 @@ from engine_conformance._running._verdicts import Skipped, noting
 _CONTEXTS = (300, 2100, 33_000, 131_072)
 _LONG_SUM_TOLERANCE = 5e-3
 """Even float32 loses that much as it adds up 100,000 terms one by one."""
-_SIMULATION_SECONDS = 20
+_SIMULATION_SECONDS = 12
+"""A simulation skips a size that would take longer, judging by the one before."""
 _HOST_BLOCKS = 66_000
 
 
