@@ -191,6 +191,21 @@ def test_a_wrong_greedy_token_is_quoted(certify, template, tmp_path, monkeypatch
     assert finding.check == "model.greedy" and " after '<s>" in finding.expected
 
 
+@slow
+def test_a_mismatch_stays_a_finding_where_it_cannot_be_traced(certify, template, llama):
+    loads = []
+
+    class OneVocabulary(WrongRope):
+        def __init__(self, device):
+            loads.append(device.config.model.vocab_size)
+            assert loads[-1] == 1000, "only this vocabulary"
+            super().__init__(device)
+
+    found = certify(with_ops(template, OneVocabulary), llama).found
+    assert found.startswith("they differ by") and "only this vocabulary" in found
+    assert len(loads) == 7
+
+
 def test_a_refused_model_is_a_finding(certify, template, tmp_path):
     sizes = {"num_hidden_layers": 2, "hidden_size": 64, "num_local_experts": 4}
     AutoConfig.for_model("gpt_oss", **sizes).save_pretrained(tmp_path / "model")

@@ -19,6 +19,8 @@ from engine_conformance._running._verdicts import Place
 _LEAST_NOISE = 2.0**-9
 # Of a float32 logprob near -10, through which a value is read.
 _READING_ERROR = 2e-6
+# Each costs a load, and a plugin that fails so often is unlikely to run the next.
+_MOST_ERRORS = 6
 
 
 class Trace(NamedTuple):
@@ -44,10 +46,13 @@ class _Tracer:
         self._unreadable = {n for n, value in enumerate(self._values) if value.sketch is None}
         self._right: dict[int, Measure] = {}
         self._op_places: dict[str, Place | None] = {}
+        self._errors: list[str] = []
 
     def run(self) -> Trace:
         wrong, measure = None, None
         while (number := self._next_to_read(wrong)) is not None:
+            if len(self._errors) == _MOST_ERRORS:
+                return Trace(self._given_up(wrong), None)
             if (read := self._read(number)) is None:
                 self._unreadable.add(number)
             elif read.holds:
@@ -103,7 +108,8 @@ class _Tracer:
         except Opaque:
             self._unreadable |= {n for n, x in enumerate(self._values) if len(x.row_shape) > 1}
             return None
-        except Exception:
+        except Exception as error:
+            self._errors.append(f"{type(error).__name__}: {str(error)[:300]}")
             return None
         self._op_places = {op: place_of(tap.ops, op) for op in set(self._rounded.ops_called)}
         measure = self._measured(number, rows)
@@ -143,9 +149,14 @@ class _Tracer:
             lines.append("no value was right, so also suspect the sampler, which reads them")
         return "\n".join(lines)
 
+    def _given_up(self, wrong: int | None) -> str:
+        known = "" if wrong is None else f" further back than {self._values[wrong].label}"
+        cause = "".join(f": {error}" for error in self._errors[-1:])
+        return f"it could not be traced{known}, since the plugin fails on shortened models{cause}"
+
     def _no_op_is_wrong(self) -> str:
         if not self._right:
-            return "it could not be traced, since the plugin runs no shortened model"
+            return self._given_up(None)
         last = self._values[max(self._right)].label
         return (
             f"no op diverges by itself, up to {last}: suspect what follows that, the sampler, "
