@@ -9,7 +9,7 @@ from engine_conformance._running._batches import Text
 from engine_conformance._running._bench import Bench
 from engine_conformance._running._check_features import fork, poison_scratch
 from engine_conformance._running._check_paging import carry_last_tokens, guess_and_reject
-from engine_conformance._running._judging import TOLERANCE, judge
+from engine_conformance._running._judging import TOLERANCE, exercise, judge
 from engine_conformance._running._parts import parts_of
 from engine_conformance._running._rig import Rig
 from engine_conformance._running._synthetic import POISON, Part, attention_part, projected
@@ -24,17 +24,15 @@ def layer_options(bench: Bench) -> None:
         projected(_attention(bench, f"{first} and {second}", a | b), bench.shapes)
         for (first, a), (second, b) in combinations(_options(bench).items(), 2)
     ]
-    limits = bench.long_limits()
-    for model in bench.models(parts, **limits):
-        rig = bench.rig(model, **limits)
-        judge(rig, _traffic(rig))
+    for model in bench.models(parts):
+        rig = bench.rig(model)
+        judge(rig, exercise(rig))
 
 
 def features(bench: Bench) -> None:
     """A layer of each kind in one model, in batches with all that a `Batch` can hold."""
     shapes, limits = bench.shapes, bench.long_limits()
-    window = {"window": bench.subject.capabilities().block_size + 3}
-    layers = [_attention(bench, "the full context", {}), _attention(bench, "a window", window)]
+    layers = _plain_and_with_all_options(bench, **limits)
     if Feature.CACHE_GROUPS in bench.subject.capabilities().features:
         layers = [feature_parts.in_group(part, group) for group, part in enumerate(layers)]
     others = [*parts_of(shapes, "feature.experts")[:1], *feature_parts.one_of_each(shapes)]
@@ -61,14 +59,9 @@ def settings(bench: Bench) -> None:
     ]
     if capabilities.buckets:
         variants.append({"dtype": dtypes[0], "kv_cache_dtype": None, "enforce_eager": True})
-    options, ran = _options(bench), False
+    ran = False
     for variant in variants:
-        # As many options as the platform takes in one layer.
-        taken: dict[str, Any] = {}
-        for option in options.values():
-            if bench.models([_attention(bench, "", taken | option)], **limits, **variant):
-                taken |= option
-        parts = [_attention(bench, "the full context", {}), _attention(bench, str(taken), taken)]
+        parts = _plain_and_with_all_options(bench, **limits, **variant)
         for model in bench.models(parts, **limits, **variant):
             with noting(f"That is with {variant}."):
                 rig, ran = bench.rig(model, **limits, **variant), True
@@ -87,6 +80,15 @@ def _options(bench: Bench) -> dict[str, dict[str, Any]]:
         "heads of 80": {"head_size": 80},
         "sinks": {"sinks": True},
     }
+
+
+def _plain_and_with_all_options(bench: Bench, **settings: Any) -> list[Part]:
+    """The second layer has as many as the platform takes at once."""
+    taken: dict[str, Any] = {}
+    for option in _options(bench).values():
+        if bench.models([_attention(bench, "", taken | option)], **settings):
+            taken |= option
+    return [_attention(bench, "the full context", {}), _attention(bench, f"with {taken}", taken)]
 
 
 def _attention(bench: Bench, name: str, options: dict[str, Any]) -> Part:
