@@ -91,8 +91,9 @@ def check_command(machine, doctor, words, size, gibibytes):
     ranks = config.world_size
     token_bytes = CONFIGS[size]["num_hidden_layers"] * 2 * max(1, 8 // ranks) * 128 * 2
     weights = 2 * PARAMETERS[size] / ranks
-    # Each rank has whole norms and rope tables, and at least one KV head.
-    assert weights < figures["weight_bytes"] < 1.025 * weights
+    rope_tables = 2 * figures["max_model_len"] * 128 * 2
+    # Each rank has whole norms, and at least one KV head.
+    assert weights <= figures["weight_bytes"] - rope_tables < 1.025 * weights
     assert figures["cache_bytes"] == pytest.approx(figures["cache_tokens"] * token_bytes, rel=0.02)
     assert figures["concurrency"] == min(256, figures["cache_tokens"] // figures["max_model_len"])
     assert weights + figures["cache_bytes"] < 0.9 * gibibytes * GIB
@@ -138,6 +139,7 @@ def test_the_printed_command_passes_the_plugins_planning(machine, doctor, model,
     assert check_command(machine, doctor, words, size, gibibytes)["tensor_parallel_size"] == ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("host", "size", "flags", "expected"),
     [

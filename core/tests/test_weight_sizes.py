@@ -27,7 +27,9 @@ from support.gguf_files import save_llama
 from support.models import save_tiny_model
 from support.plugins import HAS_NATIVE
 
-_EVERYDAY = ("gpt_oss", "deepseek_v3", "qwen3_next", "gemma4")
+_EVERYDAY = ("deepseek_v3", "qwen3_next")
+# Learned positions, and a second rope table for long contexts, are not counted.
+_WITH_MORE_TABLES = ("gpt2", "opt", "phi3", "mistral3")
 
 
 def estimate_of(definition, repository, config, platform="cpu"):
@@ -62,7 +64,8 @@ def test_every_family_whole_and_split(tmp_path, family):
         config = plan(model, "cpu", tensor_parallel_size=ranks, max_model_len=64)
         estimate = estimate_of(definition, repository, config)
         really = placed_bytes(definition, repository, config)
-        assert estimate.weight_bytes == pytest.approx(really, rel=0.005)
+        left_out = 64 * 64 * 4 if family in _WITH_MORE_TABLES else 0
+        assert 0 <= really - estimate.weight_bytes <= left_out
     worker = plugin_named("cpu").load().create_worker(config)
     budget = worker.load(model_source(definition, None, 64, config=config))
     assert sum(estimate.block_bytes) == budget.block_bytes + sum(budget.group_block_bytes)

@@ -49,6 +49,7 @@ def weight_sizes(
         checkpoint=DescribedCheckpoint(repository, config.capabilities.packed),
         shard=Shard(0, config.world_size),
         width=config.model.hidden_size,
+        # One count serves every context. It leaves out learned positions and second rope tables.
         max_model_len=1,
         # The ladder's stand-ins for these hold the same weights.
         features=config.model.requires | {Feature.PRIMITIVES, Feature.ROUTED_EXPERTS},
