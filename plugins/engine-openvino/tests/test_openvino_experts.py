@@ -43,6 +43,9 @@ def random(*shape):
         ({"dtype": "float16"}, 2880, "i8", 0, 3e-5),
         ({"quantization": "int8"}, 64, "i8", 0.001, 0.01),
         ({"quantization": "int4"}, 128, "u4", 0.03, 0.12),
+        # These round the activations too, on a CPU with VNNI.
+        ({"dtype": "float16", "quantization": "int8"}, 64, "i8", 0.001, 0.015),
+        ({"dtype": "float16", "quantization": "int4"}, 128, "u4", 0.03, 0.12),
     ],
 )
 def test_experts_match(settings, width, held_as, least, most, configure, compiled, kernels):

@@ -163,3 +163,13 @@ def test_only_fewer_bits_round_again(name, quantization, held_as, configure, com
     config = configure(quantization=quantization)
     step = compiled(config, lambda ops, x: ops.linear(x, ops.matrix(weight), None), activations(1))
     assert kernels(step) == [("FullyConnected", held_as)]
+
+
+@pytest.mark.parametrize("names", CASES, ids="+".join)
+def test_each_format_takes_rounded_activations(names, configure, compiled):
+    """Only a CPU with VNNI rounds them."""
+    weight, values = packed(names, 78)
+    config = configure("float16", quantization="int8")
+    step = compiled(config, lambda ops, x: ops.linear(x, ops.matrix(weight), None), activations(1))
+    for x in map(activations, (1, 70)):
+        assert np.linalg.norm(step(x) - x @ values.T) < 0.015 * np.linalg.norm(x @ values.T)

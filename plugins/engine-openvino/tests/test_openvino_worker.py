@@ -257,3 +257,10 @@ def test_another_paged_attention_operator_is_an_error(configure, start, monkeypa
     monkeypatch.setattr("engine_openvino._attention._LAST_INPUTS", {})
     with pytest.raises(EngineError, match="another PagedAttention"):
         start(configure())
+
+
+def test_a_step_that_openvino_left_unfinished_is_an_error(configure, start):
+    worker = start(configure())
+    worker._step = lambda *_: np.empty((0, 96), np.float32)
+    with pytest.raises(EngineError, match=r"0 rows of logits, not 1.*ONEDNN_"):
+        step(worker, PROMPT)

@@ -17,6 +17,7 @@ from engine.contract import (
     CacheBudget,
     CachePlan,
     Compiler,
+    EngineError,
     ModelInputs,
     ModelSource,
     Sampling,
@@ -104,6 +105,12 @@ class OpenVinoWorker(Worker):
     def forward(self, batch: Batch) -> None:
         assert self._step is not None, "load comes first"
         self._logits = torch.from_numpy(self._step(*self._inputs(batch)))
+        # OpenVINO 2026.5 can leave a step unfinished and raise nothing, as with ONEDNN_VERBOSE.
+        if len(self._logits) != len(batch.logit_rows):
+            raise EngineError(
+                f"OpenVINO returned {len(self._logits)} rows of logits, not "
+                f"{len(batch.logit_rows)}. Unset any ONEDNN_* variables, or use --platform cpu."
+            )
 
     def sample(self, sampling: Sampling) -> Future[StepResult]:
         return self._sampler.sample(self._logits, sampling)
