@@ -73,7 +73,7 @@ def _has_arm_wheel(host: Host) -> bool:
 
 def _gpus(host: Host) -> list[Device]:
     """Only OpenVINO can tell their numbers, so the worker lists them again."""
-    gpus = []
+    gpus: list[Device] = []
     for card in sdk.pci_devices(host, "8086"):
         nodes = (path.rpartition("/")[2] for path in host.glob(f"{card.path}/drm/renderD*"))
         if any(host.can_open(f"/dev/dri/{node}") for node in nodes):
