@@ -51,21 +51,23 @@ def features(bench: Bench) -> None:
 def settings(bench: Bench) -> None:
     """Such batches in each other dtype, each KV cache dtype, and without graphs."""
     capabilities, limits = bench.subject.capabilities(), bench.long_limits()
-    # Each KV cache dtype meets a dtype that is not its own, where there is one.
-    dtypes, kv_dtypes = capabilities.dtypes, capabilities.kv_cache_dtypes
-    variants: list[dict[str, Any]] = [
-        {"dtype": dtype or dtypes[0], "kv_cache_dtype": kv_dtype}
-        for dtype, kv_dtype in zip_longest(dtypes[1:], kv_dtypes)
-    ]
+    variants: list[dict[str, Any]] = []
+    for dtype, kv_dtype in zip_longest(capabilities.dtypes[1:], capabilities.kv_cache_dtypes):
+        # Each KV cache dtype meets another dtype than its own, where the platform takes that.
+        variant = {"dtype": dtype or capabilities.dtypes[0], "kv_cache_dtype": kv_dtype}
+        if bench.subject.refusal(bench.shapes.model, **variant):
+            variants += [variant | {key: None} for key in variant]
+        else:
+            variants.append(variant)
     if capabilities.buckets:
-        variants.append({"dtype": dtypes[0], "kv_cache_dtype": None, "enforce_eager": True})
+        variants.append({"enforce_eager": True})
     ran = False
     for variant in variants:
         parts = _plain_and_with_all_options(bench, **limits, **variant)
         for model in bench.models(parts, **limits, **variant):
             with noting(f"That is with {variant}."):
                 rig, ran = bench.rig(model, **limits, **variant), True
-                tolerance = _CACHE_TOLERANCE.get(variant["kv_cache_dtype"], 0)
+                tolerance = _CACHE_TOLERANCE.get(variant.get("kv_cache_dtype", ""), 0)
                 judge(rig, _traffic(rig), least_tolerance=tolerance)
     if not ran:
         raise Skipped("the platform has no other dtype, KV cache dtype or mode")

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,12 @@ import numpy as np
 
 from engine.contract import EngineError
 from engine_conformance._running._bench import Bench
-from engine_conformance._running._check_worker import plain_model
 from engine_conformance._running._feature_parts import EXPERTS
 from engine_conformance._running._judging import TOLERANCE, exercise, judge
 from engine_conformance._running._parts import parts_of
 from engine_conformance._running._reference import Array
 from engine_conformance._running._subject import FINEST_FIRST
-from engine_conformance._running._synthetic import Synthetic, attention_part
+from engine_conformance._running._synthetic import Part, Synthetic, attention_part
 from engine_conformance._running._verdicts import Skipped, require
 
 # Root mean square errors, as a share of the values'. Rounding alone gives about a third of each.
@@ -24,14 +24,12 @@ _NOISE = 2e-5
 
 
 def quantizations(bench: Bench) -> None:
-    offered = bench.subject.capabilities().quantizations
     parts = [*parts_of(bench.shapes, "ops.linear", "ops.embedding"), EXPERTS[1]]
-    _near_and_different(bench, bench.models(parts)[0], "quantization", offered)
+    _near_and_different(bench, parts, "quantization")
 
 
 def kv_cache_dtypes(bench: Bench) -> None:
-    offered = bench.subject.capabilities().kv_cache_dtypes
-    _near_and_different(bench, plain_model(bench), "kv_cache_dtype", offered)
+    _near_and_different(bench, parts_of(bench.shapes, "attention.causal"), "kv_cache_dtype")
 
 
 def compile_cache(bench: Bench) -> None:
@@ -90,34 +88,44 @@ def _cached_model(bench: Bench, seed: int = 0, **layer: Any) -> Synthetic:
     return bench.model(attention, *parts_of(bench.shapes, "ops.linear"), seed=seed)
 
 
-def _near_and_different(bench: Bench, model: Synthetic, key: str, offered: tuple[str, ...]) -> None:
-    if not offered:
+def _near_and_different(bench: Bench, parts: list[Part], key: str) -> None:
+    if not getattr(bench.subject.capabilities(), f"{key}s"):
         raise Skipped(f"the platform declares no {key}s")
+    ran = False
     for dtype in bench.subject.dtypes():
-        plain, _ = _logits(bench, model, dtype=dtype)
-        for value in offered:
-            if dtype != bench.subject.dtypes()[0] and bench.subject.refusal(
-                model.spec, dtype=dtype, **{key: value}
-            ):
-                continue
-            found, expected = _logits(bench, model, dtype=dtype, **{key: value})
-            limit = max(_ERROR[value], _ERROR[dtype])
-            for part in model.named:
-                columns = model.columns[part.name]
-                error = _distance(found[:, columns], expected[:, columns])
-                # Experts have two products in a row.
-                require(
-                    error <= limit * (2 if part in EXPERTS else 1),
-                    f"with {key} {value} in {dtype}, an error of about {limit:.1%} at most",
-                    f"{part.name}: {error:.1%}",
+        plain = cache(partial(_logits, bench, dtype=dtype))
+        for value in getattr(bench.subject.capabilities(dtype=dtype), f"{key}s"):
+            for model in bench.models(parts, dtype=dtype, **{key: value}):
+                found, expected = _logits(bench, model, dtype=dtype, **{key: value})
+                _is_near(
+                    model,
+                    found,
+                    expected,
+                    max(_ERROR[value], _ERROR[dtype]),
+                    f"{key} {value} in {dtype}",
                 )
-            # Values of one 16-bit type may all fit the other.
-            if value not in FINEST_FIRST or (dtype == "float32" != value):
-                require(
-                    _distance(found, plain) > _NOISE,
-                    f"{key} {value} rounds, and so changes the result a little",
-                    "the same result as without it",
-                )
+                ran = True
+                # The values of one 16-bit type may all fit the other.
+                if value not in FINEST_FIRST or dtype == "float32" != value:
+                    require(
+                        _distance(found, plain(model)[0]) > _NOISE,
+                        f"{key} {value} rounds, and so changes the result a little",
+                        "the same result as without it",
+                    )
+    if not ran:
+        raise Skipped(f"the platform refuses each {key} for the kit's model")
+
+
+def _is_near(model: Synthetic, found: Array, expected: Array, error: float, setting: str) -> None:
+    for part in model.named:
+        columns = model.columns[part.name]
+        limit = error * (2 if part in EXPERTS else 1)  # Experts have two products in a row.
+        distance = _distance(found[:, columns], expected[:, columns])
+        require(
+            distance <= limit,
+            f"with {setting}, an error of {limit:.1%} at most",
+            f"{part.name}: {distance:.1%}",
+        )
 
 
 def _logits(bench: Bench, model: Synthetic, **settings: Any) -> tuple[Array, Array]:

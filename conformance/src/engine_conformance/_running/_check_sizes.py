@@ -174,8 +174,10 @@ def _climb(
 ) -> None:
     """Runs each size, as far as that limit of the worker's `Config` allows."""
     most, right, seconds = getattr(rig.config, limit), 0, 0.0
+    # With static shapes, warm-up has already run the largest step.
+    timed = bench.subject.simulate and not rig.config.capabilities.static_shapes
     for size in sorted({min(size, most) for size in sizes}):
-        if bench.subject.simulate and right and seconds * size / right > _SIMULATION_SECONDS:
+        if timed and right and seconds * size / right > _SIMULATION_SECONDS:
             raise Skipped(
                 f"right with {right:,} {unit}; {size:,} would take the simulation too long, "
                 "so run the device tier"

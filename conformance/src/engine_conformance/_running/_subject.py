@@ -48,7 +48,11 @@ class Subject:
         """Why the platform does not run this model with these settings, if it does not."""
         if reason := refusal(self._ask, model, self.shapes.limits | settings):
             return reason
-        missing = model.requires - self.capabilities(model, **settings).features
+        declared = self.capabilities(model, **settings)
+        for key in "dtype", "kv_cache_dtype", "quantization":
+            if settings.get(key) not in (None, *getattr(declared, f"{key}s")):
+                return f"it does not declare the {key} {settings[key]} there"
+        missing = model.requires - declared.features
         return f"it does not declare Feature.{min(missing).name}" if missing else None
 
     def limits(self, **wanted: int) -> dict[str, Any]:
