@@ -1,6 +1,7 @@
 """A change that would break a plugin or a user of this major version fails here, by name."""
 
 import importlib
+import json
 import shutil
 from pathlib import Path
 
@@ -175,7 +176,14 @@ def test_each_breaking_change_of_an_interface_is_named(today, monkeypatch):
     monkeypatch.setattr(interfaces.Settings.__dataclass_fields__["max_logprobs"], "default", 5)
     monkeypatch.setattr(interfaces.ServerSettings.__dataclass_fields__["port"], "default", 80)
     monkeypatch.delitem(interfaces.RUNNING_CHECKS, "ops.rope")
-    monkeypatch.setattr(interfaces, "as_json", lambda report: '{"target": "", "passed": true}')
+    as_json = interfaces.as_json
+    monkeypatch.setattr(
+        interfaces,
+        "as_json",
+        lambda report: json.dumps(
+            {k: v for k, v in json.loads(as_json(report)).items() if k != "tiers"}
+        ),
+    )
     monkeypatch.setattr("engine.server.metrics._SchedulerState.collect", lambda self: [])
 
     class Body(BaseModel):

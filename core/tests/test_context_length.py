@@ -72,3 +72,24 @@ def test_static_shapes_are_shortened_before_they_are_compiled(tiny_model, plugin
     ]:
         with pytest.raises(EngineError, match=f"^compiling for {length}$"):
             LLM(tiny_model, platform="fixed", **settings)
+
+
+def test_a_plugin_without_figures_keeps_its_context_unless_auto_is_given(tiny_model, plugin_folder):
+    body = """
+    refine_memory_estimate = None
+
+    def capabilities(self, probe, model, config):
+        from engine.contract import Unsupported
+        if config.max_model_len % 128:
+            raise Unsupported("The context must be a multiple of 128.")
+        bucket = Bucket(sequences=1, query_len=1, context_len=config.max_model_len, logit_rows=1)
+        usual = super().capabilities(probe, model, config)
+        return replace(usual, static_shapes=True, buckets=(bucket,))
+
+    def create_worker(self, config):
+        raise EngineError(f"compiling for {config.max_model_len}")
+    """
+    install_plugin(plugin_folder, "old", cpu_variant(body))
+    for given, length in (None, 512), ("auto", 256):
+        with pytest.raises(EngineError, match=f"^compiling for {length}$"):
+            LLM(tiny_model, platform="old", max_model_len=given, kv_cache_memory_bytes=300 * 512)

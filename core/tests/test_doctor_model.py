@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -87,6 +88,7 @@ def check_command(machine, doctor, words, size, gibibytes):
     assert (status, found["fits"]) == (0, True), found
     figures = found["estimate"]
     settings, _ = serve.settings_of(_parser(["serve"]).parse_args(["serve", *words]))
+    settings = replace(settings, max_model_len=figures["max_model_len"])
     config = plan_worker(settings, select_platform(machine.host), definition_of(settings.model))
     ranks = config.world_size
     token_bytes = CONFIGS[size]["num_hidden_layers"] * 2 * max(1, 8 // ranks) * 128 * 2
@@ -98,7 +100,7 @@ def check_command(machine, doctor, words, size, gibibytes):
     assert figures["concurrency"] == min(256, figures["cache_tokens"] // figures["max_model_len"])
     assert weights + figures["cache_bytes"] < 0.9 * gibibytes * GIB
     assert figures["max_model_len"] >= 4096 and figures["concurrency"] >= 1
-    assert len(figures["graphs"]) == len(config.capabilities.buckets) or found["warnings"]
+    assert len(figures["graphs"]) == len(config.capabilities.buckets)
     if figures["platform"] == "neuron":
         assert figures["cache_bytes"] <= 0.3 * 0.9 * gibibytes * GIB
     return figures

@@ -120,7 +120,9 @@ def test_a_choice_of_thousands(model):
 
 
 @pytest.mark.parametrize("count", [499, 2000])
-def test_many_optional_properties(model, count):
+def test_many_optional_properties(model, count, monkeypatch):
+    # The largest is near the budget of CPU time, and this is no timed test.
+    monkeypatch.setattr("engine.text.grammar._SECONDS_SAVED_UP", 60)
     schema = {"type": "object", "properties": {f"p{number}": INTEGER for number in range(count)}}
     text = '{"p0": 1, "p498": 2}'
     assert model.run(text, **held_to(schema))[0][0]["message"]["content"] == text

@@ -44,7 +44,7 @@ class MemoryEstimate:
     """`AttentionBackend.block_bytes` for each of `ModelSpec.layers`: keys, and values unless the
     layer is latent, in `kv_cache_dtype` or else `dtype`."""
     slot_bytes: int
-    """As in `CacheBudget`: every state in float32."""
+    """As in `CacheBudget`: a convolution's state in `dtype`, and the others in float32."""
     cache_share: float = 1.0
     """The worker keeps the cache within this share of the memory that it may use, unless one
     request needs more. Core neither chooses nor advises a context that does."""

@@ -65,7 +65,8 @@ class ModelReader:
             self.download_previewed()
         if not isinstance(self.repository, GgufRepository) and settings.load_format != "dummy":
             check_not_only_gguf(self.repository)
-        _check_format(self.repository, settings.quantization)
+        self._format = stored_format(self.repository)
+        _check_format(self.repository, self._format, settings.quantization)
         package = Path(__file__).parents[1]
         code = (path.read_bytes() for pattern in _CODE for path in sorted(package.glob(pattern)))
         self._software = (
@@ -121,7 +122,7 @@ class ModelReader:
         if isinstance(stored, GgufPreview) or Feature.TORCH_MODULES in definition.spec.requires:
             return weight_sizes(definition, stored, config)
         is_gguf = isinstance(stored, GgufRepository)
-        formats = stored and (stored.digests() if is_gguf else find_config(stored))
+        formats = stored and (stored.digests() if is_gguf else self._format and find_config(stored))
         key = self._key("weights", self._config_json, formats, form)
         sizes: WeightSizes | None = load_record(key)
         if sizes is None:
@@ -193,8 +194,7 @@ class ModelReader:
         return hashlib.sha256(repr((self._software, inputs)).encode()).hexdigest()
 
 
-def _check_format(repository: Repository, quantization: str | None) -> None:
-    stored = stored_format(repository)
+def _check_format(repository: Repository, stored: str | None, quantization: str | None) -> None:
     if quantization in STORED_FORMATS and STORED_FORMATS[quantization] != stored:
         found = f"stored as {stored}" if stored else "not stored quantized"
         raise ConfigError(

@@ -14,6 +14,7 @@ from engine_cuda._memory import nominal_bytes
         (["Tesla V100-PCIE-32GB"], 32),
         (["NVIDIA H100 NVL"], 94),
         (["NVIDIA GH200 480GB"], None),
+        (["NVIDIA H100"], None),
         (["NVIDIA GPU"], None),
         (["NVIDIA L4", "NVIDIA H200"], None),
     ],

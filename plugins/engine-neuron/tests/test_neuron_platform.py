@@ -74,6 +74,12 @@ def test_the_whole_context_is_not_refused_for_sizes_that_suit_the_default(config
     assert config.capabilities.default_max_model_len == 8192
 
 
+def test_a_context_bucket_that_was_asked_for_raises_the_default_context(configure):
+    options = {"context_buckets": "4096,32768"}
+    config = configure("inf2", XLA, LLAMA_8B_ON_2, max_model_len=131072, options=options)
+    assert config.capabilities.default_max_model_len == 32768
+
+
 @pytest.mark.parametrize(("longest", "chunk"), [(8192, 128), (131072, 8)])
 def test_simulation_starts_with_four_small_buckets(configure, longest, chunk):
     assert shapes(configure(max_model_len=longest)) == [

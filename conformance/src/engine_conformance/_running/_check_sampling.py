@@ -208,7 +208,7 @@ def pairs(bench: Bench) -> None:
     }
     cases, logits = {}, _model(bench.shapes).expected([_FLAT])[0]
     for (first, a), (second, b) in combinations(fields.items(), 2):
-        row = {"temperature": 1} | a | b
+        row: Row = {"temperature": 1} | a | b
         changes = {
             key: row.pop(key) for key in ("repeated", "penalty", "bias", "allowed") & row.keys()
         }

@@ -59,9 +59,10 @@ def token_ids(bench: Bench) -> None:
 def large_samples(bench: Bench) -> None:
     """So hot that all tokens that a filter keeps are about as likely."""
     rig = bench.rig(_tied_model(bench.shapes))
-    logits, hot = rig.model.expected(_IDS[:1])[0], {"token": _IDS[0], "temperature": 1000}
+    logits = rig.model.expected(_IDS[:1])[0]
+    hot: Row = {"token": _IDS[0], "temperature": 1000}
     shares = np.exp(log_softmax(np.sort(logits.astype(np.float64))[::-1] / 1000))
-    cases = [
+    cases: list[tuple[Row, int]] = [
         ({"top_k": 300}, 300),
         ({"top_k": 70_000}, 70_000),
         ({"top_p": 0.6}, int(np.searchsorted(shares.cumsum(), 0.601))),

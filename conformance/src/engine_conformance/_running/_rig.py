@@ -78,7 +78,7 @@ class Rig:
         def note(ops: Any) -> None:
             self._note("ops", getattr(ops, "__wrapped__", ops))
 
-        budget = self.worker.load(self.model.source(note, self.compiles.model_ran))
+        budget: CacheBudget = self.worker.load(self.model.source(note, self.compiles.model_ran))
         self._returned(
             "load",
             isinstance(budget, CacheBudget)

@@ -31,7 +31,7 @@ def plain_estimate(
         weight_bytes=sum(_weight_bytes(item, config) * n for item, n in Counter(weights).items()),
         working_bytes=_step_bytes(weights, config),
         block_bytes=tuple(_block_bytes(layer, config) for layer in config.model.layers),
-        slot_bytes=sum(map(_slot_bytes, config.model.states)),
+        slot_bytes=sum(_slot_bytes(state, config) for state in config.model.states),
     )
 
 
@@ -69,7 +69,7 @@ def _block_bytes(layer: LayerSpec, config: WorkerConfig) -> int:
     return (keys + values) * _BITS[config.kv_cache_dtype or config.dtype] // 8
 
 
-def _slot_bytes(state: ConvSpec | RecurrenceSpec) -> int:
+def _slot_bytes(state: ConvSpec | RecurrenceSpec, config: WorkerConfig) -> int:
     if isinstance(state, ConvSpec):
-        return 4 * (state.kernel_size - 1) * state.channels
+        return (state.kernel_size - 1) * state.channels * _BITS[config.dtype] // 8
     return 4 * state.heads * state.key_size * state.value_size

@@ -4,8 +4,9 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from engine._errors import ConfigError
 from engine._settings import Settings
-from engine.contract import SupportsMemoryEstimate, WorkerConfig
+from engine.contract import SupportsMemoryEstimate, Unsupported, WorkerConfig
 from engine.models.definition import Definition
 from engine.platforms.host_memory import HostMemory
 from engine.platforms.selection import Selection
@@ -50,8 +51,12 @@ class Planner:
         wanted = choice.config.max_model_len
         if settings.fixed_length() or _advisable(whole):
             return Plan(settings, choice, whole, wanted)
-        if not settles_before_loading(whole):
+        if not _settles_before_loading(whole):
             return Plan(settings, choice, _longest(whole.with_length, wanted) or whole, wanted)
+        # A plain count may be too high, so it shortens a context only when asked to.
+        has_figures = isinstance(choice.selection.platform, SupportsMemoryEstimate)
+        if not has_figures and settings.max_model_len is None:
+            return Plan(settings, choice, whole, wanted)
 
         def replanned(length: int) -> Estimate:
             eager = choice.config.enforce_eager
@@ -88,7 +93,7 @@ class Planner:
         )
 
 
-def settles_before_loading(estimate: Estimate) -> bool:
+def _settles_before_loading(estimate: Estimate) -> bool:
     """Other contexts are shortened once the worker has measured its memory.
 
     That is exact, and does not make the key of compiled artifacts depend on what is free today.
@@ -103,8 +108,14 @@ def _advisable(estimate: Estimate) -> bool:
 
 def _longest(estimate_for: Callable[[int], Estimate], wanted: int) -> Estimate | None:
     step = _LENGTH_STEP
-    lengths = [*range(16, min(step, wanted), 16), *range(step, wanted, step)]
-    if not lengths or not _advisable(estimate_for(lengths[0])):
-        return None
-    count = bisect_left(lengths, True, lo=1, key=lambda n: not _advisable(estimate_for(n)))
-    return estimate_for(lengths[count - 1])
+
+    def is_too_long(length: int) -> bool:
+        try:
+            return not _advisable(estimate_for(length))
+        except (Unsupported, ConfigError):  # The platform takes only some lengths.
+            return True
+
+    for lengths in range(step, wanted, step), range(16, min(step, wanted), 16):
+        if count := bisect_left(lengths, True, key=is_too_long):
+            return estimate_for(lengths[count - 1])
+    return None

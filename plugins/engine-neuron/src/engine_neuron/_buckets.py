@@ -68,6 +68,10 @@ def buckets(model: ModelSpec, config: Config) -> tuple[Bucket, ...]:
     return tuple(dict.fromkeys(found))
 
 
+def default_context(config: Config) -> int:
+    return max([DEFAULT_CONTEXT, *_sizes(config, "context_buckets")])
+
+
 def check_fit(buckets: tuple[Bucket, ...], model: ModelSpec, config: Config, probe: Probe) -> None:
     """Refuses only what is sure to fail, so it counts nothing else and takes 16 bits."""
     memory = probe.devices[0].memory_bytes or _CORE_BYTES

@@ -82,7 +82,7 @@ class NeuronPlatform(PlatformInterface):
             # The group only introduces the ranks: on a chip, collectives are part of the graph.
             collective_backend="gloo",
             ray_resource=None if config.simulate else "neuron_cores",
-            default_max_model_len=_buckets.DEFAULT_CONTEXT,
+            default_max_model_len=_buckets.default_context(config),
         )
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:

@@ -4,6 +4,7 @@ Only the tensors tell for certain, so this serves estimates and nothing else.
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import translate
@@ -115,7 +116,7 @@ def _modelopt(config: Config) -> PackedFormat | None:
     return _NVFP4 if "NVFP4" in algorithms else _FP8 if "FP8" in algorithms else None
 
 
-_FORMATS = {
+_FORMATS: dict[str, Callable[[Config], PackedFormat | None]] = {
     "awq": _awq,
     "gptq": _gptq,
     "fp8": _fp8,
