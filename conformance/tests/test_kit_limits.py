@@ -200,6 +200,12 @@ def linear(self, x, matrix, bias):
 def slot_bytes(self, spec):
     return super().slot_bytes(spec) // 2
 """)),
+    "an estimate that counts the cache twice": ("memory.estimate", "bytes a block", edit(
+        "    def create_worker(",
+        "    def refine_memory_estimate(self, config, plain):\n"
+        "        twice = tuple(2 * size for size in plain.block_bytes)\n"
+        "        return type(plain)(**vars(plain) | {'block_bytes': twice})\n\n"
+        "    def create_worker(")),
     "a module keeps each batch": ("memory.leak", "a leak", edit(
         "        slots = sdk.token_slots",
         "        globals().setdefault('LOG', []).append(batch)\n        slots = sdk.token_slots")),

@@ -268,6 +268,7 @@ def test_without_a_fault_nothing_is_found(planted, edits):
     outcomes = [run_check(bench, check) for check in CHECKS.values() if not check.whole_engine]
     assert [finding for outcome in outcomes for finding in outcome.findings] == []
     skipped = {"attention.softcap", "setting.quantization", "setting.kv-cache-dtype"}
+    skipped |= {"memory.estimate"}
     declared = bench.subject.capabilities().features
     skipped |= {"feature.packed"} | {
         f"feature.{feature.replace('_', '-')}"

@@ -16,6 +16,7 @@ from engine.platforms.host import this_host as this_host
 from engine.platforms.installed import entry_points
 from engine.platforms.selection import select_platform
 from engine.runtime.executors.messages import pack as pack
+from engine.runtime.memory.counting import plain_estimate as plain_estimate
 from engine_conformance._results import TierUnavailable, WrongCall
 from engine_conformance._wheel import ENTRY_POINT_GROUP
 

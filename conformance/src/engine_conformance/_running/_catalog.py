@@ -400,6 +400,13 @@ _ALL = (
         "Count all that `allocate` makes: keys and values in their dtype, scales and padding.",
     ),
     Check(
+        "memory.estimate",
+        "the platform's estimate of a block and a slot is not above what `load` declares",
+        memory.estimate,
+        "platform.refine_memory_estimate",
+        "Count as the worker does. Core refuses a model by this estimate.",
+    ),
+    Check(
         "memory.leak",
         "the worker's arrays do not grow from step to step",
         memory.no_leak,

@@ -1,4 +1,4 @@
-"""Checks of the memory that a worker holds, as far as its Python objects show it."""
+"""Checks of the memory that a worker holds, and of what its platform says that it will."""
 
 import gc
 import sys
@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from engine.contract import Feature
+from engine.contract import Feature, MemoryEstimate, SupportsMemoryEstimate
+from engine_conformance._core import plain_estimate
 from engine_conformance._running import _feature_parts as feature_parts
 from engine_conformance._running._bench import Bench
 from engine_conformance._running._check_worker import plain_model
 from engine_conformance._running._rig import Rig
-from engine_conformance._running._synthetic import attention_part
+from engine_conformance._running._synthetic import Synthetic, attention_part
 from engine_conformance._running._verdicts import Skipped, noting, require
+from engine_conformance._values import mistyped
 
 _SLACK = 1.05
 _ROUNDS, _STEPS = 3, 40
@@ -24,23 +26,8 @@ _KIT = "engine_conformance"
 
 
 def cache_size(bench: Bench) -> None:
-    """With each kind of cache, each dtype and each KV cache dtype."""
-    shapes, capabilities = bench.shapes, bench.subject.capabilities()
-    layers = [
-        attention_part("6 heads on 2 KV heads", shapes.layer(6, 2)),
-        attention_part("a window", shapes.layer(2, 2, window=7)),
-        attention_part("a second window", shapes.layer(2, 2, window=7)),
-    ]
-    if Feature.CACHE_GROUPS in capabilities.features:
-        layers = [feature_parts.in_group(part, min(i, 1)) for i, part in enumerate(layers)]
-    others = [*feature_parts.LATENT[1:], *feature_parts.convs(shapes)[:1], feature_parts.SCANS[2]]
-    plain, unseen = plain_model(bench), []
-    variants: list[tuple[Any, dict[str, Any]]] = [
-        (bench.models([*layers, *plain.named, *others])[0], {})
-    ]
-    variants += [(plain, {"dtype": dtype}) for dtype in capabilities.dtypes[1:]]
-    variants += [(plain, {"kv_cache_dtype": dtype}) for dtype in capabilities.kv_cache_dtypes]
-    for model, settings in variants:
+    unseen = []
+    for model, settings in _variants(bench):
         rig, budget = bench.loaded(model, **settings)
         # So large that what warm-up keeps beside it is small.
         sizes = (budget.block_bytes, *budget.group_block_bytes, budget.slot_bytes)
@@ -82,6 +69,49 @@ def no_leak(bench: Bench) -> None:
     )
     if held[-1] - before < 0.9 * budget.block_bytes * rig.num_blocks:
         raise Skipped("the kit does not find the cache in the worker's arrays, and so no leak")
+
+
+def estimate(bench: Bench) -> None:
+    """Core refuses models by it, so it must not be above what the worker then declares."""
+    platform = bench.subject.platform
+    if not isinstance(platform, SupportsMemoryEstimate):
+        raise Skipped("the platform does not have SupportsMemoryEstimate")
+    for model, settings in _variants(bench):
+        rig, budget = bench.loaded(model, **settings)
+        plain = plain_estimate(rig.config, (), platform.accelerator, None)
+        found = platform.refine_memory_estimate(rig.config, plain)
+        faults = list(mistyped(found, MemoryEstimate, "the estimate"))
+        require(not faults, "a MemoryEstimate", "\n".join(faults))
+        require(len(found.block_bytes) == len(model.spec.layers), "bytes for each layer", found)
+        for name, estimated, declared in (
+            ("block", sum(found.block_bytes), budget.block_bytes + sum(budget.group_block_bytes)),
+            ("slot", found.slot_bytes, budget.slot_bytes),
+        ):
+            require(
+                estimated <= declared,
+                f"at most the {declared:,} bytes a {name} that `load` declares",
+                f"{estimated:,}, with {settings or 'the default settings'}",
+            )
+
+
+def _variants(bench: Bench) -> list[tuple[Synthetic, dict[str, Any]]]:
+    """Each kind of cache, each dtype and each KV cache dtype."""
+    shapes, capabilities = bench.shapes, bench.subject.capabilities()
+    layers = [
+        attention_part("6 heads on 2 KV heads", shapes.layer(6, 2)),
+        attention_part("a window", shapes.layer(2, 2, window=7)),
+        attention_part("a second window", shapes.layer(2, 2, window=7)),
+    ]
+    if Feature.CACHE_GROUPS in capabilities.features:
+        layers = [feature_parts.in_group(part, min(i, 1)) for i, part in enumerate(layers)]
+    others = [*feature_parts.LATENT[1:], *feature_parts.convs(shapes)[:1], feature_parts.SCANS[2]]
+    plain = plain_model(bench)
+    variants: list[tuple[Synthetic, dict[str, Any]]] = [
+        (bench.models([*layers, *plain.named, *others])[0], {})
+    ]
+    variants += [(plain, {"dtype": dtype}) for dtype in capabilities.dtypes[1:]]
+    variants += [(plain, {"kv_cache_dtype": dtype}) for dtype in capabilities.kv_cache_dtypes]
+    return variants
 
 
 def held_bytes(bench: Bench, rig: Rig) -> int:
