@@ -363,7 +363,7 @@ _ALL = (
     ),
     _size("context", "positions and contexts up to 131,072", sizes.context),
     _size("window", "windows of 261 and 66,001 tokens, in such contexts", sizes.windows),
-    _size("block-numbers", "66,000 blocks, or on a device all that fit", sizes.block_numbers),
+    _size("block-numbers", "66,000 blocks, or a quarter of a device's memory", sizes.block_numbers),
     _size("heads", "up to 128 heads, and 71 on one KV head", sizes.heads),
     _size("head-size", "heads of 96, 192, 256 and 512 channels", sizes.head_sizes),
     _size("width", "hidden sizes up to 18,432, and an MLP of 53,248", sizes.widths, "ops.rms_norm"),

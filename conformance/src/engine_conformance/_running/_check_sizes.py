@@ -28,6 +28,8 @@ _LONG_SUM_TOLERANCE = 5e-3
 _SIMULATION_SECONDS = 12
 """A simulation skips a size that would take longer, judging by the one before."""
 _HOST_BLOCKS = 66_000
+_LEAST_LAYERS = 4
+"""On a device, the one layer gets its share of the memory in a model with so few."""
 
 
 def heads(bench: Bench) -> None:
@@ -99,13 +101,13 @@ def windows(bench: Bench) -> None:
 
 
 def block_numbers(bench: Bench) -> None:
-    """Blocks whose numbers differ in one bit, and the last ones. A device fills its memory."""
+    """Blocks whose numbers differ in one bit, and the last ones."""
     on_host = bench.subject.simulate or not bench.subject.platform.accelerator
     small = [attention_part("attention", bench.shapes.layer(2, 1, n)) for n in (32, 64) * on_host]
     part = bench.models([*small, _attention(bench)])[0].parts[0]
     rig, budget = bench.loaded(bench.model(part))
     room = budget.free_bytes // budget.block_bytes
-    rig.num_blocks = count = min(room, _HOST_BLOCKS) if on_host else room
+    rig.num_blocks = count = min(room, _HOST_BLOCKS) if on_host else room // _LEAST_LAYERS
     rig.allocate()
     numbers = [1, *(1 + (1 << bit) for bit in range(4, count.bit_length())), count - 2, count - 1]
     numbers = sorted({number for number in numbers if number < count})
