@@ -1,8 +1,7 @@
 """The kit's first finding on a mutant. Its checks run in a fork, which saves seconds of imports."""
 
-import os
 from collections.abc import Collection, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -17,7 +16,7 @@ from engine_conformance._declarations import read_declarations
 from engine_conformance._results import Finding, Outcome
 from engine_conformance._running._bench import Bench
 from engine_conformance._running._catalog import CHECKS, Check
-from engine_conformance._running._runner import find_subject, run_check
+from engine_conformance._running._runner import become_first_rank, find_subject, run_check
 from engine_conformance._static._tier import check_plugin
 from engine_conformance._targets import Target
 
@@ -63,10 +62,7 @@ def _outcomes(plugin: Plugin, target: Target, checks: list[Check]) -> Iterator[O
     subject = find_subject(plugin.name, plugin.simulate, {})
     bench = Bench(subject, Path(mkdtemp(dir=target.scratch)))
     if not checks[0].whole_engine:
-        with suppress(Exception):
-            for environment in subject.capabilities(**subject.limits()).environments[:1]:
-                os.environ.update(environment)
-        bench.snapshot.take()
+        become_first_rank(bench)
     for check in checks:
         yield run_check(bench, check)
 

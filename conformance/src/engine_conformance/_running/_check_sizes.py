@@ -5,7 +5,6 @@ Each takes growing sizes in turn, so that a finding says where the results go wr
 
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,10 +71,10 @@ def step_tokens(bench: Bench) -> None:
     limits = bench.subject.limits(
         max_model_len=longest, max_num_seqs=4, max_num_batched_tokens=sizes[-1]
     )
-    checks = "ops.embedding", "ops.linear", "ops.add-rms-norm", "ops.rope", "feature.experts"
-    parts = [own[0] for own in map(partial(parts_of, bench.shapes), checks)]
-    parts += [parts_of(bench.shapes, "ops.gated-activation")[0], *convs(bench.shapes)[:1]]
-    rig = bench.rig(bench.models(parts, **limits)[0], **limits)
+    checks = [f"ops.{op}" for op in ("embedding", "linear", "add-rms-norm", "rope")]
+    checks += ["feature.experts", "ops.gated-activation"]
+    own = [*(parts_of(bench.shapes, check)[0] for check in checks), convs(bench.shapes)[0]]
+    rig = bench.rig(bench.models(own, **limits)[0], **limits)
     longest = min(longest, limits["max_model_len"])
 
     def run(tokens: int) -> None:

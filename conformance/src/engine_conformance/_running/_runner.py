@@ -63,6 +63,16 @@ def find_subject(name: str, simulate: bool, options: Mapping[str, str]) -> Subje
     return Subject(name=name, platform=platform, probe=probe, simulate=simulate, options=options)
 
 
+def become_first_rank(bench: Bench) -> None:
+    """Sets the rank's environment, and notes core's state before any worker has run."""
+    subject = bench.subject
+    # `platform.capabilities` reports an error in this.
+    with suppress(Exception):
+        for environment in subject.capabilities(**subject.limits()).environments[:1]:
+            os.environ.update(environment)
+    bench.snapshot.take()
+
+
 def main(job: dict[str, Any]) -> None:
     folder, checks = Path(job["folder"]), [(CHECKS | MODEL_CHECKS)[id] for id in job["checks"]]
     stacks = (folder / "stacks").open("w")
@@ -75,11 +85,7 @@ def main(job: dict[str, Any]) -> None:
         return
     bench = Bench(subject, folder, careful=job["careful"], time_limit=job["time_limit"])
     if not checks[0].whole_engine:
-        # `platform.capabilities` reports an error in this.
-        with suppress(Exception):
-            for environment in subject.capabilities(**subject.limits()).environments[:1]:
-                os.environ.update(environment)
-        bench.snapshot.take()
+        become_first_rank(bench)
     for check in checks:
         send({"started": check.id, "place": bench.place(check.blamed), "roots": subject.roots})
         faulthandler.dump_traceback_later(job["time_limit"], exit=True, file=stacks)
