@@ -97,6 +97,14 @@ def test_a_size_is_checked_as_far_as_the_plugin_takes_it(tmp_path):
     )
 
 
+def test_without_grouped_heads_a_check_runs_on_others_or_is_skipped(tmp_path):
+    edits = refusing("any(x.heads != x.kv_heads for x in model.layers)", "No GQA.")
+    with planted(tmp_path, edits) as bench:
+        assert "No GQA." in run_check(bench, CHECKS["values.scores"]).skipped
+        outcome = run_check(bench, CHECKS["size.block-numbers"])
+    assert (outcome.findings, outcome.skipped) == ((), None)
+
+
 def test_warm_up_is_skipped_where_the_kit_cannot_see_a_compilation(tmp_path):
     with planted(tmp_path, compiler("return lambda *inputs: fn(*inputs)")) as bench:
         assert "cannot see" in run_check(bench, CHECKS["compiler.warm-up"]).skipped

@@ -24,7 +24,9 @@ def layer_options(bench: Bench) -> None:
         projected(_attention(bench, f"{first} and {second}", a | b), bench.shapes)
         for (first, a), (second, b) in combinations(_options(bench).items(), 2)
     ]
-    for model in bench.models(parts):
+    if not (models := bench.models(parts)):
+        raise Skipped("the platform refuses every pair")
+    for model in models:
         rig = bench.rig(model)
         judge(rig, exercise(rig))
 

@@ -120,7 +120,9 @@ def block_numbers(bench: Bench) -> None:
 
 
 def _attention(bench: Bench) -> Part:
-    return attention_part("attention", bench.shapes.layer(2, 1))
+    """With one KV head, which halves the cache, if the platform takes that."""
+    choices = [attention_part("attention", bench.shapes.layer(2, n)) for n in (1, 2)]
+    return bench.models(choices)[0].parts[0]
 
 
 def _short(rig: Rig) -> list[Text]:

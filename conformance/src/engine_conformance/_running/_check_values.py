@@ -12,6 +12,7 @@ from engine_conformance._running._judging import judge
 from engine_conformance._running._parts import experts
 from engine_conformance._running._reference import Array, rounded
 from engine_conformance._running._synthetic import TOKENS, Compute, Loader, Part
+from engine_conformance._running._verdicts import Skipped
 from engine_conformance._shapes import Shapes
 
 _TOLERANCE = 1e-2
@@ -20,11 +21,16 @@ _TOLERANCE = 1e-2
 
 def in_each_dtype(bench: Bench, kind: str) -> None:
     """The parts of all kinds share a worker in each dtype, unless that fails as a whole."""
+    refused = []
     for dtype in bench.subject.capabilities().dtypes:
         parts = _parts(bench.shapes, dtype)
         every = [part for own in parts.values() for part in own]
         for rig, texts in bench.exercised(every, parts[kind], dtype=dtype):
             judge(rig, texts, parts[kind], least_tolerance=_TOLERANCE)
+        if not bench.models(parts[kind], dtype=dtype):
+            refused.append(f"in {dtype}, {bench.refusals(parts[kind], dtype=dtype)}")
+    if refused:
+        raise Skipped(f"the platform refuses: {'; '.join(refused)}")
 
 
 @cache
