@@ -9,19 +9,20 @@ from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from engine.server import tokens
+from engine.server.access_log import AccessLog
 from engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from engine.server.chat import ChatCompletion
 from engine.server.completions import Completion
 from engine.server.errors import handle_errors
-from engine.server.gate import AccessLog, Gate
+from engine.server.gate import Gate
 from engine.server.parsing import JsonRoute
-from engine.server.responding import Answer, Generation, Json
+from engine.server.responding import Answer, Generation
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
+from engine.server.status import add_status_routes
 
 _B = TypeVar("_B", bound=Body)
 
@@ -37,7 +38,7 @@ def create_app(settings: ServerSettings, state: ServerState) -> FastAPI:
     )
     app.router.route_class = JsonRoute
     handle_errors(app)
-    _add_status_routes(app, state)
+    add_status_routes(app, state)
     _add_model_routes(app, state)
 
     # From the inside out. CORS is outside the gate, since a preflight carries no key.
@@ -53,36 +54,6 @@ def create_app(settings: ServerSettings, state: ServerState) -> FastAPI:
     if not settings.disable_uvicorn_access_log:
         app.add_middleware(AccessLog)
     return app
-
-
-def _add_status_routes(app: FastAPI, state: ServerState) -> None:
-    started = int(time.time())
-
-    @app.get("/health")
-    async def health() -> Response:
-        state.check_serving()
-        return Response()
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        text = generate_latest(state.service.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/version")
-    async def version() -> Json:
-        return {"version": app.version}
-
-    @app.get("/v1/models")
-    async def models() -> Json:
-        service = state.service
-        card = {
-            "object": "model",
-            "created": started,
-            "owned_by": "engine",
-            "root": service.model,
-            "max_model_len": service.intake.max_model_len,
-        }
-        return {"object": "list", "data": [{"id": name, **card} for name in service.model_names]}
 
 
 def _add_model_routes(app: FastAPI, state: ServerState) -> None:

@@ -3,9 +3,6 @@
 import asyncio
 import hashlib
 import hmac
-import logging
-import time
-from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -16,15 +13,7 @@ from engine.server.admission import Claim, queue_is_full
 from engine.server.errors import ApiError, error_response
 from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
-
-logger = logging.getLogger(__name__)
-
-_HUNG_UP = 499
-
-
-def _is_probe(scope: Scope) -> bool:
-    root = scope.get("root_path", "")
-    return scope["path"] in ("/health", "/metrics", f"{root}/health", f"{root}/metrics")
+from engine.server.status import is_probe
 
 
 class Gate:
@@ -37,7 +26,7 @@ class Gate:
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if _is_probe(scope):
+        if is_probe(scope):
             return await self._app(scope, receive, send)
         scope["claim"] = claim = Claim(self._state.load, self._settings)
         try:
@@ -117,31 +106,3 @@ class Gate:
 def _digest(key: bytes) -> bytes:
     # Digests are of one length, so comparing them does not give away the key's.
     return hashlib.sha256(key.strip()).digest()
-
-
-class AccessLog:
-    """A line for each request when it ends, with nothing of its query, headers or body."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if _is_probe(scope):
-            return await self._app(scope, receive, send)
-        start, status = time.monotonic(), _HUNG_UP
-
-        async def send_and_note(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            return await self._app(scope, receive, send_and_note)
-        except Exception:
-            status = 500
-            raise
-        finally:
-            client, _ = scope.get("client") or ("-", 0)
-            words = (client, scope["method"], scope["path"][:200])
-            line = " ".join(quote(word, safe="/:") for word in words)
-            logger.info("%s %d %.3f s", line, status, time.monotonic() - start)
