@@ -93,6 +93,9 @@ class Settings:
         choices=("auto", "float32", "float16", "bfloat16", "int8"),
     )
     tensor_parallel_size: int = setting(1, "the devices to split the model over", type=int)
+    data_parallel_size: int = setting(
+        1, "the replicas of the model, each on devices of its own", type=int
+    )
     distributed_executor_backend: str | None = setting(
         None,
         "run workers in this process (uni), in their own (mp), or on a Ray cluster",
@@ -195,6 +198,7 @@ class Settings:
 
 _INTEGER_MINIMA = {
     "tensor_parallel_size": 1,
+    "data_parallel_size": 1,
     "max_num_seqs": 1,
     "max_num_batched_tokens": 1,
     "kv_cache_memory_bytes": 1,

@@ -10,6 +10,7 @@ from engine._settings import Settings, flag_name, unknown_name
 
 _SHORT_FLAGS = {
     "tensor_parallel_size": ["-tp"],
+    "data_parallel_size": ["-dp"],
     "quantization": ["-q"],
     "speculative_config": ["-sc"],
 }
