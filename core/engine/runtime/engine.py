@@ -19,6 +19,7 @@ from engine.runtime.memory.planner import Planner
 from engine.runtime.model_reader import ModelReader
 from engine.runtime.planning import long_rope_after, plan_speculation
 from engine.runtime.platform_choice import Choice, log_choice
+from engine.runtime.router import Loop
 from engine.scheduling.cache import Cache
 from engine.scheduling.groups import group_windows
 from engine.scheduling.room import Limits
@@ -77,7 +78,8 @@ class Engine:
             speculation=plan_speculation(settings, config),
             long_rope_after=long_rope_after(definition, config),
         )
-        self.loop = StepLoop(scheduler, executor)
+        self.replicas = [StepLoop(scheduler, executor)]
+        self.loop: Loop = self.replicas[0]
 
 
 def _plan(
