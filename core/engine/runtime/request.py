@@ -26,6 +26,14 @@ class Request:
     """From the prompt's second token on."""
     unenforced: list[str] = field(default_factory=list)
     """JSON pointers to what its schema asks and its grammar does not."""
+    replica: int = 0
+    """The engine that serves it, of `--data-parallel-size`."""
+
+    @property
+    def scheduled_at(self) -> float | None:
+        """`time.monotonic()` when a choice first left the queue, or None while all wait."""
+        times = (choice.sequence.scheduled_at for choice in self.choices)
+        return min((time for time in times if time is not None), default=None)
 
     def unpack_logprobs(self) -> None:
         """Once it has finished."""

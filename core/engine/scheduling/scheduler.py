@@ -1,6 +1,7 @@
 """Decides what runs in each step: clients take turns, within what the platform declares."""
 
 import sys
+import time
 from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
@@ -287,7 +288,7 @@ class Scheduler:
         if not self.cache.admit(sequence, hit, self._limits.max_num_batched_tokens):
             return False
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = hit.start
+            sequence.cached_tokens, sequence.scheduled_at = hit.start, time.monotonic()
             if sequence.is_adjusted:
                 sequence.penalties = Penalties(sequence.params, sequence.prompt, sequence.stop_ids)
         self.waiting.seat(sequence)

@@ -43,6 +43,8 @@ class Sequence:
     finish_reason: FinishReason | None = None
     cached_tokens: int | None = None
     """What the prefix cache supplied when it was first admitted."""
+    scheduled_at: float | None = None
+    """`time.monotonic()` at that admission. Preemption changes neither."""
     drafter: Drafter | None = None
     penalties: Penalties | None = None
     """From its admission to its end, if it `is_adjusted`."""
