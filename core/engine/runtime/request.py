@@ -28,6 +28,8 @@ class Request:
     """JSON pointers to what its schema asks and its grammar does not."""
     replica: int = 0
     """The engine that serves it, of `--data-parallel-size`."""
+    pinned_replica: int | None = None
+    """The replica that its client has asked for."""
 
     @property
     def scheduled_at(self) -> float | None:
