@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,7 +12,25 @@ from engine._structured import StructuredOutputsParams, structure_from
 
 _MAX_CHOICES = 128
 _MAX_STOP_LENGTH = 1024
-_MAX_ENTRIES = {"stop": 128, "stop_token_ids": 4096, "logit_bias": 4096}
+_MAX_BAD_WORD_LENGTH = 256
+_MAX_ENTRIES = {
+    "stop": 128,
+    "stop_token_ids": 4096,
+    "logit_bias": 4096,
+    "bad_words": 1024,
+    "allowed_token_ids": 500_000,
+}
+
+
+class RequestOutputKind(Enum):
+    """What each result of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0
+    """All the output so far."""
+    DELTA = 1
+    """What is new since the last result."""
+    FINAL_ONLY = 2
+    """There is one result, at the end."""
 
 
 @dataclass(kw_only=True)
@@ -49,11 +68,28 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     """The same for the prompt's tokens."""
     structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    """No other token is generated, not even an end token."""
+    bad_words: Sequence[str] | None = None
+    """Bans the token that would complete one of these in the output."""
+    truncate_prompt_tokens: int | None = None
+    """Keeps this many tokens of the prompt's end. -1 keeps what fits beside `max_tokens`."""
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    """For `AsyncLLM`. `LLM` returns only final results."""
 
     def __post_init__(self) -> None:
         stops = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
         self.stop = [stop for stop in stops if stop != ""]  # What clients send for a blank field.
         self.stop_token_ids = _listed("stop_token_ids", self.stop_token_ids)
+        self.bad_words = _listed("bad_words", self.bad_words)
+        # A tuple, so that the copies for many requests share a long one.
+        if not isinstance(self.allowed_token_ids, tuple | None):
+            self.allowed_token_ids = tuple(_listed("allowed_token_ids", self.allowed_token_ids))
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise RequestError(
+                "output_kind must be a RequestOutputKind, such as RequestOutputKind.DELTA, "
+                f"not {self.output_kind!r}."
+            )
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             self.structured_outputs = structure_from(self.structured_outputs)
         if not isinstance(self.logit_bias, Mapping | None):
@@ -105,6 +141,16 @@ class SamplingParams:
             _check_number("Each value of logit_bias", bias, -100, 100)
         if not all(isinstance(s, str) and len(s) <= _MAX_STOP_LENGTH for s in self.stop):
             raise RequestError(f"Each of stop must be text of up to {_MAX_STOP_LENGTH} characters.")
+        if not all(
+            isinstance(w, str) and 0 < len(w) <= _MAX_BAD_WORD_LENGTH for w in self.bad_words
+        ):
+            raise RequestError(
+                f"Each of bad_words must be text of 1 to {_MAX_BAD_WORD_LENGTH} characters."
+            )
+        if self.allowed_token_ids == ():
+            raise RequestError("allowed_token_ids is empty. Name a token, or leave it out.")
+        if self.truncate_prompt_tokens not in (None, -1):
+            _check_integer("truncate_prompt_tokens, unless -1,", self.truncate_prompt_tokens, 1)
 
 
 def _token_key(key: Any) -> Any:

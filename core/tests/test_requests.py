@@ -186,7 +186,8 @@ def test_nulls_and_unknown_fields_are_tolerated(server):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"bad_words": ["x"]}, "bad_words is not implemented"),
+        ({"use_beam_search": True}, "use_beam_search is not implemented"),
+        ({"truncate_prompt_tokens": 2, "truncation_side": "right"}, "truncation_side"),
         ({"best_of": 3}, "best_of"),
         ({"echo": True}, "echo is not implemented"),
         ({"chat_template": "{{ 1 }}"}, "cannot bring a chat_template"),

@@ -75,6 +75,43 @@ def test_clients_share_the_seats_and_none_within_its_share_is_preempted():
     assert scheduler.preemptions == 0
 
 
+def test_a_lower_priority_value_is_admitted_first_whoever_sent_it():
+    scheduler, order = make_scheduler(seats=1), []
+    for token, priority in enumerate([5, -2, 5, 0, -2], 1):
+        add(scheduler, [token], client=token % 2, priority=priority)
+    while step := scheduler.schedule():
+        order += step.batch.token_ids.tolist()
+        complete(scheduler, step)
+    assert order == [2, 5, 4, 1, 3]
+
+
+@pytest.mark.parametrize("features", [frozenset(), frozenset({Feature.OVERLAP})])
+@pytest.mark.parametrize("lack", [{"seats": 3}, {"blocks": 7}])
+def test_an_urgent_request_takes_the_place_of_the_least_urgent(lack, features):
+    scheduler = make_scheduler(**lack, features=features)
+    others = [add(scheduler, [p] * 17, max_tokens=14, client=p, priority=p)[0] for p in (2, 3, 1)]
+    complete(scheduler, scheduler.schedule())
+    late = add(scheduler, [9] * 17, client="late", priority=3)
+    assert steps_until_done(scheduler, add(scheduler, [8] * 17, max_tokens=4, client="urgent")) < 8
+    assert scheduler.preemptions == 1 and not late[0].output
+    assert len(others[1].output) < len(others[0].output) == len(others[2].output)
+    steps_until_done(scheduler, others + late)
+    assert {len(sequence.output) for sequence in others} == {14}
+
+
+def test_a_penalty_holds_up_only_the_sampling_that_needs_the_last_token():
+    scheduler = make_scheduler(features=frozenset({Feature.OVERLAP}))
+    add(scheduler, [3], max_tokens=9)
+    add(scheduler, [4], max_tokens=2, repetition_penalty=2)
+    first, second = scheduler.schedule(), scheduler.schedule()
+    assert first.sampling and second.sampling is None
+    assert second.batch.carried_rows.tolist() == [0, 1]
+    scheduler.update(first, StepResult(token_ids=np.int32([7, 8])))
+    (change,) = scheduler.late_sampling(second).adjustments
+    assert (change.row, change.repeated_ids.tolist()) == (1, [4, 8])
+    assert scheduler.schedule().sampling
+
+
 def test_hanging_up_does_not_search_the_queue(monkeypatch):
     scheduler, compared = make_scheduler(), []
     sequences = add(scheduler, [1], n=500)

@@ -15,7 +15,7 @@ from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 
-from support.device import VOCAB, Device, next_token
+from support.device import VOCAB, Device, mask_after, next_token
 
 CONTEXT = 40
 
@@ -40,13 +40,14 @@ def random_capabilities(rng, static):
     )
 
 
-def random_sequence(rng, stems):
+def random_sequence(rng, stems, priorities):
     prompt = rng.choice(stems)[: rng.randint(1, 24)] + rng.choices(
         range(VOCAB), k=rng.randint(0, 4)
     )
     params = SamplingParams(
         prompt_logprobs=0 if rng.random() < 0.25 else None,
-        presence_penalty=float(rng.random() < 0.1),
+        frequency_penalty=float(rng.random() < 0.15),
+        bad_words=["masked"] * (rng.random() < 0.15),
     )
     return Sequence(
         prompt=Prompt(prompt),
@@ -55,6 +56,8 @@ def random_sequence(rng, stems):
         max_tokens=rng.randint(0, CONTEXT - len(prompt)),
         stop_ids={0} if rng.random() < 0.3 else set(),
         seed=0,
+        priority=rng.choice(priorities),
+        allowed=mask_after([]) if params.bad_words else None,
     )
 
 
@@ -162,9 +165,10 @@ def run_traffic(seed, kind):
     )
     device = Device(limits, capabilities, plan, windows, CONTEXT)
     stems = [rng.choices(range(VOCAB), k=24) for _ in range(2)]
-    sequences = [random_sequence(rng, stems) for _ in range(14)]
+    priorities = [-1, 0, 0, 3] if "priority" in kind else [0]
+    sequences = [random_sequence(rng, stems, priorities) for _ in range(14)]
     arrivals, in_flight, aborted = deque(sequences), deque(), set()
-    right_guesses, passed_over = 0, Counter()
+    right_guesses, late_samplings, passed_over = 0, 0, Counter()
     scored = {sequence: [] for sequence in sequences}
 
     for _ in range(5000):
@@ -187,9 +191,15 @@ def run_traffic(seed, kind):
             for progress in scheduler.update(step, result):
                 right_guesses += len(progress.token_rows[1:])
                 scored[progress.sequence] += [result.token_ids[r] for r in progress.prompt_rows]
+                if progress.sequence.params.bad_words:
+                    progress.sequence.allowed = mask_after(progress.sequence.output)
+            if in_flight and (late := in_flight[0][0]).sampling is None:
+                in_flight[0] = late, device.sample(scheduler.late_sampling(late))
+                late_samplings += 1
         elif not arrivals:
             break
         assert_held(cache, device, sequences, [step for step, _ in in_flight])
+        assert scheduler.running == sorted(scheduler.running, key=lambda s: s.priority)
 
     assert all(sequence.finish_reason for sequence in sequences), "a request never ended"
     assert cache.usage == 0, "a block or a slot leaked"
@@ -198,7 +208,7 @@ def run_traffic(seed, kind):
         wants_scores = sequence.params.prompt_logprobs is not None
         assert scored[sequence] == (sequence.prompt.tokens[1:] if wants_scores else [])
     cache_hits = sum(sequence.cached_tokens or 0 for sequence in sequences)
-    return scheduler.preemptions, cache_hits, right_guesses or "state" in kind
+    return scheduler.preemptions, cache_hits, late_samplings, right_guesses or "state" in kind
 
 
 @pytest.mark.parametrize(
@@ -209,6 +219,8 @@ def run_traffic(seed, kind):
         *(("state", seed) for seed in (0, 50)),
         ("static", 400),
         ("longrope", 0),
+        ("priority", 450),
+        ("priority, windows, state, longrope", 500),
         ("windows, longrope", 100),
         ("windows, state, longrope", 150),
     ],

@@ -55,11 +55,14 @@ class Bucket:
     """Past and new tokens of any one sequence."""
     logit_rows: int
     """At least `sequences`. More lets a prompt be scored several tokens a step."""
+    total_tokens: int | None = None
+    """New tokens of all sequences together, for a backend that takes them packed end to end.
+    None is `sequences * query_len`. Not with `Capabilities.static_shapes`. Since 1.1."""
 
     @property
     def tokens(self) -> int:
         """The length that a batch's tokens are padded to."""
-        return self.sequences * self.query_len
+        return self.total_tokens or self.sequences * self.query_len
 
 
 @dataclass(frozen=True, kw_only=True)

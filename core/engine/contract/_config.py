@@ -18,7 +18,8 @@ class Config:
     quantization: str | None = None
     """`int8` or `int4`: what `Ops.matrix` rounds weights to. Core refuses an undeclared one."""
     kv_cache_dtype: str | None = None
-    """A `DType` or `int8`; None follows `dtype`. Core refuses an undeclared one."""
+    """A `DType`, `int8` or, since 1.1, `fp8_e4m3` or `fp8_e5m2`; None follows `dtype`. Core
+    refuses an undeclared one."""
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int

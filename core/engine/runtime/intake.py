@@ -2,9 +2,11 @@
 
 import hashlib
 import itertools
+import logging
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -20,13 +22,16 @@ from engine.scheduling.sequence import Sequence
 from engine.text.chat import use_chat_template
 from engine.text.grammar import Constraint, Grammars
 from engine.text.output import CONTINUATION, OutputFormat
+from engine.text.token_filter import TokenFilter, bad_word_tokens
 from engine.text.tokenizer import Tokenizer, prompt_too_long
+from engine.text.truncation import MOST_TOKENS_FROM_A_CUT, last_tokens
+
+logger = logging.getLogger(__name__)
 
 # A tokenizer takes some 150 bytes of memory for each byte of text. So a text with more bytes than
 # this for each token of the context is first counted in slices, since it may well not fit.
 _USUAL_BYTES_A_TOKEN = 6
 _SLICE_CHARACTERS = 32_768
-_MOST_TOKENS_FROM_A_CUT = 32
 
 
 class Intake:
@@ -41,6 +46,10 @@ class Intake:
     ) -> None:
         self._vocab_size = config.model.vocab_size
         self._max_logprobs = settings.max_logprobs
+        self._uses_priority = getattr(settings, "scheduling_policy", "") == "priority"
+        self._has_warned_of_priority = False
+        # The prompts of a batch come one by one, with the same long lists.
+        self._token_filter = lru_cache(maxsize=4)(self._new_token_filter)
         self.optional_tokenizer = tokenizer
         self._sampling_defaults = defaults.sampling
         self._request_ids = itertools.count()
@@ -85,6 +94,7 @@ class Intake:
         cache_salt: str | None = None,
         form: OutputFormat = CONTINUATION,
         alternative: str | None = None,
+        priority: int = 0,
     ) -> Request:
         (request,) = self.requests(
             [prompt],
@@ -93,6 +103,7 @@ class Intake:
             cache_salt=cache_salt,
             form=form,
             alternative=alternative,
+            priority=priority,
         )
         return request
 
@@ -105,6 +116,7 @@ class Intake:
         cache_salt: str | None = None,
         form: OutputFormat = CONTINUATION,
         alternative: str | None = None,
+        priority: int = 0,
     ) -> Iterator[Request]:
         """One for each prompt. They share the parameters, and a grammar with its time budget.
 
@@ -112,6 +124,11 @@ class Intake:
         """
         params = replace(params)  # Checked again, and safe from the caller's later changes.
         self._check_params(params)
+        priority, token_filter = self._priority(priority), None
+        if params.allowed_token_ids or params.bad_words:
+            token_filter = self._token_filter(
+                params.allowed_token_ids, tuple(params.bad_words or ())
+            )
         stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_ids)}
         constraints, unenforced = list[Constraint](), list[str]()
         if params.structured_outputs is not None and self._grammars is not None:
@@ -120,8 +137,7 @@ class Intake:
                 params.structured_outputs, count, form.thinking, alternative
             )
         for given in prompts:
-            text = str(given) if isinstance(given, str) else None
-            ids = self._encode(given, add_special_tokens) if isinstance(given, str) else list(given)
+            text, ids = self._tokenized(given, params, add_special_tokens)
             max_tokens = self._output_room(len(ids), params)
             prompt = Prompt(self._checked_ids("The prompt", ids), cache_salt or "")
             output = RequestOutput(
@@ -139,10 +155,41 @@ class Intake:
                     max_tokens=max_tokens,
                     stop_ids=stop_ids,
                     seed=int.from_bytes(hashlib.sha256(f"{seed}/{index}".encode()).digest()[:8]),
+                    priority=priority,
                 )
                 constraint = constraints.pop() if constraints else None
-                request.choices.append(Choice(request, sequence, constraint, form))
+                request.choices.append(Choice(request, sequence, constraint, form, token_filter))
             yield request
+
+    def _priority(self, priority: object) -> int:
+        if self._uses_priority:
+            if isinstance(priority, bool) or not isinstance(priority, Integral):
+                raise RequestError(f"priority must be an integer, not {priority!r}.")
+            return int(priority)
+        if priority and not self._has_warned_of_priority:
+            self._has_warned_of_priority = True
+            logger.warning(
+                "A request's priority has no effect without --scheduling-policy priority."
+            )
+        return 0
+
+    def _new_token_filter(
+        self, allowed_ids: tuple[int, ...] | None, bad_words: tuple[str, ...]
+    ) -> TokenFilter:
+        spellings = bad_word_tokens(self.tokenizer, bad_words) if bad_words else []
+        return TokenFilter(self._vocab_size, allowed_ids, spellings)
+
+    def _tokenized(
+        self, prompt: str | Iterable[int], params: SamplingParams, add_special_tokens: bool
+    ) -> tuple[str | None, list[int]]:
+        if (kept := params.truncate_prompt_tokens) == -1:
+            output = 1 if params.max_tokens is None else params.max_tokens
+            kept = self.max_model_len - (output if output < self.max_model_len else 1)
+        if not isinstance(prompt, str):
+            return None, list(prompt)[-kept:] if kept else list(prompt)
+        if kept and prompt:
+            return last_tokens(self.tokenizer, prompt, int(kept), add_special_tokens)
+        return str(prompt), self._encode(prompt, add_special_tokens)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         self.tokenizer.check_length(len(text))
@@ -151,7 +198,7 @@ class Intake:
             least = 0
             for start in range(0, len(text), _SLICE_CHARACTERS):
                 piece = text[start : start + _SLICE_CHARACTERS].encode(errors="replace").decode()
-                least += len(self.tokenizer.encode(piece, False)) - _MOST_TOKENS_FROM_A_CUT
+                least += len(self.tokenizer.encode(piece, False)) - MOST_TOKENS_FROM_A_CUT
                 if least > self.max_model_len:
                     raise prompt_too_long(f"over {least} tokens", self.max_model_len)
         return self.tokenizer.encode(text, add_special_tokens) if text else []
@@ -167,12 +214,18 @@ class Intake:
     def _check_params(self, params: SamplingParams) -> None:
         self._checked_ids("stop_token_ids", list(params.stop_token_ids or ()))
         self._checked_ids("logit_bias", list(params.logit_bias or ()))
+        self._checked_ids("allowed_token_ids", list(params.allowed_token_ids or ()))
+        if (params.truncate_prompt_tokens or 0) > self.max_model_len:
+            raise RequestError(
+                f"truncate_prompt_tokens is more than the context of {self.max_model_len} tokens. "
+                "Lower it, or give -1 for as many as fit."
+            )
         if (most := max(params.logprobs or 0, params.prompt_logprobs or 0)) > self._max_logprobs:
             raise RequestError(
                 f"{most} logprobs a token are more than the limit of {self._max_logprobs}. "
                 "Ask for fewer, or raise --max-logprobs."
             )
-        for name in ("stop", "structured_outputs"):
+        for name in ("stop", "bad_words", "structured_outputs"):
             if getattr(params, name) and self.optional_tokenizer is None:
                 raise RequestError(f"{name} needs a tokenizer. Drop it, or --skip-tokenizer-init.")
 

@@ -9,13 +9,17 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-import numpy as np
-
 from engine._errors import EngineDeadError
 from engine.contract import EngineError, StepResult
 from engine.runtime.executors.executor import Executor, Pending
 from engine.runtime.request import Choice, Listener, Request, Update
-from engine.scheduling.scheduler import Progress, Scheduler, Step
+from engine.runtime.result_checks import (
+    check_agreed,
+    check_finite,
+    differing_rows,
+    rows_not_finite,
+)
+from engine.scheduling.scheduler import Scheduler, Step
 from engine.scheduling.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -93,7 +97,7 @@ class StepLoop:
         result_is_ready = self._in_flight and self._in_flight[0][1].done()
         step = None if result_is_ready else self.scheduler.schedule()
         if step:
-            self._in_flight.append((step, self._executor.step(step.batch, step.sampling)))
+            self._launch(step)
         # Only now, so that callers do their work while the worker does its own.
         self._deliver()
         if step:
@@ -101,19 +105,33 @@ class StepLoop:
         if self._in_flight:
             step, pending = self._in_flight.popleft()
             self._complete(step, self._wait_for(pending))
+            self._sample_late()
         else:
             self._executor.check_alive()
             with suppress(Empty):
                 self._commands.get(timeout=_IDLE_SECONDS)()
 
-    def _wait_for(self, pending: Pending) -> StepResult:
+    def _launch(self, step: Step) -> None:
+        if step.sampling is None:
+            self._in_flight.append((step, self._executor.forward(step.batch)))
+        else:
+            self._in_flight.append((step, self._executor.step(step.batch, step.sampling)))
+
+    def _sample_late(self) -> None:
+        """Finish a step whose forward pass ran ahead of the tokens that have just come."""
+        if self._in_flight and self._in_flight[0][0].sampling is None:
+            step, forward = self._in_flight[0]
+            sampling = self.scheduler.late_sampling(step)
+            self._in_flight[0] = step, self._executor.sample(sampling, forward)
+
+    def _wait_for(self, pending: Pending) -> list[StepResult]:
         # Counting waits, and not reading a clock, leaves out time that this process was suspended.
         for waits in itertools.count(1):
             try:
-                return pending.step_result(_IDLE_SECONDS)
+                return pending.results(_IDLE_SECONDS)
             except TimeoutError:
                 if pending.done():  # Just now, or with a TimeoutError of the worker's own.
-                    return pending.step_result()
+                    return pending.results()
             if self.death or (self.step_timeout and waits * _IDLE_SECONDS >= self.step_timeout):
                 break
         raise self.death or EngineDeadError(
@@ -121,14 +139,17 @@ class StepLoop:
             "raise --step-timeout or lower --max-num-batched-tokens."
         )
 
-    def _complete(self, step: Step, result: StepResult) -> None:
-        bad_rows = _rows_not_finite(result)
+    def _complete(self, step: Step, results: list[StepResult]) -> None:
+        result = results[0]
+        bad_rows, disputed_rows = rows_not_finite(result), differing_rows(results)
         for progress in self.scheduler.update(step, result):
             if (entry := self._open.get(progress.sequence)) is None:
                 continue  # Another choice of its request has just failed.
             try:
                 if bad_rows:
-                    _check_finite(progress, bad_rows)
+                    check_finite(progress, bad_rows)
+                if disputed_rows:
+                    check_agreed(progress, disputed_rows)
                 update = entry.choice.advance(progress, result)
             except Exception as error:
                 self._undelivered.append((entry, self._fail(entry.request, error)))
@@ -200,20 +221,3 @@ def _death_by(error: BaseException) -> EngineDeadError:
     death = EngineDeadError(f"The engine has failed with {type(error).__name__}. See the log.")
     death.__cause__ = error
     return death
-
-
-def _rows_not_finite(result: StepResult) -> set[int]:
-    finite = result.finite
-    if finite is None and result.logprobs is not None:  # All that a 1.0 plugin's sampler shows.
-        finite = ~np.isnan(result.logprobs)
-    if finite is None or np.count_nonzero(finite) == len(finite):
-        return set()
-    return set(np.flatnonzero(~finite).tolist())
-
-
-def _check_finite(progress: Progress, bad_rows: set[int]) -> None:
-    if not bad_rows.isdisjoint([*progress.prompt_rows, *progress.token_rows]):
-        raise EngineError(
-            "The model's logits are NaN or infinite for this request. The usual cause is overflow "
-            "in float16: use --dtype bfloat16 or float32. Otherwise check the weights."
-        )

@@ -11,6 +11,7 @@ from engine.scheduling.scheduler import Progress
 from engine.scheduling.sequence import Sequence
 from engine.text.grammar import Constraint
 from engine.text.output import CONTINUATION, OutputFormat, OutputText
+from engine.text.token_filter import TokenFilter
 from engine.text.tokenizer import Tokenizer
 
 
@@ -77,13 +78,13 @@ class Choice:
         sequence: Sequence,
         constraint: Constraint | None = None,
         form: OutputFormat = CONTINUATION,
+        token_filter: TokenFilter | None = None,
     ) -> None:
         params = request.params
-        self.sequence, self._constraint = sequence, constraint
+        self.sequence, self._constraint, self._filter = sequence, constraint, token_filter
         self.streamed = False
         """If so, it keeps no text or logprobs that it has handed out."""
         self.logprobs: list[Packed] = []
-        sequence.allowed = constraint.allowed if constraint else None
         self._params, self._request_output = params, request.output
         self._prompt_logprobs, self._scored = request.prompt_logprobs, 0
         self._output = CompletionOutput(index=len(request.output.outputs))
@@ -93,6 +94,7 @@ class Choice:
         self._text = None
         if request.tokenizer and params.detokenize:
             self._text = OutputText(request.tokenizer, sequence.prompt.tokens, params, form)
+        self._update_mask()
 
     def whole(self) -> Delta:
         """Once it has finished."""
@@ -149,13 +151,23 @@ class Choice:
         if new.finish_reason:
             output.text, self._pieces, self._constraint = "".join(self._pieces), [], None
             output.finish_reason, output.stop_reason = new.finish_reason, new.stop_reason
+        elif self._constraint or params.bad_words:
+            self._update_mask()
         return new
+
+    def _update_mask(self) -> None:
+        sequence = self.sequence
+        allowed = self._constraint.allowed if self._constraint else None
+        if self._filter:
+            too_short = len(sequence.output) < self._params.min_tokens
+            too_early = sequence.stop_ids if too_short else frozenset()
+            allowed = self._filter.allowed(sequence.output, allowed, too_early)
+        sequence.allowed = allowed
 
     def _completes_structure(self, token_id: int) -> bool:
         if self._constraint is None or self.sequence.finish_reason == "stop":
             return False
         self._constraint.accept(token_id, self._text is not None and self._text.is_reasoning)
-        self.sequence.allowed = self._constraint.allowed
         return self._constraint.is_complete
 
     def _finish_prompt(self) -> None:

@@ -52,7 +52,7 @@ class Cache:
             for index, (num_blocks, window) in enumerate(sizes)
         ]
         self.slots = Slots(plan.num_slots, block_size, prefix_caching) if plan.num_slots else None
-        self._block_size, self._prefix_caching = block_size, prefix_caching
+        self.block_size, self._prefix_caching = block_size, prefix_caching
         self._parts: list[Group | Slots] = [*self.groups, *([self.slots] if self.slots else [])]
         self._windowed = [group for group in self.groups if group.window]
         self._full = None if self.groups[0].window else self.groups[0]
@@ -74,7 +74,7 @@ class Cache:
     def lookup(self, sequence: Sequence) -> Hit:
         if not self._prefix_caching:
             return Hit(0, sequence.length, [[] for _ in self.groups], [], (), False)
-        size = self._block_size
+        size = self.block_size
         # The cache holds no logits, so a token whose logits are wanted has to run.
         matched = (sequence.scored if sequence.is_scoring else sequence.length - 1) // size
         if self._full:
@@ -111,8 +111,8 @@ class Cache:
             self._refused_needs = needs
             return False
         sequence.tables = [group.new_table(hit.start, shared, new) for group, new, shared in wanted]
-        sequence.allocated = min(map(len, sequence.tables)) * self._block_size
-        sequence.published, sequence.settled = hit.start // self._block_size, hit.start
+        sequence.allocated = min(map(len, sequence.tables)) * self.block_size
+        sequence.published, sequence.settled = hit.start // self.block_size, hit.start
         sequence.resume_points = hit.resume_points
         if self.slots:
             self.slots.admit(sequence, hit.snapshot)
@@ -122,7 +122,7 @@ class Cache:
         """The tokens that it can have blocks for, with an equal share of the free ones."""
         pairs = zip(self.groups, sequence.tables, strict=True)
         blocks = min(len(table) + group.pool.free // sharers for group, table in pairs)
-        return blocks * self._block_size
+        return blocks * self.block_size
 
     def prefill_stop(self, sequence: Sequence) -> int:
         """Where a running sequence's next chunk ends at the latest."""
@@ -136,15 +136,15 @@ class Cache:
         """Give it blocks for that many tokens; or none, if a group has too few."""
         if end > self.reach(sequence):
             return False
-        width = -(-end // self._block_size)
+        width = -(-end // self.block_size)
         for group, table in zip(self.groups, sequence.tables, strict=True):
             table.extend(group.pool.acquire(max(0, width - len(table))))
-        sequence.allocated = max(sequence.allocated, width * self._block_size)
+        sequence.allocated = max(sequence.allocated, width * self.block_size)
         return True
 
     def place(self, chunk: Chunk) -> bool:
         """Publish what the chunk will compute. Returns whether that has blocks of a prompt."""
-        sequence, size = chunk.sequence, self._block_size
+        sequence, size = chunk.sequence, self.block_size
         if self.slots:
             self.slots.place(sequence)
         if not self._prefix_caching or chunk.end // size == sequence.published:
@@ -195,7 +195,7 @@ class Cache:
 
     def _prompt_end(self, sequence: Sequence) -> int:
         """The blocks of its prompt that the next turn of a chat begins with."""
-        return max(0, sequence.prompt_len - _GENERATION_PROMPT_TOKENS) // self._block_size
+        return max(0, sequence.prompt_len - _GENERATION_PROMPT_TOKENS) // self.block_size
 
     def _next_snapshot(self, sequence: Sequence, start: int, points: tuple[int, ...]) -> int:
         """A step leaves only the state after its last token, so a chunk ends where one is due."""

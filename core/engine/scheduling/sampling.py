@@ -16,6 +16,7 @@ def pack_sampling(chunks: list[Chunk], rows: int, vocab_size: int) -> Sampling:
     top_p.fill(1)
     forced_ids.fill(-1)
     adjustments, wanted_logprobs = [], []
+    mask_words = -(-vocab_size // 32)
 
     end_row = 0
     for sequence, _, end, count, scores, samples, drafts in chunks:
@@ -39,7 +40,9 @@ def pack_sampling(chunks: list[Chunk], rows: int, vocab_size: int) -> Sampling:
                 seeds[row] = (sequence.seed + position * _SEED_STRIDE) % 2**64
             if penalties := sequence.penalties:
                 generated = position - sequence.prompt_len
-                if adjustment := penalties.adjustment(row, generated, sequence.allowed):
+                # A grammar's mask is as long as the tokenizer's vocabulary, which may be longer.
+                allowed = None if sequence.allowed is None else sequence.allowed[:mask_words]
+                if adjustment := penalties.adjustment(row, generated, allowed):
                     adjustments.append(adjustment)
 
     return Sampling(

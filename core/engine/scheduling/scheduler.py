@@ -2,6 +2,7 @@
 
 import sys
 import time
+from bisect import insort
 from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
@@ -24,13 +25,14 @@ from engine.scheduling.waiting import WaitingQueue
 _MIXED = [range(1, sys.maxsize)]
 _UNMIXED = [range(2, sys.maxsize), range(1, 2)]
 _NO_ROWS = range(0)
-_needs_last_token = attrgetter("needs_last_token")
+_priority = attrgetter("priority")
 
 
 class Step(NamedTuple):
     chunks: list[Chunk]
     batch: Batch
-    sampling: Sampling
+    sampling: Sampling | None
+    """None if it depends on a token of the step before: see `Scheduler.late_sampling`."""
 
 
 class Progress(NamedTuple):
@@ -61,6 +63,7 @@ class Scheduler:
         self.cache = cache
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []
+        """By priority, and then by age."""
         self.preemptions = 0
         self._limits, self._capabilities = limits, capabilities
         self._vocab_size = vocab_size
@@ -116,6 +119,14 @@ class Scheduler:
                 return self._launch(room)
         return None
 
+    def late_sampling(self, step: Step) -> Sampling:
+        """For a step that came without one, once the step before is updated and masks are new.
+
+        So a penalty or a grammar holds up only this, and the forward pass runs meanwhile.
+        """
+        assert self._steps_in_flight == 1
+        return pack_sampling(step.chunks, len(step.batch.logit_rows), self._vocab_size)
+
     def update(self, step: Step, result: StepResult) -> list[Progress]:
         self._steps_in_flight -= 1
         token_ids, progress, end = result.token_ids.tolist(), [], 0
@@ -152,7 +163,6 @@ class Scheduler:
             self._overlaps
             and self._steps_in_flight == 1
             and not self._short_of_blocks  # Preemption waits until nothing is in flight.
-            and not any(map(_needs_last_token, self.running))
         )
 
     def _fill(self, takes: range) -> Room:
@@ -238,13 +248,20 @@ class Scheduler:
         return True
 
     def _victim_for_newcomer(self) -> Sequence | None:
-        if self._stuck is None or self.waiting.has_seat(self._stuck.client):
+        if self._stuck is None or not self.running:
+            return None
+        last = self.running[-1]
+        if self._stuck.priority < last.priority:
+            return self._youngest_over_share() or last
+        if self._stuck.priority > last.priority or self.waiting.has_seat(self._stuck.client):
             return None
         return self._youngest_over_share()
 
     def _youngest_over_share(self) -> Sequence | None:
+        """Priority comes before shares, so it is none if another is less urgent."""
         for client in self.waiting.over_share():
-            return next(s for s in reversed(self.running) if s.client == client)
+            youngest = next(s for s in reversed(self.running) if s.client == client)
+            return youngest if youngest.priority == self.running[-1].priority else None
         return None
 
     def _preempt(self, victim: Sequence) -> None:
@@ -292,7 +309,7 @@ class Scheduler:
             if sequence.is_adjusted:
                 sequence.penalties = Penalties(sequence.params, sequence.prompt, sequence.stop_ids)
         self.waiting.seat(sequence)
-        self.running.append(sequence)
+        insort(self.running, sequence, key=_priority)
         if sequence is self._stuck:
             self._stuck = None
         return True
@@ -304,7 +321,10 @@ class Scheduler:
 
     def _launch(self, room: Room) -> Step:
         chunks = room.chunks
-        sampling = pack_sampling(chunks, room.rows, self._vocab_size)
+        is_late = self._steps_in_flight and any(
+            chunk.sequence.needs_last_token and chunk.sequence.awaited for chunk in chunks
+        )
+        sampling = None if is_late else pack_sampling(chunks, room.rows, self._vocab_size)
         step = Step(chunks, pack_batch(chunks, self._capabilities.block_size), sampling)
         self._steps_in_flight += 1
         if self._turns:

@@ -30,14 +30,16 @@ class Sequence:
     seed: int
     client: Hashable = None
     """Clients take turns at admission."""
+    priority: int = 0
+    """A lower value is admitted sooner and preempted later."""
     allowed: NDArray[np.int32] | None = None
-    """With structured output: the mask for the next token, which its owner keeps up to date."""
+    """The mask for the next token, if it has one, which its owner keeps up to date."""
 
     prompt_len: int = field(init=False)
     is_random: bool = field(init=False)
     is_adjusted: bool = field(init=False)
     needs_last_token: bool = field(init=False)
-    """Whether sampling depends on the previous token, so that steps cannot overlap."""
+    """Whether sampling depends on the previous token, and so has to wait for it."""
 
     output: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -94,10 +96,11 @@ class Sequence:
         )
         self.is_scoring = params.prompt_logprobs is not None and self.prompt_len > 1
         penalized = params.presence_penalty or params.frequency_penalty
-        self.needs_last_token = bool(
-            penalized or params.repetition_penalty != 1 or params.structured_outputs
+        masked = params.structured_outputs or params.bad_words
+        self.needs_last_token = bool(penalized or params.repetition_penalty != 1 or masked)
+        self.is_adjusted = self.needs_last_token or bool(
+            params.logit_bias or params.min_tokens or params.allowed_token_ids
         )
-        self.is_adjusted = bool(self.needs_last_token or params.logit_bias or params.min_tokens)
 
     def tokens(self, start: int, end: int) -> list[int]:
         """Of the prompt and then the output, as far as they are known."""

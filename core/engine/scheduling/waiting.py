@@ -1,5 +1,6 @@
 """The sequences that wait for a seat in the batch, and whose turn it is."""
 
+from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 
@@ -10,13 +11,15 @@ _FAIR_SHARE = 1 / 8
 
 
 class WaitingQueue:
-    """The client with the fewest running sequences goes next; of several, the one that came first.
+    """The lowest priority value goes next. Within it, the client with the fewest running sequences
+    does; of several, the one that came first.
 
-    No operation takes longer for a longer queue.
+    No operation walks the queue.
     """
 
     def __init__(self) -> None:
-        self._queues: OrderedDict[Hashable, OrderedDict[Sequence, None]] = OrderedDict()
+        self._levels: dict[int, OrderedDict[Hashable, OrderedDict[Sequence, None]]] = {}
+        self._priorities: list[int] = []
         self._seats: Counter[Hashable] = Counter()
         self._length = 0
 
@@ -24,26 +27,34 @@ class WaitingQueue:
         return self._length
 
     def __iter__(self) -> Iterator[Sequence]:
-        return (sequence for queue in self._queues.values() for sequence in queue)
+        for priority in self._priorities:
+            for queue in self._levels[priority].values():
+                yield from queue
 
     def add(self, sequence: Sequence) -> None:
-        self._queues.setdefault(sequence.client, OrderedDict())[sequence] = None
+        if sequence.priority not in self._levels:
+            self._levels[sequence.priority] = OrderedDict()
+            insort(self._priorities, sequence.priority)
+        self._levels[sequence.priority].setdefault(sequence.client, OrderedDict())[sequence] = None
         self._length += 1
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self._queues[sequence.client]
-        del queue[sequence]
+        queues = self._levels[sequence.priority]
+        del queues[sequence.client][sequence]
         self._length -= 1
-        if not queue:
-            del self._queues[sequence.client]
+        if not queues[sequence.client]:
+            del queues[sequence.client]
+        if not queues:
+            del self._levels[sequence.priority]
+            del self._priorities[bisect_left(self._priorities, sequence.priority)]
 
     def peek(self) -> Sequence:
-        seated = []
-        for client, queue in self._queues.items():
+        queues, seated = self._levels[self._priorities[0]], []
+        for client, queue in queues.items():
             if client not in self._seats:
                 return next(iter(queue))
             seated.append(client)
-        return next(iter(self._queues[min(seated, key=self._seats.__getitem__)]))
+        return next(iter(queues[min(seated, key=self._seats.__getitem__)]))
 
     def seat(self, sequence: Sequence) -> None:
         """Take it out of the queue, and count it as running."""
@@ -56,11 +67,12 @@ class WaitingQueue:
             del self._seats[sequence.client]
 
     def put_back(self, sequence: Sequence) -> None:
-        """Undo `seat`. It goes to the front."""
+        """Undo `seat`. It goes to the front of those with its priority."""
         self.unseat(sequence)
         self.add(sequence)
-        self._queues.move_to_end(sequence.client, last=False)
-        self._queues[sequence.client].move_to_end(sequence, last=False)
+        queues = self._levels[sequence.priority]
+        queues.move_to_end(sequence.client, last=False)
+        queues[sequence.client].move_to_end(sequence, last=False)
 
     def has_seat(self, client: Hashable) -> bool:
         return client in self._seats

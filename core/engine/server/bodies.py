@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt, model_validator
+from pydantic import BaseModel, Field, SkipValidation, StrictInt, model_validator
 
 from engine._errors import RequestError
 from engine._params import SamplingParams
@@ -20,9 +20,7 @@ _MAX_TOOLS = 512
 _MAX_CHOICES = 2048
 # Fields of vLLM's and OpenAI's that change the result: to pass over one would be a wrong answer.
 _NOT_IMPLEMENTED = (
-    "allowed_token_ids",
     "audio",
-    "bad_words",
     "ec_transfer_params",
     "function_call",
     "functions",
@@ -37,7 +35,6 @@ _NOT_IMPLEMENTED = (
     "structural_tag",
     "suffix",
     "thinking_token_budget",
-    "truncate_prompt_tokens",
     "use_beam_search",
     "vllm_xargs",
     "watermarking",
@@ -95,6 +92,9 @@ class _Sampled(_Fields):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
+    allowed_token_ids: _List[int] | None = None
+    bad_words: _List[str] | None = None
+    truncate_prompt_tokens: int | None = None
 
 
 class Body(_Sampled):
@@ -102,6 +102,8 @@ class Body(_Sampled):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = Field(None, max_length=1024)
+    # 1.0 took any value, so it is checked only where it has an effect.
+    priority: SkipValidation[int] = 0
     return_token_ids: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
@@ -118,6 +120,8 @@ class Body(_Sampled):
                 raise RequestError(f"{name} is not implemented on this route. Leave it out.")
         if fields.get("best_of") not in (None, fields.get("n") or 1):
             raise RequestError("best_of is not implemented. Use n, and choose by logprobs.")
+        if fields.get("truncate_prompt_tokens") and fields.get("truncation_side") == "right":
+            raise RequestError("truncation_side right is not implemented. Leave it out.")
         shows_special_tokens = fields.get("skip_special_tokens") is False
         if shows_special_tokens and fields.get("spaces_between_special_tokens") is False:
             raise RequestError(
@@ -132,6 +136,7 @@ class Body(_Sampled):
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.")
         keywords = {name: getattr(self, name) for name in _Sampled.model_fields}
+        keywords["allowed_token_ids"] = self.allowed_token_ids or None  # As 1.0 read an empty one.
         return {**keywords, "structured_outputs": self._structure()}
 
     def _structure(self) -> StructuredOutputsParams | None:

@@ -29,6 +29,7 @@ class Completion:
             params,
             add_special_tokens=body.add_special_tokens,
             cache_salt=body.cache_salt,
+            priority=body.priority,
         ):
             service.check_fits(request, body.max_tokens)
             self.requests.append(request)

@@ -1,6 +1,7 @@
 """A stand-in for the device, which holds what each block and slot of the cache was given."""
 
 import zlib
+from collections import Counter
 
 import numpy as np
 
@@ -15,15 +16,26 @@ def next_token(history, is_long=False):
     return (history[-1] + 1 if noise % 101 < 75 else noise) % VOCAB
 
 
+def mask_after(output):
+    """Stands for a grammar's mask: any token changes it."""
+    return np.array([zlib.crc32(bytes(output)) >> 1], np.int32)
+
+
 class Device:
     """A key or a state holds the whole history behind it, as a real one does: no misread hides."""
 
     def __init__(self, limits, capabilities, plan, windows, context):
         self.limits, self.capabilities, self.context = limits, capabilities, context
         self.plan, self.windows = plan, windows
-        self.cache, self.chosen = {}, None
+        self.cache, self.chosen, self.unsampled = {}, None, None
 
     def run(self, step):
+        """None if the step's sampling comes late."""
+        self.forward(step)
+        return step.sampling and self.sample(step.sampling)
+
+    def forward(self, step):
+        assert self.unsampled is None, "forward and sample come in turns"
         batch = step.batch
         self.check_limits(batch)
         tokens = batch.token_ids.tolist()
@@ -32,7 +44,7 @@ class Device:
             carried = zip(tokens, batch.carried_rows, strict=True)
             tokens = [token if row < 0 else self.chosen[row] for token, row in carried]
         rope = batch.positions if batch.rope_positions is None else batch.rope_positions
-        seen, writes = [], {}
+        seen, owners, writes = [], [], {}
         for s, chunk in enumerate(step.chunks):
             rows, past = range(*batch.query_start[s : s + 2]), int(batch.past_lens[s])
             history = (*chunk.sequence.tokens(0, past), *(tokens[t] for t in rows))
@@ -43,10 +55,28 @@ class Device:
             if self.plan.num_slots:
                 writes |= self.recur(batch, s, history, offset)
             seen += [(history[: end + 1], offset > 0) for end in range(past, len(history))]
+            owners += [chunk] * len(rows)
         self.cache |= writes
-        rows = zip(batch.logit_rows, step.sampling.forced_ids.tolist(), strict=True)
-        self.chosen = [next_token(*seen[t]) if forced < 0 else forced for t, forced in rows]
+        self.unsampled = [(owners[t], *seen[t]) for t in batch.logit_rows]
+
+    def sample(self, sampling):
+        rows, self.unsampled, self.chosen = self.unsampled, None, []
+        changes = {change.row: change for change in sampling.adjustments}
+        for row, (chunk, history, is_long) in enumerate(rows):
+            forced, sequence = int(sampling.forced_ids[row]), chunk.sequence
+            self.chosen.append(next_token(history, is_long) if forced < 0 else forced)
+            if forced < 0 and chunk.samples and not sequence.finish_reason:
+                self.check_adjustment(
+                    changes.get(row), sequence.params, history[sequence.prompt_len :]
+                )
         return StepResult(token_ids=np.array(self.chosen, np.int32))
+
+    def check_adjustment(self, change, params, output):
+        if params.frequency_penalty:
+            biases = dict(zip(change.bias_ids, -change.bias, strict=True))
+            assert biases == Counter(output), "a penalty lacks a token"
+        if params.bad_words:
+            assert change.allowed == mask_after(output), "a mask is stale"
 
     def first_read(self, group, past):
         return max(0, past + 1 - (self.windows[group] or self.context))

@@ -20,9 +20,10 @@ def make_scheduler(seats=256, blocks=20_000, hybrid=False, budget=1 << 17, **cap
     )
 
 
-def add(scheduler, tokens, n=1, max_tokens=1, client=None, **params):
+def add(scheduler, tokens, n=1, max_tokens=1, client=None, priority=0, **params):
     shared = {"prompt": Prompt(tokens), "params": SamplingParams(**params), "stop_ids": {0}}
-    sequences = [Sequence(**shared, max_tokens=max_tokens, seed=0, client=client) for _ in range(n)]
+    shared |= {"max_tokens": max_tokens, "client": client, "priority": priority}
+    sequences = [Sequence(**shared, seed=0) for _ in range(n)]
     for sequence in sequences:
         scheduler.add(sequence)
     return sequences

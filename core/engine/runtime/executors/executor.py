@@ -6,7 +6,7 @@ from concurrent.futures import Future, as_completed, wait
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Protocol
 
-from engine.contract import Batch, CacheBudget, CachePlan, EngineError, Sampling, StepResult
+from engine.contract import Batch, CacheBudget, CachePlan, EngineError, Sampling
 
 if TYPE_CHECKING:
     from engine.runtime.executors.rank import Job
@@ -29,14 +29,17 @@ class RankHandle(Protocol):
 class Pending:
     """One call to every rank."""
 
-    def __init__(self, futures: list[Future[Any]]) -> None:
-        self._futures = futures
+    def __init__(self, futures: list[Future[Any]], after: "Pending | None" = None) -> None:
+        """`after` is an earlier call, whose failure is this one's too."""
+        self._futures, self._after = futures, after
 
     def done(self) -> bool:
         return all(future.done() for future in self._futures)
 
     def results(self, timeout: float | None = None) -> list[Any]:
         """Raises `TimeoutError` after that many seconds, and may then be called again."""
+        if self._after is not None:
+            self._after.results(timeout)
         if len(self._futures) == 1:  # The wait below would cost each step some 20 microseconds.
             return [self._futures[0].result(timeout)]
         # The first failure ends the wait: the other ranks may be waiting for that one forever.
@@ -44,10 +47,6 @@ class Pending:
             if (error := future.exception()) is not None:
                 raise self._cause(error)
         return [future.result() for future in self._futures]
-
-    def step_result(self, timeout: float | None = None) -> StepResult:
-        result: StepResult = self.results(timeout)[0]
-        return result
 
     def _cause(self, first: BaseException) -> BaseException:
         """When a rank dies, the others' broken connections may be heard of before its death."""
@@ -74,7 +73,15 @@ class Executor:
         Pending([rank.call("allocate", plan) for rank in self._ranks]).results()
 
     def step(self, batch: Batch, sampling: Sampling) -> Pending:
+        """Its results are each rank's `StepResult`."""
         return Pending([rank.call("step", batch, sampling) for rank in self._ranks])
+
+    def forward(self, batch: Batch) -> Pending:
+        """The first half of a step. The next call must be `sample`."""
+        return Pending([rank.call("forward", batch) for rank in self._ranks])
+
+    def sample(self, sampling: Sampling, forward: Pending) -> Pending:
+        return Pending([rank.call("sample", sampling) for rank in self._ranks], after=forward)
 
     def check_alive(self) -> None:
         for rank in self._ranks:

@@ -57,8 +57,15 @@ class Rank:
             self._worker.allocate(plan)
 
     def step(self, batch: Batch, sampling: Sampling) -> Future[StepResult]:
+        self.forward(batch)
+        return self.sample(sampling)
+
+    def forward(self, batch: Batch) -> None:
         assert self._worker is not None
         self._worker.forward(batch)
+
+    def sample(self, sampling: Sampling) -> Future[StepResult]:
+        assert self._worker is not None
         return self._worker.sample(sampling)
 
     def close(self) -> None:
