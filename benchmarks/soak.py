@@ -16,8 +16,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections import Counter, defaultdict
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -77,19 +77,20 @@ async def ask(http: httpx.AsyncClient, number: int) -> str:
     return "answered" if finished == list(range(body.get("n", 1))) else "unfinished"
 
 
-async def metrics(http: httpx.AsyncClient) -> dict[str, float]:
-    families = text_string_to_metric_families((await http.get("/metrics")).text)
-    return {s.name.removeprefix("vllm:"): s.value for family in families for s in family.samples}
+async def metrics(http: httpx.AsyncClient) -> dict[str, list[float]]:
+    """A value for each replica."""
+    values = defaultdict(list)
+    for family in text_string_to_metric_families((await http.get("/metrics")).text):
+        for sample in family.samples:
+            values[sample.name.removeprefix("vllm:")].append(sample.value)
+    return dict(values)
 
 
 async def is_idle(http: httpx.AsyncClient) -> bool:
     for _ in range(300):  # The last hang-ups may still be on their way.
         now = await metrics(http)
-        if (
-            not now["num_requests_running"]
-            + now["num_requests_waiting"]
-            + now["kv_cache_usage_perc"]
-        ):
+        gauges = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
+        if not any(sum(now[name]) for name in gauges):
             return True
         await asyncio.sleep(0.1)
     return False
@@ -102,9 +103,8 @@ def connect(url: str) -> httpx.AsyncClient:
 class MemoryCap:
     """Kills the server, as a container would, once it and its workers hold more than the cap."""
 
-    def __init__(self, pid: int, mebibytes: int) -> None:
-        server = psutil.Process(pid)
-        self._processes, self._cap = [server, *server.children(recursive=True)], mebibytes
+    def __init__(self, processes: list[psutil.Process], mebibytes: int) -> None:
+        self._processes, self._cap = processes, mebibytes
         self.now = self.peak = self.recent_peak = 0.0
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -151,7 +151,9 @@ async def mixed(url: str, cap: MemoryCap, arguments: argparse.Namespace) -> dict
         f"Every request that stayed was answered: {dict(outcomes)}": (
             outcomes == {"answered": requests - dropped, "dropped": dropped}
         ),
-        f"The cache ran out: {preemptions:.0f} preemptions": preemptions > 0,
+        f"Each replica's cache ran out: {list(map(int, preemptions))} preemptions": all(
+            preemptions
+        ),
         "No sequence is left, and all blocks are free": idle,
         f"Memory is flat: at most {early:.0f} MiB in the first half, {late:.0f} in the second": (
             late <= early * (1 + MOST_GROWTH)
@@ -189,9 +191,16 @@ async def heavy(url: str, cap: MemoryCap, arguments: argparse.Namespace) -> dict
 
 
 Part = Callable[[str, MemoryCap, argparse.Namespace], Coroutine[Any, Any, dict[str, bool]]]
+Workers = Callable[[psutil.Process], Iterable[psutil.Process]]
 
 
-def run(part: Part, arguments: argparse.Namespace, flags: list[str]) -> dict[str, bool]:
+def children(server: psutil.Process) -> list[psutil.Process]:
+    return server.children(recursive=True)
+
+
+def run(
+    part: Part, arguments: argparse.Namespace, flags: list[str], workers: Workers
+) -> dict[str, bool]:
     command = [sys.executable, "-m", "engine", "serve", arguments.model, *flags]
     command += ["--platform", arguments.platform, "--host", "127.0.0.1", "--port", "0"]
     with tempfile.NamedTemporaryFile() as file:
@@ -204,7 +213,8 @@ def run(part: Part, arguments: argparse.Namespace, flags: list[str]) -> dict[str
                 if server.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"The server did not start:\n{log.read_text()}")
                 time.sleep(0.2)
-            cap = MemoryCap(server.pid, arguments.memory_cap)
+            process = psutil.Process(server.pid)
+            cap = MemoryCap([process, *workers(process)], arguments.memory_cap)
             try:
                 work = part(found[1], cap, arguments)
                 checks = asyncio.run(asyncio.wait_for(work, arguments.timeout))
@@ -222,7 +232,7 @@ def run(part: Part, arguments: argparse.Namespace, flags: list[str]) -> dict[str
     }
 
 
-def main() -> int:
+def main(words: list[str] | None = None, workers: Workers = children) -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -235,16 +245,18 @@ def main() -> int:
     add("--requests", type=int, default=2000)
     add("--heavy-kv-cache-memory-bytes", default="1G", help="must hold the model's whole context")
     add("--long-prompt", type=int, default=32768, help="tokens, as far as the context holds them")
-    arguments, flags = parser.parse_known_args()
+    arguments, flags = parser.parse_known_args(words)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * SILENT_CONNECTIONS), hard))
 
     checks, cache = {}, "--kv-cache-memory-bytes"
     if arguments.only != "heavy":
         own = [cache, arguments.kv_cache_memory_bytes, "--max-model-len", str(CONTEXT)]
-        checks |= run(mixed, arguments, [*flags, *own])
+        checks |= run(mixed, arguments, [*flags, *own], workers)
     if arguments.only != "mixed":
-        checks |= run(heavy, arguments, [*flags, cache, arguments.heavy_kv_cache_memory_bytes])
+        checks |= run(
+            heavy, arguments, [*flags, cache, arguments.heavy_kv_cache_memory_bytes], workers
+        )
     for text, holds in checks.items():
         print("ok    " if holds else "FAILED", text)
     return 0 if all(checks.values()) else 1

@@ -59,13 +59,14 @@ def _end_processes(host):
             os.kill(int(pid), signal.SIGKILL)
 
 
-def start_ray(host, address, cpus, folder):
+def start_ray(host, address, cpus, folder, *flags):
     head = ["--head", "--no-monitor", "--include-dashboard=false", f"--temp-dir={folder}"]
     command = [
         *(sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"),
         *(head if address == ADDRESSES[0] else [f"--address={HEAD}"]),
         "--include-log-monitor=false",
         *(f"--node-ip-address={address}", f"--num-cpus={cpus}", "--object-store-memory=80000000"),
+        *flags,
     ]
     log = Path(folder) / f"{host}.log"
     # On a busy machine Ray gives up on its own processes, after a time that cannot be set.

@@ -1,25 +1,29 @@
 """A running engine. `LLM`, the command line and the server all go through it."""
 
 import threading
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 from engine._settings import Settings
-from engine.contract import Host
+from engine.contract import CachePlan, Host, WorkerConfig
+from engine.models.definition import Definition
 from engine.models.generation import generation_defaults
 from engine.models.memory import allocating
 from engine.platforms.host_memory import HostMemory, host_memory
 from engine.platforms.selection import Selection
 from engine.runtime.cache_plan import plan_cache
+from engine.runtime.executors.executor import Executor
 from engine.runtime.executors.launch import Launcher
 from engine.runtime.executors.rank import SMALLER_CACHE, Job
+from engine.runtime.executors.replica import allocate, load
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
 from engine.runtime.memory.checks import check_before_loading, with_context_that_fits
-from engine.runtime.memory.planner import Planner
+from engine.runtime.memory.planner import Plan, Planner
 from engine.runtime.model_reader import ModelReader
 from engine.runtime.planning import long_rope_after, plan_speculation
-from engine.runtime.platform_choice import Choice, log_choice
-from engine.runtime.router import Loop
+from engine.runtime.platform_choice import log_choice
+from engine.runtime.router import Loop, Router
 from engine.scheduling.cache import Cache
 from engine.scheduling.groups import group_windows
 from engine.scheduling.room import Limits
@@ -27,15 +31,18 @@ from engine.scheduling.scheduler import Scheduler
 
 
 class Engine:
-    """Make requests with `intake`, and run them with `loop`."""
+    """Make requests with `intake`, and run them with `loop`.
+
+    `replicas` has each replica's own step loop, for those who watch them.
+    """
 
     def __init__(self, settings: Settings, host: Host, selection: Selection) -> None:
         with ExitStack() as unless_started:
             launcher = Launcher(settings, selection, unless_started)
             memory = host_memory(host)  # Before imports take some, which estimates include.
             reader = ModelReader(settings, host.packages, launcher.import_torch, preview=True)
-            choice = _plan(settings, selection, reader, memory)
-            self._start(settings, choice, launcher, reader)
+            plan = _plan(settings, selection, reader, memory)
+            self._start(settings, plan, launcher, reader)
             unless_started.pop_all()
 
     def prepare_for_chat(self) -> None:
@@ -44,47 +51,69 @@ class Engine:
             threading.Thread(target=lambda: tokenizer.pretrained, name="engine-tokenizer").start()
 
     def _start(
-        self, settings: Settings, choice: Choice, launcher: Launcher, reader: ModelReader
+        self, settings: Settings, plan: Plan, launcher: Launcher, reader: ModelReader
     ) -> None:
-        repository, selection, config = reader.repository, choice.selection, choice.config
+        repository, selection, config = reader.repository, plan.choice.selection, plan.choice.config
         definition, eos_token_id = reader.definition()
         weights = None if settings.load_format == "dummy" else repository
         job = Job(platform=selection.name, config=config, definition=definition, weights=weights)
-        executor, jobs = launcher.launch(job)
+        replicas = launcher.launch(job, selection.platform)
 
         defaults = generation_defaults(repository, eos_token_id, settings.generation_config)
         tokenizer = None if settings.skip_tokenizer_init else reader.tokenizer()
         self.intake = Intake(settings, config, tokenizer, defaults)
         prefix_caching = settings.enable_prefix_caching
-        budgets = executor.load(jobs)
+        budgets = load(replicas, plan.estimate.memory.on_host or not selection.platform.accelerator)
         config = with_context_that_fits(settings, config, budgets)
         self.intake.limit_context(config.max_model_len)
-        plan = plan_cache(budgets, config, settings.kv_cache_memory_bytes, prefix_caching)
-        executor.allocate(plan)
+        # One plan for all, so that any replica takes any request, and all share compiled graphs.
+        cache = plan_cache(budgets, config, settings.kv_cache_memory_bytes, prefix_caching)
+        allocate(replicas, cache)
 
-        limits = Limits(
-            max_num_seqs=config.max_num_seqs,
-            max_num_batched_tokens=config.max_num_batched_tokens,
-            max_logit_rows=config.max_logit_rows,
-        )
+        schedulers = list(_schedulers(settings, config, definition, cache))
+        executors = [
+            Executor([rank.handle for rank in ranks], None if number else launcher.shared)
+            for number, ranks in enumerate(replicas)
+        ]
+        self.replicas = list(map(StepLoop, schedulers, executors))
+        self.loop: Loop = self.replicas[0]
+        if len(replicas) > 1:
+            block_size = config.capabilities.block_size
+            self.loop = Router(
+                self.replicas,
+                block_size=block_size,
+                cache_tokens=cache.num_blocks * block_size if prefix_caching else 0,
+                max_num_seqs=config.max_num_seqs,
+            )
+
+
+def _schedulers(
+    settings: Settings, config: WorkerConfig, definition: Definition, plan: CachePlan
+) -> Iterator[Scheduler]:
+    """One for each replica."""
+    limits = Limits(
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        max_logit_rows=config.max_logit_rows,
+    )
+    block_size, windows = config.capabilities.block_size, group_windows(config.model)
+    speculation = plan_speculation(settings, config)
+    for _ in range(settings.data_parallel_size):
         with allocating("the list of KV blocks", SMALLER_CACHE):
-            block_size, windows = config.capabilities.block_size, group_windows(config.model)
-            cache = Cache(plan, block_size, windows, prefix_caching=prefix_caching)
-        scheduler = Scheduler(
+            cache = Cache(plan, block_size, windows, prefix_caching=settings.enable_prefix_caching)
+        yield Scheduler(
             limits,
             config.capabilities,
             cache,
             vocab_size=config.model.vocab_size,
-            speculation=plan_speculation(settings, config),
+            speculation=speculation,
             long_rope_after=long_rope_after(definition, config),
         )
-        self.replicas = [StepLoop(scheduler, executor)]
-        self.loop: Loop = self.replicas[0]
 
 
 def _plan(
     settings: Settings, selection: Selection, reader: ModelReader, memory: HostMemory | None
-) -> Choice:
+) -> Plan:
     """No weight is downloaded until the model is known to have a chance."""
     if not reader.can_plan:
         reader.download_previewed()
@@ -93,4 +122,4 @@ def _plan(
     log_choice(plan.choice, settings, selection, planner.definition)
     check_before_loading(planner, plan)
     reader.download_previewed()
-    return plan.choice
+    return plan

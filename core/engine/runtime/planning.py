@@ -19,13 +19,16 @@ from engine.contract import (
 from engine.models.definition import Definition
 from engine.models.ladder.forms import CACHE_AND_ROPE_FEATURES, EVERY_FEATURE, lowered
 from engine.models.sharding import check_divides
+from engine.platforms.cores import allowed_cpus
 from engine.platforms.selection import Selection
+from engine.runtime.executors.devices import parallel_flags
 from engine.runtime.start_cache import cache_root
 
 logger = logging.getLogger(__name__)
 
 # Logits are the largest tensor of a step, so a prompt is scored this many tokens at a time.
 _SCORED_ROWS = 256
+_KV_CACHE_ALIASES = {"auto": None, "fp8": "fp8_e4m3"}
 
 
 def plan_worker(settings: Settings, selection: Selection, definition: Definition) -> WorkerConfig:
@@ -38,7 +41,7 @@ def plan_worker(settings: Settings, selection: Selection, definition: Definition
     asked = Config(
         dtype=None if settings.dtype == "auto" else cast(DType, settings.dtype),
         quantization=settings.rounding(),
-        kv_cache_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
+        kv_cache_dtype=_KV_CACHE_ALIASES.get(settings.kv_cache_dtype, settings.kv_cache_dtype),
         max_model_len=max_model_len,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
@@ -51,7 +54,7 @@ def plan_worker(settings: Settings, selection: Selection, definition: Definition
     _check_fallback(definition.spec, asked)
     check_divides(definition.spec, asked.world_size)
     if settings.distributed_executor_backend != "ray":
-        _check_devices(selection, asked)
+        _check_devices(selection, asked, settings.data_parallel_size)
     model, capabilities = _negotiate(selection, definition, asked)
     if (
         not settings.fixed_length()
@@ -134,13 +137,18 @@ def _check_fallback(model: ModelSpec, asked: Config) -> None:
             )
 
 
-def _check_devices(selection: Selection, asked: Config) -> None:
-    found = len(selection.probe.devices)
-    if selection.platform.accelerator and not asked.simulate and found < asked.world_size:
+def _check_devices(selection: Selection, asked: Config, replicas: int) -> None:
+    if selection.platform.accelerator and not asked.simulate:
+        needed, found = asked.world_size * replicas, len(selection.probe.devices)
+        count = "as many" if needed in (asked.world_size, replicas) else needed
+        lack = f"{count} devices, and the platform {selection.name} has {found} on this host"
+    else:
+        needed, found = replicas, len(allowed_cpus())
+        lack = f"a CPU for each replica, and this process may use {found}"
+    if found < needed:
         raise ConfigError(
-            f"--tensor-parallel-size {asked.world_size} needs as many devices, and the platform "
-            f"{selection.name} has {found} on this host. Lower it, or span hosts with "
-            "--distributed-executor-backend ray."
+            f"{parallel_flags(asked.world_size, replicas)} needs {lack}. Lower it, or span hosts "
+            "with --distributed-executor-backend ray."
         )
 
 

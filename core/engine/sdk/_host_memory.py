@@ -1,11 +1,12 @@
 """The size of a KV cache that lives in the host's own memory."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
-from engine.contract import WorkerConfig
+from engine.contract import Host, WorkerConfig
 
 _USUAL_BYTES = 4 << 30
 # Scratch, a sequence's own, the snapshot that it starts from and the one that it leaves.
@@ -62,5 +63,12 @@ def _available_bytes(mapped_bytes: int) -> int:
     available: int = max(0, psutil.virtual_memory().available - mapped_bytes)
     # psutil reports the whole machine, also from inside a container.
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        return max(0, min(available, int(limit) - psutil.Process().memory_info().rss))
+        used = max(psutil.Process().memory_info().rss, _container_bytes() + mapped_bytes)
+        return max(0, min(available, int(limit) - used))
     return available
+
+
+def _container_bytes() -> int:
+    """What all its processes hold beside files, other ranks and replicas among them."""
+    statistics = Host().read(str(_CONTAINER_LIMIT.with_name("memory.stat"))) or ""
+    return sum(map(int, re.findall(r"(?m)^anon (\d+)$", statistics)))

@@ -13,10 +13,10 @@ def reused_processes():
     started, idle = [], {}
 
     class Borrowed:
-        def __init__(self, environment):
-            self._shelf = idle.setdefault(frozenset(environment.items()), [])
+        def __init__(self, environment, *more):
+            self._shelf = idle.setdefault((frozenset(environment.items()), more), [])
             if not self._shelf:
-                started.append(RankProcess(environment))
+                started.append(RankProcess(environment, *more))
                 self._shelf.append(started[-1])
             self._process = self._shelf.pop()
             self._calls = []

@@ -1,15 +1,24 @@
 """A rank inside a Ray actor. Importing this loads no torch, so its variables can be set first."""
 
+import asyncio
 import os
 import socket
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
-from engine.contract import CacheBudget
+import psutil
+
+from engine._errors import PlatformError
+from engine.contract import CacheBudget, Probe
+from engine.models.checkpoints.repository import Repository
+from engine.models.checkpoints.stored import stored_files
+from engine.platforms.cores import allowed_cpus, core_shares
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform
+from engine.runtime.executors.devices import is_visibility_variable
 from engine.runtime.executors.messages import pack_answer, start_call
 from engine.runtime.executors.network import LOOPBACK, interface_variables
 from engine.runtime.executors.rank import Job, Rank
@@ -18,11 +27,16 @@ from engine.runtime.logs import log_to_stderr
 
 
 class RankActor:
-    def __init__(self) -> None:
+    """It is async, so that a step can start while the one before is still on the device."""
+
+    def __init__(self, resource: str | None) -> None:
         log_to_stderr()
         self._cleanup = ExitStack()
-        self._rank = RankThread(_PlacedRank())
+        self._grant = _Grant(resource) if resource else None
+        self._rank = RankThread(_RayRank(self._grant))
         self._cleanup.callback(self._rank.close)
+        self._started = 0
+        self._turn = asyncio.Condition()
 
     def address(self) -> str:
         import ray
@@ -36,7 +50,19 @@ class RankActor:
             # Left alone, gloo goes by the host's name, which often resolves to loopback.
             for name, interface in interface_variables(backend, self.address()).items():
                 os.environ.setdefault(name, interface)
-        os.environ.update(variables)
+        for name, value in variables.items():
+            if not is_visibility_variable(name):
+                os.environ[name] = value
+            elif self._grant and name == self._grant.variable:  # Which device is for Ray to say.
+                os.environ[name] = self._grant.device
+
+    def take_cores(self, number: int, count: int) -> None:
+        """As one of so many ranks on this host. Ray counts CPUs, but confines nobody to them."""
+        share = core_shares(count, allowed_cpus())[number]
+        os.environ["OMP_NUM_THREADS"] = str(share.threads(1))
+        for thread in psutil.Process().threads() if hasattr(os, "sched_setaffinity") else ():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, share.cpus)
 
     def rendezvous(self, one_host: bool) -> str:
         if one_host:
@@ -45,16 +71,60 @@ class RankActor:
         with socket.create_server((self.address(), 0)) as free:
             return "tcp://{}:{}".format(*free.getsockname())
 
-    def call(self, message: bytes) -> bytes:
+    async def call(self, number: int, message: bytes) -> bytes:
         """Pickled by hand: Ray's own arrays are read-only, and its errors wrap ours."""
-        return pack_answer(start_call(message, self._rank.call))
+        async with self._turn:  # Ray starts the calls of an async actor in any order.
+            await self._turn.wait_for(lambda: self._started == number)
+            future = start_call(message, self._rank.call)
+            self._started += 1
+            self._turn.notify_all()
+        return await asyncio.to_thread(pack_answer, future)
 
     def close(self) -> None:
         self._cleanup.close()
 
 
-class _PlacedRank(Rank):
+class _Grant:
+    """The device that Ray has given this actor.
+
+    Ray hides the others, unless a RAY_EXPERIMENTAL_NOSET_* variable tells it not to.
+    """
+
+    def __init__(self, resource: str) -> None:
+        import ray
+        from ray._private.accelerators import get_accelerator_manager_for_resource
+
+        # There is none for a resource that Ray only counts.
+        self._manager: Any = get_accelerator_manager_for_resource(resource)
+        self.variable = self._manager and self._manager.get_visible_accelerator_ids_env_var()
+        self.device = "".join(ray.get_runtime_context().get_accelerator_ids().get(resource, ()))
+
+    def place_in(self, probe: Probe) -> int:
+        if len(probe.devices) == 1:
+            return 0
+        visible = self._manager and self._manager.get_current_process_visible_accelerator_ids()
+        # Without the variable, Ray numbers the devices as the host does.
+        names = visible or [str(device.index) for device in probe.devices]
+        if self.device not in names or len(names) != len(probe.devices):
+            raise PlatformError(
+                f"This rank can use {len(probe.devices)} devices, and Ray's grant "
+                f"({self.device or 'no number'}) does not tell which is its own. For `ray start`, "
+                f"list only usable ones in {self.variable or 'the visibility variable'}."
+            )
+        return names.index(self.device)
+
+
+class _RayRank(Rank):
+    def __init__(self, grant: _Grant | None) -> None:
+        super().__init__()
+        self._grant = grant
+
+    def download(self, weights: Repository) -> None:
+        stored_files(weights)
+
     def load(self, job: Job) -> CacheBudget:
-        # Ray shows a rank its own device alone, and this may not be the host that planned the job.
+        # This may not be the host that planned the job.
         probe = select_platform(this_host(), job.platform, job.config.simulate).probe
-        return super().load(replace(job, config=replace(job.config, probe=probe, device_index=0)))
+        index = self._grant.place_in(probe) if self._grant else 0
+        config = replace(job.config, probe=probe, device_index=index)
+        return super().load(replace(job, config=config))

@@ -1,5 +1,6 @@
 """Ranks as actors on the user's Ray cluster. The engine joins a cluster, and never starts one."""
 
+import itertools
 import logging
 import os
 import signal
@@ -10,9 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 from engine._errors import ConfigError, EngineDeadError
+from engine.contract import WorkerConfig
 from engine.runtime.executors.actor import RankActor
+from engine.runtime.executors.devices import parallel_flags
+from engine.runtime.executors.executor import Pending
 from engine.runtime.executors.messages import pack_call, settle
 from engine.runtime.executors.rank import Job
+from engine.runtime.executors.replica import PlacedRank, Replica
 
 try:
     import ray
@@ -20,6 +25,10 @@ try:
 except ImportError as error:
     raise ConfigError(
         "--distributed-executor-backend ray needs Ray on every host: pip install ray"
+    ) from error
+except RuntimeError as error:  # It checks the devices' visibility variables as it is imported.
+    raise ConfigError(
+        f"Ray refuses this environment: {error}. Change that for `ray start` and for the engine."
     ) from error
 
 logger = logging.getLogger(__name__)
@@ -29,42 +38,72 @@ _CLOSE_SECONDS = 2
 _WATCH_SECONDS = 1
 
 
-def ray_ranks(job: Job, cleanup: ExitStack) -> tuple[list["RayRank"], list[Job]]:
-    """A rank for each device, and its job. `cleanup` gives all of it back to the cluster."""
-    config, capabilities = job.config, job.config.capabilities
+def ray_replicas(job: Job, count: int, cleanup: ExitStack) -> list[Replica]:
+    """A rank for each device. `cleanup` gives all of it back to the cluster."""
     _join(cleanup)
-    resource = capabilities.ray_resource or "CPU"
-    group = _reserve(resource, config.world_size, cleanup)
-    needs = {"num_cpus": 0, "resources": {resource: 1}}
-    if resource in ("CPU", "GPU"):  # Ray takes these two by keywords of their own.
-        needs = {"num_cpus": 0, f"num_{resource.lower()}s": 1}
-    remote = ray.remote(RankActor)
-    actors = [
-        remote.options(
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index), **needs
-        ).remote()
-        for index in range(config.world_size)
-    ]
+    config = job.config
+    teams = _start_actors(config, count, cleanup)
     try:
-        hosts = ray.get([actor.address.remote() for actor in actors])
-        one_host = len(set(hosts)) == 1
-        environments = capabilities.environments or ({},) * len(actors)
-        for actor, variables in zip(actors, environments, strict=True):
-            # Which device a rank may see is for Ray to say.
-            kept = {name: value for name, value in variables.items() if "_VISIBLE_" not in name}
-            ray.get(actor.prepare.remote(kept, capabilities.collective_backend, one_host))
-        if len(actors) > 1:
-            config = replace(config, rendezvous=ray.get(actors[0].rendezvous.remote(one_host)))
+        hosts = [ray.get([actor.address.remote() for actor in actors]) for actors in teams]
+        configs = [_prepare(config, *team) for team in zip(teams, hosts, strict=True)]
+        if count > 1 and not config.capabilities.ray_resource:
+            _divide_cores([*itertools.chain(*teams)], [*itertools.chain(*hosts)])
     except ray.exceptions.RayError as error:
         raise EngineDeadError(
             f"A worker did not start on the Ray cluster. Install the same engine and plugin on "
             f"every host. Ray says: {error}"
         ) from error
-    logger.info("Ranks on Ray: %s.", ", ".join(hosts))
-    ranks = [RayRank(actor, f"Rank {n} on {hosts[n]}") for n, actor in enumerate(actors)]
-    for rank in ranks:
-        cleanup.callback(rank.close)
-    return ranks, [replace(job, config=replace(config, rank=n)) for n in range(len(ranks))]
+    replicas: list[Replica] = []
+    for number, actors in enumerate(teams):
+        whose, ranks = f" of replica {number}" if count > 1 else "", []
+        logger.info("Ranks%s on Ray: %s.", whose, ", ".join(hosts[number]))
+        for rank, (actor, host) in enumerate(zip(actors, hosts[number], strict=True)):
+            handle = RayRank(actor, f"Rank {rank}{whose} on {host}")
+            cleanup.callback(handle.close)
+            own = replace(job, config=replace(configs[number], rank=rank))
+            ranks.append(PlacedRank(handle, own, host))
+        replicas.append(ranks)
+    if job.weights:
+        # Once for each host, and before any rank waits for another, which has a time limit.
+        by_host = {rank.host: rank.handle for ranks in replicas for rank in ranks}
+        Pending([handle.call("download", job.weights) for handle in by_host.values()]).results()
+    return replicas
+
+
+def _start_actors(config: WorkerConfig, replicas: int, cleanup: ExitStack) -> list[list[Any]]:
+    device, ranks = config.capabilities.ray_resource, config.world_size
+    resource = device or "CPU"
+    _check_size(resource, ranks, replicas)
+    amount = _cpus_for_each(ranks * replicas) if replicas > 1 and not device else 1
+    needs = {"num_cpus": 0, "resources": {resource: amount}}
+    if resource in ("CPU", "GPU"):  # Ray takes these two by keywords of their own.
+        needs = {"num_cpus": 0, f"num_{resource.lower()}s": amount}
+    remote = ray.remote(RankActor)
+    return [
+        [
+            remote.options(
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, index), **needs
+            ).remote(device)
+            for index in range(ranks)
+        ]
+        for group in [_reserve(resource, amount, ranks, cleanup) for _ in range(replicas)]
+    ]
+
+
+def _prepare(config: WorkerConfig, actors: list[Any], hosts: list[str]) -> WorkerConfig:
+    """Sets the variables of one replica's ranks. Returns `config`, with where they meet."""
+    capabilities, one_host = config.capabilities, len(set(hosts)) == 1
+    environments = capabilities.environments or ({},) * len(actors)
+    for actor, variables in zip(actors, environments, strict=True):
+        ray.get(actor.prepare.remote(dict(variables), capabilities.collective_backend, one_host))
+    if len(actors) == 1:
+        return config
+    return replace(config, rendezvous=ray.get(actors[0].rendezvous.remote(one_host)))
+
+
+def _divide_cores(actors: list[Any], hosts: list[str]) -> None:
+    for index, (actor, host) in enumerate(zip(actors, hosts, strict=True)):
+        ray.get(actor.take_cores.remote(hosts[:index].count(host), hosts.count(host)))
 
 
 class RayRank:
@@ -74,6 +113,7 @@ class RayRank:
         self._closed = threading.Event()
         self._unanswered: set[Future[Any]] = set()
         self._lock = threading.RLock()
+        self._numbers = itertools.count()
         self._watcher = threading.Thread(target=self._watch, name="engine-rank-watch", daemon=True)
         self._watcher.start()
 
@@ -83,7 +123,7 @@ class RayRank:
         with self._lock:
             self.check_alive()
             self._unanswered.add(future)
-            answer = self._actor.call.remote(message).future()
+            answer = self._actor.call.remote(next(self._numbers), message).future()
         answer.add_done_callback(lambda done: self._settle(future, done))
         return future
 
@@ -148,17 +188,28 @@ def _join(cleanup: ExitStack) -> None:
         signal.signal(signal.SIGTERM, on_sigterm)
 
 
-def _reserve(resource: str, count: int, cleanup: ExitStack) -> Any:
-    if (total := int(ray.cluster_resources().get(resource, 0))) < count:
+def _check_size(resource: str, ranks: int, replicas: int) -> None:
+    if (total := int(ray.cluster_resources().get(resource, 0))) < ranks * replicas:
         raise ConfigError(
-            f"--tensor-parallel-size {count} needs {count} of the resource {resource}, and the "
-            f"Ray cluster has {total}. Add hosts, or lower it."
+            f"{parallel_flags(ranks, replicas)} needs {ranks * replicas} of the resource "
+            f"{resource}, and the Ray cluster has {total}. Add hosts, or lower it."
         )
-    group = ray.util.placement_group([{resource: 1}] * count, strategy="PACK")
+
+
+def _cpus_for_each(ranks: int) -> int:
+    """An equal share of the free ones, as large as the hosts can hold. That spreads the ranks."""
+    hosts = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    shares = range(int(ray.available_resources().get("CPU", 0)) // ranks, 1, -1)
+    return next((share for share in shares if sum(cpus // share for cpus in hosts) >= ranks), 1)
+
+
+def _reserve(resource: str, amount: int, ranks: int, cleanup: ExitStack) -> Any:
+    """For one replica, on as few hosts as will do."""
+    group = ray.util.placement_group([{resource: amount}] * ranks, strategy="PACK")
     cleanup.callback(lambda: ray.is_initialized() and ray.util.remove_placement_group(group))
     if not group.wait(_PLACEMENT_SECONDS):
         raise ConfigError(
-            f"The Ray cluster did not have {count} of the resource {resource} free within "
+            f"The Ray cluster did not have {amount * ranks} of the resource {resource} free within "
             f"{_PLACEMENT_SECONDS} s. See what holds them with `ray status`."
         )
     return group

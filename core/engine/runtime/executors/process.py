@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from engine._errors import EngineDeadError
+from engine.platforms.cores import running_on
 from engine.runtime.executors.messages import pack_call, settle
 
 _EXIT_SECONDS = 5
@@ -24,9 +25,15 @@ _STDERR = 2
 class RankProcess:
     """A fresh interpreter: unlike multiprocessing's spawn, it does not rerun the user's script."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        name: str = "The worker process",
+        cpus: Collection[int] | None = None,
+    ) -> None:
+        self._name = name
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, running_on(cpus):
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
@@ -90,10 +97,10 @@ class RankProcess:
         cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         with self._lock:
             self._death = EngineDeadError(
-                f"The worker process {cause}. Signal 9 usually means that memory ran out: "
+                f"{self._name} {cause}. Signal 9 usually means that memory ran out: "
                 "`engine doctor MODEL` with the same flags shows what fits."
                 if status == -9
-                else f"The worker process {cause}. Its own messages are above in the log."
+                else f"{self._name} {cause}. Its own messages are above in the log."
             )
         while self._unanswered:
             self._unanswered.popleft().set_exception(self._death)

@@ -13,6 +13,7 @@ from engine.contract import (
 )
 
 _BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4}
+_BITS |= {"fp8_e4m3": 8, "fp8_e5m2": 8}
 # The residual, its norm, and attention's queries, keys, values and result.
 _HIDDEN_COPIES = 6
 # How many experts a token goes to is not part of a model's spec. Few models choose more.
@@ -20,10 +21,15 @@ _EXPERTS_A_TOKEN = 8
 
 
 def plain_estimate(
-    config: WorkerConfig, weights: tuple[WeightSize, ...], accelerator: bool, host_bytes: int | None
+    config: WorkerConfig,
+    weights: tuple[WeightSize, ...],
+    accelerator: bool,
+    host_bytes: int | None,
+    replicas: int = 1,
 ) -> MemoryEstimate:
     on_host = config.simulate or not accelerator
-    sizes = [device.memory_bytes or 0 for device in config.probe.devices[: config.world_size]]
+    devices = config.probe.devices[: config.world_size * replicas]
+    sizes = [device.memory_bytes or 0 for device in devices]
     return MemoryEstimate(
         device_bytes=host_bytes if on_host else min(sizes) or None,
         on_host=on_host,

@@ -21,6 +21,8 @@ class Estimate:
     prefix_caching: bool
     binding: bool
     """The platform answers for the figures, and they are of the devices that will run."""
+    replicas: int = 1
+    """Those on this host."""
 
     def with_length(self, max_model_len: int) -> "Estimate":
         """For a worker that was loaded for a longer context."""
@@ -30,7 +32,7 @@ class Estimate:
     def usable_bytes(self) -> int | None:
         """What one rank may fill, if that is known. Ranks on a host share what it has free."""
         if self.memory.on_host:
-            return self.host.available // self.config.world_size if self.host else None
+            return self._part_of(self.host.available) if self.host else None
         share = 1 if self.requested_bytes else self.config.memory_utilization
         return self.memory.device_bytes and int(self.memory.device_bytes * share)
 
@@ -85,7 +87,7 @@ class Estimate:
         # With a size of the user's, a host runs mapped weights and an unused cache of any size.
         if self.host is None or self.requested_bytes:
             return False
-        return needed * self.config.world_size > self.host.total + self.host.swap
+        return needed > self._part_of(self.host.total + self.host.swap)
 
     def cache(self) -> CachePlan:
         """The cache that it will get, if it `fits`."""
@@ -97,6 +99,12 @@ class Estimate:
             usual = max(self._share_bytes, self.least_cache_bytes)
         budget = replace(budget, free_bytes=min(budget.free_bytes, usual))
         return cache_plan.split(budget, self.config, self.requested_bytes, self.prefix_caching)
+
+    def _part_of(self, host_bytes: int) -> int:
+        """One rank's, in which weights that the replicas share count whole."""
+        shared = self.memory.weight_bytes if getattr(self.memory, "shared_weights", 0) else 0
+        for_all_replicas = host_bytes // self.config.world_size
+        return min(for_all_replicas, shared + (for_all_replicas - shared) // self.replicas)
 
     @property
     def _share_bytes(self) -> int:

@@ -61,6 +61,7 @@ def _figures(planner: Planner, plan: Plan) -> dict[str, Any]:
         "quantization": config.quantization,
         "kv_cache_dtype": config.kv_cache_dtype or config.dtype,
         "tensor_parallel_size": config.world_size,
+        "data_parallel_size": plan.settings.data_parallel_size,
         "device_bytes": memory.device_bytes,
         "usable_bytes": estimate.usable_bytes,
         "weight_bytes": memory.weight_bytes,

@@ -19,12 +19,14 @@ def shortfall(estimate: Estimate) -> str:
         if requested
         else (f"one request of {config.max_model_len:,} tokens {size(estimate.least_cache_bytes)}")
     )
+    ranks = config.world_size * estimate.replicas
     usable = size(estimate.usable_bytes or 0)
     if memory.on_host:
-        has = f"the host has {usable} free{' for each' if config.world_size > 1 else ''}"
+        has = f"the host has {usable} free{' for each' if ranks > 1 else ''}"
     else:
         has = f"it may use {usable} of the device's {size(memory.device_bytes or 0)}"
-    rank = f"For each of {config.world_size} ranks the" if config.world_size > 1 else "The"
+    kind = "ranks" if config.world_size > 1 else "replicas"
+    rank = f"For each of {ranks} {kind} the" if ranks > 1 else "The"
     return (
         f"{rank} weights take {size(memory.weight_bytes)}, steps {size(memory.working_bytes)} and "
         f"{cache}, and {has}."

@@ -10,6 +10,7 @@ from engine.contract import SupportsMemoryEstimate, Unsupported, WorkerConfig
 from engine.models.definition import Definition
 from engine.platforms.host_memory import HostMemory
 from engine.platforms.selection import Selection
+from engine.runtime.executors.devices import rank_configs
 from engine.runtime.executors.launch import check_backend
 from engine.runtime.memory.counting import plain_estimate
 from engine.runtime.memory.estimate import Estimate
@@ -48,6 +49,7 @@ class Planner:
         choice = first_that_runs(settings, self.selection, self.definition)
         check_backend(settings, choice.config.capabilities)
         whole = self._estimate(settings, choice.selection, choice.config)
+        _check_replicas(choice, whole)
         wanted = choice.config.max_model_len
         if settings.fixed_length() or _advisable(whole):
             return Plan(settings, choice, whole, wanted)
@@ -69,17 +71,20 @@ class Planner:
 
     def _estimate(self, settings: Settings, selection: Selection, config: WorkerConfig) -> Estimate:
         platform = selection.platform
+        on_ray = settings.distributed_executor_backend == "ray"
+        replicas = 1 if on_ray else settings.data_parallel_size
         weights = self.reader.weight_sizes(self.definition, config)
         memory = plain_estimate(
             config,
             weights.for_context(config.max_model_len),
             platform.accelerator,
             self.host.total if self.host else None,
+            replicas,
         )
         binding = False
         if isinstance(platform, SupportsMemoryEstimate):
             memory = platform.refine_memory_estimate(config, memory)
-            binding = settings.distributed_executor_backend != "ray"
+            binding = not on_ray
         host = self.host
         if size := self.device_bytes:
             memory, host = replace(memory, device_bytes=size, caveat=""), HostMemory(size, size, 0)
@@ -90,7 +95,19 @@ class Planner:
             requested_bytes=settings.kv_cache_memory_bytes,
             prefix_caching=settings.enable_prefix_caching,
             binding=binding,
+            replicas=replicas,
         )
+
+
+def _check_replicas(choice: Choice, estimate: Estimate) -> None:
+    platform, replicas = choice.selection.platform, estimate.replicas
+    if replicas > 1 and not platform.accelerator and not estimate.memory.on_host:
+        raise Unsupported(
+            f"With these options the platform {choice.selection.name} runs on one device of its "
+            "own choice, which all replicas would share. Drop --data-parallel-size."
+        )
+    for replica in range(1, replicas):  # The platform may refuse a later one's devices.
+        rank_configs(platform, choice.config, replica)
 
 
 def _settles_before_loading(estimate: Estimate) -> bool:

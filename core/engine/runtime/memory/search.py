@@ -8,6 +8,7 @@ from typing import Any
 from engine._errors import ConfigError
 from engine._settings import Settings, flag_name
 from engine.contract import Unsupported
+from engine.platforms.cores import allowed_cpus
 from engine.runtime.cache_plan import bytes_of
 from engine.runtime.memory.planner import Plan, Planner
 
@@ -62,20 +63,36 @@ def _precisions(settings: Settings) -> Iterator[Changes]:
 
 
 def _placements(planner: Planner, settings: Settings) -> Iterator[Changes]:
-    """From the user's own number of devices up, and then down, since theirs may be refused."""
-    given, devices = settings.tensor_parallel_size, len(planner.selection.probe.devices)
-    if settings.distributed_executor_backend == "ray":
-        devices = planner.definition.spec.layers[0].heads
-    if settings.simulate or not planner.selection.platform.accelerator:
-        devices = 1  # Ranks on one host share its memory.
-    counts = [given, *range(given + 1, devices + 1), *range(min(given - 1, devices), 0, -1)]
-    defaults = _roomier_defaults(settings)
+    defaults, sizes = _roomier_defaults(settings), list(_parallel_sizes(planner, settings))
     for reset in ({}, defaults) if defaults else ({},):
-        for count in counts:
-            changes: Changes = {"tensor_parallel_size": count} if count != given else {}
-            if count > 1 and settings.distributed_executor_backend == "uni":
+        for ranks, replicas in sizes:
+            wanted = {"tensor_parallel_size": ranks, "data_parallel_size": replicas}
+            changes: Changes = {k: v for k, v in wanted.items() if v != getattr(settings, k)}
+            if ranks * replicas > 1 and settings.distributed_executor_backend == "uni":
                 changes["distributed_executor_backend"] = "mp"
             yield changes | reset
+
+
+def _parallel_sizes(planner: Planner, settings: Settings) -> Iterator[tuple[int, int]]:
+    """Ranks from the user's own number up, and then down, since theirs may be refused.
+
+    With each go as many of the user's replicas as there is room for.
+    """
+    given, replicas = settings.tensor_parallel_size, settings.data_parallel_size
+    on_ray = settings.distributed_executor_backend == "ray"
+    on_host = settings.simulate or not planner.selection.platform.accelerator
+    devices = len(planner.selection.probe.devices)
+    if on_ray:
+        devices = planner.definition.spec.layers[0].heads
+    if on_host:
+        devices = 1  # Ranks on one host share its memory.
+    for ranks in [given, *range(given + 1, devices + 1), *range(min(given - 1, devices), 0, -1)]:
+        if on_ray:
+            yield ranks, replicas
+        elif on_host:
+            yield from ((ranks, n) for n in range(min(replicas, len(allowed_cpus())), 0, -1))
+        else:
+            yield ranks, max(1, min(replicas, devices // ranks))
 
 
 def _roomier_defaults(settings: Settings) -> Changes:
