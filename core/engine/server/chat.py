@@ -24,7 +24,8 @@ from engine.text.tool_calls import CallPiece, ToolCallParser, is_cut_short
 class ChatCompletion:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
+    def __init__(self, service: Service, body: ChatBody, *, must_fit: bool = True) -> None:
+        """Unless `must_fit`, a `max_tokens` beyond the context is lowered, and not refused."""
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs. Set logprobs to true.")
         intake, keywords = service.intake, body.sampling_keywords()
@@ -51,10 +52,12 @@ class ChatCompletion:
             params,
             add_special_tokens=body.add_special_tokens,
             cache_salt=body.cache_salt,
+            priority=body.priority,
             form=form,
             alternative=tools.alternative(intake.tokenizer),
         )
-        service.check_fits(request, keywords["max_tokens"])
+        if must_fit:
+            service.check_fits(request, keywords["max_tokens"])
         self.requests = [request]
         self._body, self._tokenizer = body, intake.tokenizer
         self._unenforced = request.unenforced + tools.unenforced

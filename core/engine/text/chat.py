@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +19,21 @@ _MAX_MESSAGES = 8192
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
+def read_chat_template(given: str) -> str:
+    """A file's text, or `given` itself. Raises `OSError` or `ValueError`."""
+    if os.path.isfile(given):
+        given = Path(given).read_text(encoding="utf-8-sig")
+    if "{{" not in given and "{%" not in given:
+        raise ValueError("it is neither a Jinja template nor a file that holds one")
+    return given
+
+
 def use_chat_template(tokenizer: Tokenizer, given: str) -> None:
     """Replace the model's template with a file's, or with `given` itself."""
     from jinja2 import TemplateSyntaxError
 
     try:
-        if os.path.isfile(given):
-            given = Path(given).read_text(encoding="utf-8-sig")
-        if "{{" not in given and "{%" not in given:
-            raise ValueError("it is neither a Jinja template nor a file that holds one")
-        tokenizer.pretrained.chat_template = given
+        tokenizer.pretrained.chat_template = read_chat_template(given)
         render_chat(tokenizer, [{"role": "user", "content": ""}])
     except RequestError as error:
         # A sound template may well refuse that one message.
@@ -47,11 +52,13 @@ def render_chat(
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
     tools: Sequence[Mapping[str, Any]] | None = None,
+    chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> str:
     """The text holds its own special tokens: encode it without adding any."""
-    pretrained, variables = tokenizer.pretrained, chat_template_kwargs or {}
-    if not pretrained.chat_template:
+    pretrained = tokenizer.pretrained
+    variables = {**tokenizer.chat_template_kwargs, **(chat_template_kwargs or {})}
+    if not (source := str(chat_template or pretrained.chat_template or "")):
         raise RequestError(
             "This model has no chat template. Use a plain completion, or give --chat-template."
         )
@@ -61,18 +68,19 @@ def render_chat(
         raise RequestError("continue_final_message needs add_generation_prompt set to false.")
     if reserved := variables.keys() & inspect.signature(pretrained.apply_chat_template).parameters:
         raise RequestError(f"chat_template_kwargs may not set {min(reserved)}. Leave it out.")
-    conversation = [_for_template(tokenizer, message) for message in messages]
+    conversation = [_for_template(source, message) for message in messages]
     tokenizer.check_length(sum(len(message["content"]) for message in conversation))
     for message in conversation:
         if message["role"] not in _TRUSTED_ROLES:
             message["content"] = tokenizer.escape(message["content"])
     if any("tool_calls" in message or "tool_call_id" in message for message in conversation):
-        style = _call_style(tokenizer, str(pretrained.chat_template))
+        style = _call_style(tokenizer, chat_template, source)
         conversation = list(map(style.adapt, conversation))
     try:
         text = pretrained.apply_chat_template(
             conversation,
             tools=tools or None,
+            chat_template=chat_template,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -93,17 +101,18 @@ def content_of(message: Message) -> str:
 
 
 @lru_cache(maxsize=1)
-def _call_style(tokenizer: Tokenizer, template: str) -> CallStyle:
-    """`template` is the tokenizer's, and is here for the cache's key."""
-    return CallStyle.found_by(tokenizer.pretrained.apply_chat_template)
+def _call_style(tokenizer: Tokenizer, template: str | None, source: str) -> CallStyle:
+    return CallStyle.found_by(
+        partial(tokenizer.pretrained.apply_chat_template, chat_template=template)
+    )
 
 
-def _for_template(tokenizer: Tokenizer, message: Message) -> dict[str, Any]:
+def _for_template(source: str, message: Message) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise RequestError('Each message needs a role, as in {"role": "user", "content": "Hi"}.')
     if not re.fullmatch("[a-z][a-z0-9_-]{0,63}", role):
         raise RequestError(f"The role {role[:64]!r} is not one word in lower case, such as user.")
-    if role == "developer" and role not in str(tokenizer.pretrained.chat_template):
+    if role == "developer" and role not in source:
         role = "system"
     # Templates test whether a key is there, and clients send back the nulls that they were given.
     plain = {key: value for key, value in message.items() if value not in (None, [])}

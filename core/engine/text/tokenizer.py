@@ -5,9 +5,10 @@ import pickle
 import re
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from types import MappingProxyType
 from typing import Any, Self
 
 import tokenizers
@@ -71,6 +72,8 @@ class _Unpickler(pickle.Unpickler):
 
 class Tokenizer:
     context_len: int | None = None
+    chat_template_kwargs: Mapping[str, Any] = MappingProxyType({})
+    """The template's variables where a request does not set them."""
     _pretrained: Any
     _unpickling: threading.Lock
 
@@ -187,6 +190,17 @@ class Tokenizer:
         text = _CutText(marked.replace(_CUT, ""))
         text.pieces = marked.split(_CUT)
         return text
+
+    def tail(self, text: str, characters: int) -> str:
+        """The end of a text, with the escapes that fall within it."""
+        if not isinstance(text, _CutText):
+            return text[-characters:]
+        pieces = []
+        for piece in reversed(text.pieces):
+            pieces.append(piece[-characters:])
+            if (characters := characters - len(piece)) <= 0:
+                break
+        return self.with_escapes(_CUT.join(reversed(pieces)))
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
