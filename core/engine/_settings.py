@@ -1,5 +1,6 @@
 """The engine's settings. Each is both a keyword of `LLM` and a flag of the command line."""
 
+import json
 import os
 import warnings
 from argparse import ArgumentTypeError
@@ -23,6 +24,7 @@ STORED_FORMATS = {
 LONGEST_THAT_FITS = -1
 """The value of --max-model-len for which `auto` stands."""
 _PATHS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
+_JSON_OBJECTS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
 # Common in programs written for vLLM, and they change no result.
 _WITHOUT_EFFECT = {"swap_space", "disable_log_stats", "disable_log_requests"}
 
@@ -61,6 +63,20 @@ def size_in_units(text: str) -> int:
         raise ArgumentTypeError(f"{text!r} is not a size such as 4096, 4k or 2G") from error
 
 
+def json_object(name: str, value: object) -> dict[str, Any]:
+    """A setting's text or dict as plain data of its own, which other processes can be sent."""
+    try:
+        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
+        if isinstance(parsed, dict):
+            return parsed
+        cause = f"it is of the type {type(parsed).__name__}"
+    except (ValueError, TypeError, RecursionError) as error:
+        cause = str(error)
+    raise ConfigError(
+        f"""{flag_name(name)} must be a JSON object, as in '{{"key": "value"}}' ({cause})."""
+    )
+
+
 def context_length(text: str) -> int:
     return LONGEST_THAT_FITS if text.strip().lower() == "auto" else size_in_units(text)
 
@@ -90,7 +106,7 @@ class Settings:
     kv_cache_dtype: str = setting(
         "auto",
         "the KV cache's precision; auto follows --dtype",
-        choices=("auto", "float32", "float16", "bfloat16", "int8"),
+        choices=("auto", "float32", "float16", "bfloat16", "int8", "fp8", "fp8_e4m3", "fp8_e5m2"),
     )
     tensor_parallel_size: int = setting(1, "the devices to split the model over", type=int)
     data_parallel_size: int = setting(
@@ -108,10 +124,19 @@ class Settings:
         "auto", "dummy runs on random weights", choices=("auto", "safetensors", "dummy")
     )
     trust_remote_code: bool = setting(False, "run Python code that comes with the model")
+    hf_overrides: Mapping[str, Any] | None = setting(
+        None, "changes to the model's config.json, such as its rope_parameters", metavar="JSON"
+    )
     generation_config: str = setting(
         "auto", "the sampling defaults: the model's (auto), none (vllm), or a folder's"
     )
+    override_generation_config: Mapping[str, Any] | None = setting(
+        None, "changes to those defaults, as in '{\"temperature\": 0.5}'", metavar="JSON"
+    )
     chat_template: str | None = setting(None, "a Jinja template, or its file, for the model's own")
+    default_chat_template_kwargs: Mapping[str, Any] | None = setting(
+        None, "variables for the chat template, which a request's own override", metavar="JSON"
+    )
     tokenizer: str | None = setting(None, "a tokenizer other than the model's own")
     skip_tokenizer_init: bool = setting(False, "load no tokenizer; take and give token ids only")
 
@@ -123,6 +148,11 @@ class Settings:
     )
     max_num_seqs: int = setting(256, "the most sequences that run at once", type=int)
     max_num_batched_tokens: int = setting(2048, "the most tokens in a step", type=size_in_units)
+    scheduling_policy: str = setting(
+        "fcfs",
+        "with priority, a request with a lower `priority` value runs first",
+        choices=("fcfs", "priority"),
+    )
     gpu_memory_utilization: float = setting(
         0.9, "the share of the device's memory that may be used", type=float
     )
@@ -175,6 +205,9 @@ class Settings:
         if not isinstance(self.platform_option, Mapping | None):
             self._refuse("platform_option", "a dict of keys and values")
         object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(self.dtype, self.dtype))
+        for name in _JSON_OBJECTS:
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, json_object(name, value))
         for name in _PATHS:  # No shell has seen one that comes from a file or a keyword.
             if isinstance(path := getattr(self, name), str):
                 object.__setattr__(self, name, os.path.expanduser(path))

@@ -74,8 +74,6 @@ def test_the_command_line_wins_over_the_file(serve):
 @pytest.mark.parametrize(
     ("words", "config", "message"),
     [
-        ("--enable-auto-tool-choice", None, "need each other"),
-        ("--tool-call-parser hermes", None, "need each other"),
         ("--api-key=", None, "--api-key is empty"),
         ("--step-timeout nan", None, "--step-timeout must be at least 1"),
         ("--allowed-origins example.com", None, "such as https://example.com"),

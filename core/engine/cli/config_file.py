@@ -74,7 +74,7 @@ def _words(flag: str, action: argparse.Action, value: yaml.Node) -> Iterator[str
         for item in value.value:
             parts = item if isinstance(value, yaml.MappingNode) else [item]
             yield f"{flag}={'='.join(_text(flag, part) for part in parts)}"
-    elif isinstance(value, yaml.MappingNode) and flag.endswith("-config"):
+    elif isinstance(value, yaml.MappingNode) and action.metavar == "JSON":
         yield f"{flag}={json.dumps(yaml.safe_load(yaml.serialize(value)), default=str)}"
     elif isinstance(value, yaml.SequenceNode) and action.nargs == "+":
         words = [_text(flag, item) for item in value.value]

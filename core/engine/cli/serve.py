@@ -29,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     engine, server = settings_of(arguments)
+    if server.log_level:
+        os.environ["VLLM_LOGGING_LEVEL"] = server.log_level  # Workers inherit it.
 
     from engine.server.run import serve
 

@@ -1,7 +1,7 @@
 """A model's config.json."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,14 +11,23 @@ from engine._errors import ModelError
 from engine.contract import EngineError
 from engine.models.checkpoints.repository import Repository
 from engine.models.definition import not_implemented
+from engine.models.overrides import addressed, check_keys, overridden, override_rope
 
 
-def read_config(repository: Repository, trust_remote_code: bool = False) -> Any:
-    return parse_config(repository.read_json("config.json"), repository, trust_remote_code)
+def read_config(
+    repository: Repository,
+    trust_remote_code: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+) -> Any:
+    settings = repository.read_json("config.json")
+    return parse_config(settings, repository, trust_remote_code, overrides)
 
 
 def parse_config(
-    settings: dict[str, Any] | None, repository: Repository, trust_remote_code: bool
+    settings: dict[str, Any] | None,
+    repository: Repository,
+    trust_remote_code: bool,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Any:
     """The model's configuration, with transformers' defaults and today's spellings."""
     if settings is None:
@@ -26,43 +35,59 @@ def parse_config(
             f"{repository.name} has no config.json. Name a model in Hugging Face's format, "
             f"a GGUF file, or one quantization of several, as in {repository.name}:Q4_K_M."
         )
+    if not overrides:
+        with blaming_config(repository.name):
+            return _parse(settings, repository, trust_remote_code)
+    overrides = addressed(settings, overrides)
+    with blaming_config(repository.name, overridden=True):
+        changed = overridden(settings, overrides)
+        config = _parse(changed, repository, trust_remote_code)
+        if changed.get("model_type") in CONFIG_MAPPING:
+            check_keys(config, settings, overrides)
+        else:  # The model's own class has read the file itself. Its code may use any key.
+            config = type(config).from_dict(copy.deepcopy(changed), name_or_path=repository.name)
+        override_rope(config, overrides)
+    return config
+
+
+def _parse(settings: dict[str, Any], repository: Repository, trust_remote_code: bool) -> Any:
     # Gemma 4's definition reads it, and refuses what it cannot follow.
     if settings.get("per_layer_config") and "gemma4" not in str(settings.get("model_type")):
         raise not_implemented("per_layer_config")
-    with blaming_config(repository.name):
-        if (kind := settings.get("model_type")) in CONFIG_MAPPING:
-            config = AutoConfig.for_model(**copy.deepcopy(settings))
-            config.name_or_path = repository.name  # AutoTokenizer corrects some models by name.
-            if getattr(config, "eos_token_id", None) is None and "text_config" in settings:
-                config.eos_token_id = getattr(config.get_text_config(), "eos_token_id", None)
-            return config
-        if "auto_map" not in settings:
-            raise ModelError(
-                f"The model_type of {repository.name} is {kind!r}, which transformers does not "
-                "know. Check config.json, or upgrade transformers."
-            )
-        if not trust_remote_code:
-            raise ModelError(
-                f"{repository.name} needs the Python code that comes with it. "
-                "If you trust that code, add --trust-remote-code."
-            )
-        return AutoConfig.from_pretrained(
-            repository.name,
-            revision=repository.revision,
-            cache_dir=repository.download_dir,
-            trust_remote_code=True,
+    if (kind := settings.get("model_type")) in CONFIG_MAPPING:
+        config = AutoConfig.for_model(**copy.deepcopy(settings))
+        config.name_or_path = repository.name  # AutoTokenizer corrects some models by name.
+        if getattr(config, "eos_token_id", None) is None and "text_config" in settings:
+            config.eos_token_id = getattr(config.get_text_config(), "eos_token_id", None)
+        return config
+    if "auto_map" not in settings:
+        raise ModelError(
+            f"The model_type of {repository.name} is {kind!r}, which transformers does not "
+            "know. Check config.json, or upgrade transformers."
         )
+    if not trust_remote_code:
+        raise ModelError(
+            f"{repository.name} needs the Python code that comes with it. "
+            "If you trust that code, add --trust-remote-code."
+        )
+    return AutoConfig.from_pretrained(
+        repository.name,
+        revision=repository.revision,
+        cache_dir=repository.download_dir,
+        trust_remote_code=True,
+    )
 
 
 @contextmanager
-def blaming_config(name: str) -> Iterator[None]:
+def blaming_config(name: str, overridden: bool = False) -> Iterator[None]:
     try:
         yield
     except EngineError:
         raise
     except Exception as error:  # transformers' checks raise errors of many unrelated types.
         detail = " ".join(str(error).split())[:300]
+        how, culprit = (" with --hf-overrides", "the flag") if overridden else ("", "the file")
         raise ModelError(
-            f"The config.json of {name} is not valid ({type(error).__name__}: {detail}). "
-            "Fix the file."
+            f"The config.json of {name} is not valid{how} ({type(error).__name__}: {detail}). "
+            f"Fix {culprit}."
         ) from error

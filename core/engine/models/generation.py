@@ -1,10 +1,12 @@
 """What a model's authors advise for generating with it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from engine._errors import ConfigError
+from engine._errors import ConfigError, RequestError
+from engine._params import SamplingParams
 from engine.models.checkpoints.repository import Repository
 
 _FILE = "generation_config.json"
@@ -16,6 +18,9 @@ _SAMPLING_NAMES = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
 }
+_OVERRIDDEN_NAMES = _SAMPLING_NAMES | {
+    name: name for name in ("presence_penalty", "frequency_penalty", "skip_special_tokens")
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,24 @@ class GenerationDefaults:
     end_ids: frozenset[int]
     sampling: dict[str, Any]
     """Keywords of `SamplingParams`, for what a request leaves unsaid."""
+    max_tokens_limit: int | None = None
+    """The operator's `max_new_tokens`, which as in vLLM also caps what a request asks for."""
+
+    def overridden(self, overrides: Mapping[str, Any] | None) -> "GenerationDefaults":
+        """By --override-generation-config, in which null removes a default."""
+        overrides = overrides or {}
+        if unknown := overrides.keys() - _OVERRIDDEN_NAMES.keys():
+            raise ConfigError(
+                f"--override-generation-config has {min(unknown)}, which is not implemented. "
+                f"Its keys are: {', '.join(_OVERRIDDEN_NAMES)}."
+            )
+        changes = {_OVERRIDDEN_NAMES[name]: value for name, value in overrides.items()}
+        try:
+            SamplingParams(**_without_nulls(changes))
+        except RequestError as error:
+            raise ConfigError(f"In --override-generation-config: {error}") from error
+        sampling = _without_nulls(self.sampling | changes)
+        return replace(self, sampling=sampling, max_tokens_limit=changes.get("max_tokens"))
 
 
 def generation_defaults(
@@ -44,9 +67,9 @@ def generation_defaults(
                 f"--generation-config must be auto, vllm or a folder with {_FILE}, not {source!r}."
             )
         advice = Repository(source).read_json(_FILE) or {}
-    sampling = {
-        ours: advice[theirs]
-        for theirs, ours in _SAMPLING_NAMES.items()
-        if advice.get(theirs) is not None
-    }
-    return GenerationDefaults(frozenset(end_ids), sampling)
+    sampling = {ours: advice.get(theirs) for theirs, ours in _SAMPLING_NAMES.items()}
+    return GenerationDefaults(frozenset(end_ids), _without_nulls(sampling))
+
+
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

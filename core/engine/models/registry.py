@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -92,20 +92,26 @@ _ALWAYS_OUR_OWN = {
 }
 
 
-def define(config: Any, repository: Repository, trust_remote_code: bool = False) -> Definition:
+def define(
+    config: Any,
+    repository: Repository,
+    trust_remote_code: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+) -> Definition:
+    """`overrides` are those that `config` was read with."""
     text = config.text_config if config.model_type in MULTIMODAL else config
     refuse(config, is_causal=True)
     refuse(text, is_causal=True)
     if text.model_type not in FAMILIES:
-        return _on_transformers(config, repository, trust_remote_code)
+        return _on_transformers(config, repository, trust_remote_code, overrides)
     try:
-        with blaming_config(repository.name):
+        with blaming_config(repository.name, overridden=bool(overrides)):
             return _our_own(copy.deepcopy(config), repository.name)
     except ModelError as refusal:
         if config.model_type in _ALWAYS_OUR_OWN:
             raise
         try:
-            definition = _on_transformers(config, repository, trust_remote_code)
+            definition = _on_transformers(config, repository, trust_remote_code, overrides)
         except ModelError:
             raise refusal from None
         logger.warning("The engine's own definition was passed over: %s", _cause(refusal))
@@ -136,10 +142,15 @@ def _our_own(config: Any, model: str) -> Definition:
     return replace(definition, unused=definition.unused + _TOWERS)
 
 
-def _on_transformers(config: Any, repository: Repository, trust_remote_code: bool) -> Definition:
+def _on_transformers(
+    config: Any,
+    repository: Repository,
+    trust_remote_code: bool,
+    overrides: Mapping[str, Any] | None,
+) -> Definition:
     from engine.models.fallback.model import through_transformers  # It is slow to import.
 
-    return through_transformers(config, repository, trust_remote_code)
+    return through_transformers(config, repository, trust_remote_code, overrides)
 
 
 def _cause(refusal: ModelError) -> str:

@@ -1,6 +1,7 @@
 """What transformers makes of a model's files: from the start cache, or else from transformers."""
 
 import hashlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -101,7 +102,8 @@ class ModelReader:
             config = self._config
             from engine.models.registry import define
 
-            definition = define(config, self.repository, self._settings.trust_remote_code)
+            trusted, overrides = self._settings.trust_remote_code, self._settings.hf_overrides
+            definition = define(config, self.repository, trusted, overrides)
             record = definition, getattr(config, "eos_token_id", None)
             # Any other runs on transformers' code, or on its own.
             if Feature.TORCH_MODULES not in definition.spec.requires:
@@ -130,6 +132,18 @@ class ModelReader:
         return sizes
 
     def tokenizer(self) -> Tokenizer:
+        tokenizer = self._load_tokenizer()
+        if variables := self._settings.default_chat_template_kwargs:
+            # transformers would take these for itself, and every chat request would fail.
+            own = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
+            if reserved := variables.keys() & own:
+                raise ConfigError(
+                    f"--default-chat-template-kwargs may not set {min(reserved)}. Leave it out."
+                )
+            tokenizer.chat_template_kwargs = variables
+        return tokenizer
+
+    def _load_tokenizer(self) -> Tokenizer:
         other = self._settings.tokenizer
         source = (
             self._repository(other, None, "tokenizer_config.json") if other else self.repository
@@ -171,7 +185,8 @@ class ModelReader:
         import_module("torch")  # First, since transformers would hide why it does not import.
         from engine.models.config import parse_config
 
-        return parse_config(self._config_json, self.repository, self._settings.trust_remote_code)
+        trusted, overrides = self._settings.trust_remote_code, self._settings.hf_overrides
+        return parse_config(self._config_json, self.repository, trusted, overrides)
 
     def _repository(self, name: str, revision: str | None, first_file: str) -> Repository:
         settings = self._settings
@@ -191,7 +206,8 @@ class ModelReader:
         return self._key("tokenizer", origin, digests, config, self._settings.trust_remote_code)
 
     def _key(self, *inputs: object) -> str:
-        return hashlib.sha256(repr((self._software, inputs)).encode()).hexdigest()
+        key = self._software, self._settings.hf_overrides, inputs
+        return hashlib.sha256(repr(key).encode()).hexdigest()
 
 
 def _check_format(repository: Repository, stored: str | None, quantization: str | None) -> None:

@@ -2,12 +2,17 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine._errors import ConfigError
 from engine._settings import flag_name, setting, size_in_units
+from engine.text.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
+
+LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+_TLS_FILES = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,14 +35,41 @@ class ServerSettings:
         metavar="ORIGIN",
     )
     root_path: str | None = setting(None, "the path under which a proxy offers this server")
+
+    ssl_certfile: str | None = setting(None, "serve HTTPS with this certificate chain, in PEM")
+    ssl_keyfile: str | None = setting(None, "its private key, unless that file holds it too")
+    ssl_ca_certs: str | None = setting(None, "the authorities that sign clients' certificates")
+    ssl_cert_reqs: int = setting(
+        0, "a client's certificate is 0: not asked for, 1: optional, 2: required", type=int
+    )
+    ssl_ciphers: str | None = setting(None, "the ciphers for TLS 1.2, as OpenSSL lists them")
+
+    log_level: str | None = setting(
+        None,
+        "the least level that is logged (default: VLLM_LOGGING_LEVEL, or INFO)",
+        type=str.upper,
+        choices=LOG_LEVELS,
+    )
+    uvicorn_log_level: str = setting(
+        "info",
+        "the same for HTTP alone; above info there is no line for each request",
+        choices=("trace", *map(str.lower, LOG_LEVELS)),
+    )
     disable_uvicorn_access_log: bool = setting(False, "log no line for each request")
+    disable_log_stats: bool = setting(False, "log no periodic line of throughput and cache use")
 
     enable_auto_tool_choice: bool = setting(False, "let the model decide whether to call a tool")
     tool_call_parser: str | None = setting(
-        None, "the format of the model's tool calls", choices=("hermes", "llama3_json")
+        None,
+        "the format of the model's tool calls; auto picks it from the chat template",
+        choices=TOOL_CALL_PARSERS,
+        metavar="NAME",
     )
     reasoning_parser: str | None = setting(
-        None, "the format of the model's reasoning", choices=("deepseek_r1", "qwen3")
+        None,
+        "the format of the model's reasoning; auto picks it from the chat template",
+        choices=REASONING_PARSERS,
+        metavar="NAME",
     )
 
     max_body_bytes: int = setting(16 * 2**20, "the largest request body", type=size_in_units)
@@ -59,20 +91,35 @@ class ServerSettings:
             if not least <= (value := getattr(self, name)) <= most:
                 wanted = f"at least {least}" if most == math.inf else f"from {least} to {most}"
                 raise ConfigError(f"{flag_name(name)} must be {wanted}, not {value}.")
-        for name in ("host", "served_model_name", "api_key"):
+        for name in ("host", "served_model_name", "api_key", *_TLS_FILES):
             value = getattr(self, name)
-            if value == "" or not all(word.strip() for word in value or ()):
+            if not all(word.strip() for word in ([value] if type(value) is str else value or ())):
                 raise ConfigError(f"{flag_name(name)} is empty. Give it a value, or leave it out.")
-        if self.enable_auto_tool_choice != bool(self.tool_call_parser):
-            raise ConfigError(
-                "--enable-auto-tool-choice and --tool-call-parser need each other. Give both."
-            )
+        self._check_tls()
+        for name in _TLS_FILES:
+            if path := getattr(self, name):
+                object.__setattr__(self, name, os.path.expanduser(path))
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            object.__setattr__(self, "tool_call_parser", "auto")
+        if self.uvicorn_log_level in ("warning", "error", "critical"):
+            object.__setattr__(self, "disable_uvicorn_access_log", True)
         root = (self.root_path or "").strip("/")
         object.__setattr__(self, "root_path", f"/{root}" if root else None)
         object.__setattr__(self, "allowed_origins", _origins(self.allowed_origins or ()))
 
+    def _check_tls(self) -> None:
+        """Half of a setup must not leave the server more open than its operator thinks."""
+        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
+            if getattr(self, name) and not self.ssl_certfile:
+                raise ConfigError(f"{flag_name(name)} needs --ssl-certfile. Give that too.")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise ConfigError(
+                "--ssl-cert-reqs needs --ssl-ca-certs, to check clients' certificates against."
+            )
+
 
 _RANGES = {
+    "ssl_cert_reqs": (0, 2),
     "max_body_bytes": (1, math.inf),
     "max_num_queued_reqs": (1, math.inf),
     "client_timeout": (1, 32767),  # The most that TCP's keepalive takes.

@@ -3,7 +3,7 @@
 import copy
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -31,12 +31,13 @@ _PAGED = "engine_paged"
 class TransformersModel(Definition):
     repository: Repository
     trust_remote_code: bool
+    overrides: Mapping[str, Any] | None
     settings: str
     """The configuration, for the fingerprint. A worker reads its own: remote classes do not
     survive the trip."""
 
     def build(self, parts: Parts[Any]) -> Forward[Any]:
-        config = read_config(self.repository, self.trust_remote_code)
+        config = read_config(self.repository, self.trust_remote_code, self.overrides)
         module, _ = _without_weights(config, _PAGED, self.trust_remote_code)
         device = place_weights(module, parts)
 
@@ -60,7 +61,10 @@ class TransformersModel(Definition):
 
 
 def through_transformers(
-    config: Any, repository: Repository, trust_remote_code: bool
+    config: Any,
+    repository: Repository,
+    trust_remote_code: bool,
+    overrides: Mapping[str, Any] | None = None,
 ) -> TransformersModel:
     name = (stated_architectures(config) or [config.model_type])[0]
     try:
@@ -86,6 +90,7 @@ def through_transformers(
         unused=towers,
         repository=repository,
         trust_remote_code=trust_remote_code,
+        overrides=overrides,
         settings=config.to_json_string(),
     )
 

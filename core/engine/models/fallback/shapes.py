@@ -6,6 +6,6 @@ from engine.models.fallback.model import TransformersModel, _without_weights
 
 
 def parameter_shapes(model: TransformersModel) -> list[tuple[int, ...]]:
-    config = read_config(model.repository, model.trust_remote_code)
+    config = read_config(model.repository, model.trust_remote_code, model.overrides)
     module, _ = _without_weights(config, SURVEY, model.trust_remote_code)
     return [tuple(parameter.shape) for parameter in module.parameters()]
