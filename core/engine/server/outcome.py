@@ -14,7 +14,7 @@ class Outcome:
 
 
 current_outcome: ContextVar[Outcome | None] = ContextVar("current_outcome", default=None)
-"""The access log sets it, and the request's tasks and pool threads inherit it."""
+"""`RequestLog` sets it, and the request's tasks and pool threads inherit it."""
 
 
 def note_requests(requests: Sequence[Request]) -> None:

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -21,9 +22,15 @@ from engine.server.app import create_app
 from engine.server.connections import HttpServer, connection_limit
 from engine.server.listening import is_local, listen, url_of
 from engine.server.metrics import Metrics
+from engine.server.request_log import RequestLog
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
+from engine.server.stats_log import STATS_SECONDS, StatsLog
+from engine.text.parsers import choose_parsers
+
+if TYPE_CHECKING:
+    from engine.runtime.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +52,17 @@ def serve(engine_settings: Settings, settings: ServerSettings) -> None:
         _http(listener, settings, state) as http,
     ):
         logger.info("Listening on %s. /health is 503 until the model is warm.", url_of(listener))
-        service = _load(engine_settings, settings)
-        with closing(service.loop) as loop:
+        engine = start_engine(engine_settings)
+        with closing(engine.loop) as loop:
+            service = _prepare(engine, engine_settings, settings)
+            stats = StatsLog(service.metrics.registry)
             state.loaded = service
             _announce(listener, settings)
-            _wait_until(lambda: signals or loop.death or not http.is_alive())
+            while not _wait_until(
+                lambda: signals or loop.death or not http.is_alive(), STATS_SECONDS
+            ):
+                if not settings.disable_log_stats:
+                    stats.log()
             if signals:
                 state.draining, patience = True, settings.shutdown_timeout
                 logger.info("Stopping. Open requests get %g s, or until another signal.", patience)
@@ -59,11 +72,13 @@ def serve(engine_settings: Settings, settings: ServerSettings) -> None:
                 raise loop.death or EngineDeadError("The HTTP server has failed. See the log.")
 
 
-def _load(engine_settings: Settings, settings: ServerSettings) -> Service:
-    engine = start_engine(engine_settings)
+def _prepare(engine: "Engine", engine_settings: Settings, settings: ServerSettings) -> Service:
     engine.loop.step_timeout = settings.step_timeout
     engine.prepare_for_chat()
     names = list(settings.served_model_name or [engine_settings.model])
+    tool_call_parser, reasoning_parser = choose_parsers(
+        engine.intake.optional_tokenizer, settings.tool_call_parser, settings.reasoning_parser
+    )
     gc.freeze()  # A full collection would walk all of torch, and stall every stream meanwhile.
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     return Service(
@@ -71,9 +86,10 @@ def _load(engine_settings: Settings, settings: ServerSettings) -> Service:
         engine.loop,
         engine_settings.model,
         names,
-        Metrics(names[0], engine.loop.scheduler, engine_settings.enable_prefix_caching),
-        settings.tool_call_parser,
-        settings.reasoning_parser,
+        Metrics(names[0], engine.replicas, engine_settings),
+        tool_call_parser,
+        reasoning_parser,
+        len(engine.replicas),
     )
 
 
@@ -91,7 +107,9 @@ def _announce(listener: socket.socket, settings: ServerSettings) -> None:
 def _http(
     listener: socket.socket, settings: ServerSettings, state: ServerState
 ) -> Iterator[threading.Thread]:
-    server = HttpServer(create_app(settings, state), settings, state.most_connections)
+    write_lines = not settings.disable_uvicorn_access_log
+    app = RequestLog(create_app(settings, state), state, write_lines=write_lines)
+    server = HttpServer(app, settings, state.most_connections)
     # A daemon, so that a client that does not read cannot keep the process alive.
     thread = threading.Thread(
         target=server.run, args=([listener],), name="engine-http", daemon=True
@@ -132,7 +150,8 @@ def _abandon_loading() -> None:
     os._exit(0)
 
 
-def _wait_until(condition: Callable[[], object], seconds: float = float("inf")) -> None:
+def _wait_until(condition: Callable[[], object], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
+    while not (is_met := bool(condition())) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
+    return is_met

@@ -1,36 +1,32 @@
 """The engine, as the routes use it."""
 
-import asyncio
-from collections import deque
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from engine._errors import RequestError
 from engine.contract import EngineError
-from engine.runtime.loop import StepLoop
-from engine.runtime.request import Delta, Request, Update
+from engine.runtime.relay import UpdateStream
+from engine.runtime.request import Delta, Request
+from engine.runtime.router import Loop
 from engine.server.errors import ApiError
 from engine.server.metrics import Metrics, Recorder
-from engine.server.relay import Relay
+from engine.server.outcome import note_requests
 
 if TYPE_CHECKING:
     from engine.runtime.intake import Intake
-
-# The most updates handled in one go, so that a reader who is catching up holds up no other.
-_BURST = 256
 
 
 @dataclass(frozen=True)
 class Service:
     intake: "Intake"
-    loop: StepLoop
+    loop: Loop
     model: str
     model_names: list[str]
     metrics: Metrics
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
-    _relay: Relay = field(default_factory=Relay, init=False)
+    replica_count: int = 1
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self.model_names:
@@ -54,36 +50,19 @@ class Service:
     ) -> AsyncGenerator[list[tuple[Request, Delta]]]:
         """The updates that have come since the reader last asked; or only each choice's last.
 
-        Closing this, or cancelling its reader, aborts the rest. The engine never waits for the
-        reader: what is unread is at most the requests' own output.
+        Closing this, or cancelling its reader, aborts the rest.
         """
-        unread: deque[tuple[Request, Update]] = deque()
-        event_loop, has_unread = asyncio.get_running_loop(), asyncio.Event()
-        recorder = Recorder(self.metrics, arrival)
-
-        def listener(request: Request, update: Update) -> None:
-            if isinstance(update, Delta):
-                recorder.record(request, update)
-                if only_last and not update.finish_reason:
-                    return
-            unread.append((request, update))
-            self._relay.set(event_loop, has_unread)
-
-        unfinished = sum(len(request.choices) for request in requests)
-        self.loop.submit(requests, listener)
+        note_requests(requests)
+        stream, recorder = UpdateStream(self.loop), Recorder(self.metrics, arrival)
+        stream.submit(requests, only_last=only_last, observe=recorder.record)
+        failed = False
         try:
-            while unfinished:
-                await (asyncio.sleep(0) if unread else has_unread.wait())
-                has_unread.clear()
-                burst: list[tuple[Request, Delta]] = []
-                while unread and len(burst) < _BURST:
-                    request, update = unread.popleft()
-                    if isinstance(update, EngineError):
-                        yield burst
-                        raise update
-                    unfinished -= update.finish_reason is not None
-                    burst.append((request, update))
-                yield burst
+            while stream.unfinished:
+                yield await stream.read()
+        except EngineError:
+            failed = True
+            raise
         finally:
-            if unfinished:
-                self.loop.abort(requests)
+            if stream.unfinished:
+                stream.close()
+                recorder.record_unfinished(requests, failed=failed)

@@ -3,16 +3,19 @@
 import time
 
 from fastapi import FastAPI, Response
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import Scope
 
 from engine.server.responding import Json
 from engine.server.state import ServerState
 
+_PROBES = ("/health", "/ping", "/metrics")
+
 
 def is_probe(scope: Scope) -> bool:
-    root = scope.get("root_path", "")
-    return scope["path"] in ("/health", "/metrics", f"{root}/health", f"{root}/metrics")
+    path = scope["path"]
+    return path in _PROBES or path.removeprefix(scope.get("root_path", "")) in _PROBES
 
 
 def add_status_routes(app: FastAPI, state: ServerState) -> None:
@@ -23,23 +26,38 @@ def add_status_routes(app: FastAPI, state: ServerState) -> None:
         state.check_serving()
         return Response()
 
+    # SageMaker's name for it. Its POST has no body, which the app's own routes insist on.
+    for method in ("GET", "POST"):
+        app.router.add_api_route("/ping", health, methods=[method], route_class_override=APIRoute)
+
     @app.get("/metrics")
     async def metrics() -> Response:
         text = generate_latest(state.service.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/load")
+    async def load() -> Json:
+        return {"server_load": state.open_requests - 1}  # This one is open too.
+
     @app.get("/version")
     async def version() -> Json:
         return {"version": app.version}
 
-    @app.get("/v1/models")
-    async def models() -> Json:
-        service = state.service
-        card = {
+    def card(name: str) -> Json:
+        return {
+            "id": name,
             "object": "model",
             "created": started,
             "owned_by": "engine",
-            "root": service.model,
-            "max_model_len": service.intake.max_model_len,
+            "root": state.service.model,
+            "max_model_len": state.service.intake.max_model_len,
         }
-        return {"object": "list", "data": [{"id": name, **card} for name in service.model_names]}
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": list(map(card, state.service.model_names))}
+
+    @app.get("/v1/models/{model:path}")
+    async def model(model: str) -> Json:
+        # `/v1/models/` is the list too.
+        return card(state.service.model_name(model)) if model else await models()
