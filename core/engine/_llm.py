@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import copy
 import os
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from functools import cached_property
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from engine._errors import EngineDeadError, RequestError
+from engine._errors import RequestError
 from engine._outputs import RequestOutput
 from engine._params import SamplingParams
+from engine._prompts import Prompt
 from engine._settings import Settings
 from engine.runtime.blocking import updates
-from engine.runtime.start import start_engine
+from engine.runtime.embedded import EmbeddedEngine
 from engine.text.chat import Message, render_chat
 from engine.text.output import OutputFormat
 
 if TYPE_CHECKING:
-    from engine.runtime.loop import StepLoop
     from engine.runtime.request import Request
 
-Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Priority = int | Sequence[int] | None
 UseTqdm = bool | Callable[..., Any]
-"""Whether to show a progress bar, or what makes it, such as `partial(tqdm, leave=False)`."""
+"""Whether to show a progress bar on a terminal, or its maker, as `partial(tqdm, leave=False)`."""
 
 
 class LLM:
@@ -36,9 +34,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._engine = start_engine(Settings.from_keywords(model=model, **settings))
-        self._pid = os.getpid()
-        self._close = weakref.finalize(self, _close, self._engine.loop, self._pid)
+        self._engine = EmbeddedEngine(Settings.from_keywords(model=model, **settings))
 
     def generate(
         self,
@@ -46,15 +42,19 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: UseTqdm = True,
+        priority: Priority = None,
     ) -> list[RequestOutput]:
         """Complete each prompt, given as text or as `{"prompt_token_ids": [...]}`.
 
         Results come in the order of the prompts. If one prompt is wrong, none is run.
         """
-        self._check_process()
+        self._engine.check_process()
         listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        pairs = zip(listed, self._params_for(len(listed), sampling_params), strict=True)
-        return self._run([self._request(prompt, params) for prompt, params in pairs], use_tqdm)
+        each = self._for_each(len(listed), sampling_params, priority)
+        requests = [
+            self._engine.request(prompt, *own) for prompt, own in zip(listed, each, strict=True)
+        ]
+        return self._run(requests, use_tqdm)
 
     def chat(
         self,
@@ -62,19 +62,20 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: UseTqdm = True,
         *,
+        priority: Priority = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
-        self._check_process()
+        self._engine.check_process()
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Sequence[Message]], messages if several else [messages])
         intake, requests = self._engine.intake, []
-        all_params = self._params_for(len(conversations), sampling_params)
+        each = self._for_each(len(conversations), sampling_params, priority)
         form = OutputFormat(new_message=not continue_final_message)
-        for conversation, params in zip(conversations, all_params, strict=True):
+        for conversation, (params, own_priority) in zip(conversations, each, strict=True):
             text = render_chat(
                 intake.tokenizer,
                 conversation,
@@ -83,20 +84,23 @@ class LLM:
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
             )
-            requests.append(intake.request(text, params, add_special_tokens=False, form=form))
+            requests.append(
+                intake.request(
+                    text, params, add_special_tokens=False, form=form, priority=own_priority
+                )
+            )
         return self._run(requests, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """A copy of the tokenizer, as transformers loaded it."""
-        return self._users_tokenizer
+        return self._engine.users_tokenizer
 
-    @cached_property
-    def _users_tokenizer(self) -> Any:
-        # A call with `truncation` or `padding` leaves them switched on in the tokenizer.
-        return copy.deepcopy(self._engine.intake.tokenizer.pretrained)
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `generate` and `chat` use when given none: the model's generation_config.json."""
+        return self._engine.intake.params()
 
     def close(self) -> None:
-        self._close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -104,34 +108,13 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise EngineDeadError(
-                "This LLM was made before the process forked, and its threads stayed in the "
-                "parent. Use it there, or make one in each process, with the spawn start method."
-            )
-
-    def _params_for(self, count: int, given: Params) -> Sequence[SamplingParams]:
-        if given is None or isinstance(given, SamplingParams):
-            return [given or self._engine.intake.params()] * count
-        if len(given) != count:
-            raise RequestError(
-                f"There are {count} prompts and {len(given)} SamplingParams. "
-                "Give one for all, or one for each."
-            )
-        return given
-
-    def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
-        match prompt:
-            case str(text):
-                return self._engine.intake.request(text, params)
-            case {"prompt_token_ids": Iterable() as content} | {"prompt": str(content)} if (
-                prompt.keys() <= _KEYS
-            ):
-                if not isinstance(salt := prompt.get("cache_salt"), str | None):
-                    raise RequestError(f"cache_salt must be a string, not {type(salt).__name__}.")
-                return self._engine.intake.request(content, params, cache_salt=salt)
-        raise RequestError('A prompt must be text, or {"prompt_token_ids": [...]}.')
+    def _for_each(
+        self, count: int, params: Params, priority: Priority
+    ) -> list[tuple[SamplingParams, int]]:
+        params = self.get_default_sampling_params() if params is None else params
+        all_params = _one_each("SamplingParams", count, params)
+        priorities = _one_each("priorities", count, 0 if priority is None else priority)
+        return list(zip(all_params, priorities, strict=True))
 
     def _run(self, requests: list[Request], use_tqdm: UseTqdm) -> list[RequestOutput]:
         total = sum(len(request.choices) for request in requests)
@@ -142,10 +125,14 @@ class LLM:
         return [request.output for request in requests]
 
 
-def _close(loop: StepLoop, pid: int) -> None:
-    # A forked child must leave the workers, and the files that they share, to its parent.
-    if os.getpid() == pid:
-        loop.close()
+def _one_each(name: str, count: int, given: Any) -> list[Any]:
+    listed = list(given) if isinstance(given, Iterable) else [given] * count
+    if len(listed) != count:
+        raise RequestError(
+            f"There are {count} prompts and {len(listed)} {name}. "
+            "Give one for all, or one for each."
+        )
+    return listed
 
 
 def _progress_bar(use_tqdm: UseTqdm, total: int) -> AbstractContextManager[Any]:
@@ -153,8 +140,5 @@ def _progress_bar(use_tqdm: UseTqdm, total: int) -> AbstractContextManager[Any]:
         return nullcontext()
     from tqdm.auto import tqdm  # It is slow to import.
 
-    make_bar = use_tqdm if callable(use_tqdm) else tqdm
+    make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=None)
     return closing(make_bar(total=total, desc="Generating", unit="output"))
-
-
-_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}

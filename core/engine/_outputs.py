@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
+"""Only `AsyncLLM.abort` gives the last."""
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,8 @@ def test_generation_config_gives_defaults_and_every_end_id(tiny_model, tiny_llm,
     advice = {"eos_token_id": [EOS, tokens[3]], "top_k": 1}
     (folder / "generation_config.json").write_text(json.dumps(advice))
     with LLM(folder, platform="cpu") as llm:
+        llm.get_default_sampling_params().top_k = 50
+        assert llm.get_default_sampling_params() == SamplingParams(top_k=1)
         assert llm.generate("Once")[0].outputs[0].token_ids == tokens[: tokens.index(tokens[3]) + 1]
 
 
@@ -184,7 +186,17 @@ def test_choices_share_one_scoring_of_the_prompt(tiny_llm):
 
 
 def test_the_public_classes_have_only_the_methods_that_are_promised():
-    methods = {"LLM": {"chat", "close", "generate", "get_tokenizer"}}
+    methods = {"LLM": {"chat", "close", "generate", "get_default_sampling_params", "get_tokenizer"}}
+    streaming = {
+        "abort",
+        "check_health",
+        "from_engine_args",
+        "generate",
+        "get_tokenizer",
+        "shutdown",
+    }
+    methods |= {"AsyncLLM": streaming, "AsyncLLMEngine": streaming}
+    methods |= {"RequestOutputKind": {"CUMULATIVE", "DELTA", "FINAL_ONLY"}}
     methods |= {"CompletionOutput": {"finished"}, "RequestOutput": {"finished"}}
     for name in engine.__all__:
         kind = getattr(engine, name)
@@ -201,6 +213,7 @@ def test_a_choice_says_whether_it_has_finished(tiny_llm):
 def test_use_tqdm_may_be_positional_and_may_make_the_bar(tiny_llm, capsys):
     hi, shown = [{"role": "user", "content": "Hi"}], io.StringIO()
     tiny_llm.chat(hi, GREEDY, False)
+    tiny_llm.chat(hi, GREEDY)  # The usual bar is only for a terminal.
     tiny_llm.chat([hi, hi], GREEDY, partial(tqdm, file=shown))
     assert "2/2" in shown.getvalue() and not capsys.readouterr().err
 

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 # Enough to keep every step full, and few enough that a huge file takes little memory.
 _OPEN_CHOICES, _OPEN_PROMPT_TOKENS = 2048, 2_000_000
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
-_SAMPLING_KEYS = {item.name for item in fields(SamplingParams)}
+_SAMPLING_KEYS = {item.name for item in fields(SamplingParams)} - {"output_kind"}
 
 
 class BatchRun:
@@ -41,7 +41,8 @@ class BatchRun:
 
     def run(self, lines: Iterable[tuple[int, str]], total: int, done: int = 0) -> None:
         """`lines` are those that are left of `total`, after the `done` of an earlier run."""
-        with tqdm(total=total, initial=done, desc="Generating", unit="prompt") as self._progress:
+        bar = tqdm(total=total, initial=done, desc="Generating", unit="prompt", disable=None)
+        with bar as self._progress:
             try:
                 for number, line in lines:
                     self._submit(number, line)
@@ -77,6 +78,7 @@ class BatchRun:
     def _request(self, given: Record) -> Request:
         intake = self._engine.intake
         prompts = [(key, given.pop(key)) for key in _PROMPT_KEYS if key in given]
+        priority = given.pop("priority", None) or 0
         if unknown := given.keys() - _SAMPLING_KEYS:
             raise RequestError(
                 f"The key {min(unknown)!r} is not known. A line has one of "
@@ -85,10 +87,12 @@ class BatchRun:
         params = intake.params(**{**self._sampling, **given})
         match prompts:
             case [("prompt", str(prompt)) | ("prompt" | "prompt_token_ids", list(prompt))]:
-                return intake.request(prompt, params)
+                return intake.request(prompt, params, priority=priority)
             case [("messages", list(messages))]:
                 text = render_chat(intake.tokenizer, messages)
-                return intake.request(text, params, add_special_tokens=False, form=NEW_MESSAGE)
+                return intake.request(
+                    text, params, add_special_tokens=False, form=NEW_MESSAGE, priority=priority
+                )
         raise RequestError(
             "A line needs one of: prompt (text), prompt_token_ids or messages (lists)."
         )
