@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import random
 import time
 from collections.abc import Callable
@@ -13,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from engine._errors import ConfigError
-from engine._settings import Settings, flag_name
 from engine.cli.bench_targets import Generate, in_process, over_http
-from engine.cli.flags import add_engine_flags, engine_settings, stated
+from engine.cli.client import Client
+from engine.cli.flags import add_engine_flags, engine_settings
 from engine.runtime.start import start_engine
 
 # Every vocabulary has these, and speed does not depend on which tokens a prompt has.
@@ -50,13 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.base_url:
-        if given := stated(arguments, Settings).keys() - {"model"}:
-            raise ConfigError(
-                f"{flag_name(min(given))} has no effect on a running server. Drop it."
-            )
-        key = arguments.api_key or os.environ.get("VLLM_API_KEY")
-        model = arguments.model or arguments.model_name
-        report = _measure(over_http(arguments.base_url, model, key), arguments)
+        client = Client.from_flags(arguments.base_url, arguments)
+        report = _measure(over_http(client, arguments.model or arguments.model_name), arguments)
     else:
         engine = start_engine(engine_settings(arguments))
         with closing(engine.loop):

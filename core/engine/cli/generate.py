@@ -18,7 +18,7 @@ from engine.cli.flags import (
     engine_settings,
     sampling_keywords,
 )
-from engine.cli.printing import print_as_generated
+from engine.runtime.blocking import updates
 from engine.runtime.start import start_engine
 
 _USUAL_MAX_TOKENS = 128
@@ -54,7 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
     engine = start_engine(settings)
     with closing(engine.loop):
         request = engine.intake.request(arguments.prompt, engine.intake.params(**sampling))
-        print_as_generated(engine.loop, request)
+        for _, update in updates(engine.loop, [request]):
+            print(update.text, end="", flush=True)
+        print()
     return 0
 
 

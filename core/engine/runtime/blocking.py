@@ -1,16 +1,16 @@
 """Runs requests for a caller that waits for them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from queue import SimpleQueue
 
 from engine.contract import EngineError
-from engine.runtime.loop import StepLoop
 from engine.runtime.request import Delta, Request, Update
+from engine.runtime.router import Loop
 
 
 def updates(
-    loop: StepLoop, requests: Sequence[Request], *, only_last: bool = False
-) -> Iterator[tuple[Request, Delta]]:
+    loop: Loop, requests: Sequence[Request], *, only_last: bool = False
+) -> Generator[tuple[Request, Delta]]:
     """Each update as it comes, or only each choice's last, which spares a wake-up every step.
 
     Leaving early, as by Ctrl-C, aborts what is still running.
