@@ -4,12 +4,13 @@ import json
 import os
 import warnings
 from argparse import ArgumentTypeError
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, cast
 
 from engine._errors import ConfigError
 from engine._speculation import Speculation
+from engine._vllm_flags import OTHER_LOADERS, VLLM_FLAGS, is_other_speculation
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 STORED_FORMATS = {
@@ -25,8 +26,6 @@ LONGEST_THAT_FITS = -1
 """The value of --max-model-len for which `auto` stands."""
 _PATHS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
 _JSON_OBJECTS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
-# Common in programs written for vLLM, and they change no result.
-_WITHOUT_EFFECT = {"swap_space", "disable_log_stats", "disable_log_requests"}
 
 
 def setting(default: Any, help: str, **flag: Any) -> Any:
@@ -50,6 +49,30 @@ def unknown_name(name: str, known: Collection[str]) -> str:
     if close:
         return f"{name} is unknown. Did you mean {by_spelling[close[0]]}? If not, remove it"
     return f"{name} is not implemented. Remove it"
+
+
+def without_vllm_flags(
+    keywords: Mapping[str, Any], spell: Callable[[str], str] = str
+) -> tuple[dict[str, Any], str | None]:
+    """The other keywords, and one warning for all that have no effect. It refuses the rest."""
+    own = {name: value for name, value in keywords.items() if name not in VLLM_FLAGS}
+    theirs = {name: v for name, v in keywords.items() if name in VLLM_FLAGS and v is not None}
+    refusals = [VLLM_FLAGS[name].refusal(spell(name), value) for name, value in theirs.items()]
+    if any(refusals):
+        raise ConfigError(" ".join(filter(None, refusals)))
+    if backend := theirs.pop("data_parallel_backend", None):
+        if own.get("distributed_executor_backend") not in (None, backend):
+            both = map(spell, ("data_parallel_backend", "distributed_executor_backend"))
+            raise ConfigError(f"{' and '.join(both)} are one setting here. Keep one.")
+        own["distributed_executor_backend"] = backend
+    unused = list(map(spell, theirs))
+    if own.get("load_format") in OTHER_LOADERS:
+        unused.append(f"{spell('load_format')} {own.pop('load_format')}")
+    if is_other_speculation(own.get("speculative_config")):
+        del own["speculative_config"]
+        unused.append(f"{spell('speculative_config')} (the only method here is ngram)")
+    verb = "has" if len(unused) == 1 else "have"
+    return own, f"{', '.join(unused)} {verb} no effect here." if unused else None
 
 
 def size_in_units(text: str) -> int:
@@ -121,7 +144,9 @@ class Settings:
     revision: str | None = setting(None, "the model's branch, tag or commit on the hub")
     download_dir: str | None = setting(None, "where to keep downloads (default: under HF_HOME)")
     load_format: str = setting(
-        "auto", "dummy runs on random weights", choices=("auto", "safetensors", "dummy")
+        "auto",
+        "dummy runs on random weights; vLLM's faster loaders stand for auto",
+        choices=("auto", "safetensors", "dummy", *OTHER_LOADERS),
     )
     trust_remote_code: bool = setting(False, "run Python code that comes with the model")
     hf_overrides: Mapping[str, Any] | None = setting(
@@ -168,9 +193,9 @@ class Settings:
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
-        for name in _WITHOUT_EFFECT & keywords.keys():
-            del keywords[name]
-            warnings.warn(f"{name} has no effect here. Remove it.", stacklevel=3)
+        keywords, warning = without_vllm_flags(keywords)
+        if warning:
+            warnings.warn(warning, stacklevel=3)
         if unknown := sorted(keywords.keys() - {item.name for item in fields(cls)}):
             problem = unknown_name(unknown[0], [item.name for item in fields(cls)])
             raise ConfigError(

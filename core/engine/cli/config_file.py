@@ -2,13 +2,27 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from engine._errors import ConfigError
+from engine._settings import json_object
 from engine.cli.flags import listed_flags, not_implemented
+from engine.cli.spelling import long_form, set_dotted
+from engine.cli.vllm_flags import refusals
+
+
+class _Loader(yaml.SafeLoader):
+    """1e6 is a number in JSON, and would be text in YAML 1.1."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), list("-0123456789")
+)
 
 
 def fill_from_file(
@@ -20,15 +34,26 @@ def fill_from_file(
     actions = {flag: action for action in parser._actions for flag in action.option_strings}
     del actions["--config"]
     found, seen = parser.parse_args([]), set()
+    dotted: dict[str, dict[str, Any]] = {}
     for key, value in _entries(arguments.config):
-        flag = "--" + str(key.value).strip().lstrip("-").replace("_", "-")
+        name, _, path = str(key.value).strip().lstrip("-").partition(".")
+        flag = long_form(f"--{name}")
         try:
             if flag not in actions:
                 raise ConfigError(not_implemented(flag, "serve", listed_flags(parser)))
-            if (action := actions[flag]) in seen:
+            if (action := actions[flag]) in seen and not (path and flag in dotted):
                 raise ConfigError(f"{flag} is set twice. Keep one.")
             seen.add(action)
-            parser.parse_args(list(_words(flag, action, value)), found)
+            if path:
+                set_dotted(dotted.setdefault(flag, {}), path, _dotted_text(flag, value))
+                words = [f"{flag}={json.dumps(dotted[flag])}"]
+            else:
+                words = list(_words(flag, action, value))
+            parser.parse_args(words, found)
+            if refused := refusals(found):
+                raise ConfigError(refused[0])
+            if action.metavar == "JSON" and words and action.help != argparse.SUPPRESS:
+                json_object(action.dest, getattr(found, action.dest))
         except (ConfigError, argparse.ArgumentError, yaml.YAMLError) as error:
             where = f"{arguments.config}, line {key.start_mark.line + 1}"
             raise ConfigError(f"{where}: {error}") from error
@@ -45,7 +70,7 @@ def fill_from_file(
 def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     # Nodes keep a value as it was typed: YAML's own types would turn the name 1.10 into 1.1.
     try:
-        root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
+        root = yaml.compose(Path(path).expanduser().read_bytes(), _Loader)
     except OSError as error:
         raise ConfigError(f"Cannot read --config {path}: {error.strerror}.") from error
     except (yaml.YAMLError, RecursionError) as error:
@@ -62,7 +87,9 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
 def _words(flag: str, action: argparse.Action, value: yaml.Node) -> Iterator[str]:
     """The entry as it would be typed on the command line."""
     if _is_null(value):
-        if action.dest == "api_key":  # A template left unfilled must not open the server.
+        if action.dest.startswith(
+            ("api_key", "ssl_")
+        ):  # A template left unfilled must not open the server.
             raise ConfigError(f"{flag} is empty. Give it a value, or leave it out.")
     elif action.nargs == 0:
         if (on := yaml.SafeLoader.bool_values.get(str(value.value).lower())) is None:
@@ -75,7 +102,7 @@ def _words(flag: str, action: argparse.Action, value: yaml.Node) -> Iterator[str
             parts = item if isinstance(value, yaml.MappingNode) else [item]
             yield f"{flag}={'='.join(_text(flag, part) for part in parts)}"
     elif isinstance(value, yaml.MappingNode) and action.metavar == "JSON":
-        yield f"{flag}={json.dumps(yaml.safe_load(yaml.serialize(value)), default=str)}"
+        yield f"{flag}={_json(flag, value)}"
     elif isinstance(value, yaml.SequenceNode) and action.nargs == "+":
         words = [_text(flag, item) for item in value.value]
         if any(word.startswith("-") for word in words):
@@ -83,6 +110,18 @@ def _words(flag: str, action: argparse.Action, value: yaml.Node) -> Iterator[str
         yield from (flag, *words)
     else:
         raise ConfigError(f"{flag} takes a plain value. If that is one, put it in quotes.")
+
+
+def _dotted_text(flag: str, node: yaml.Node) -> str:
+    is_text = node.tag == "tag:yaml.org,2002:str" and not getattr(node, "style", None)
+    return str(node.value) if is_text else _json(flag, node)
+
+
+def _json(flag: str, node: yaml.Node) -> str:
+    try:
+        return json.dumps(_Loader("").construct_document(node), default=str)
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{flag} cannot be written as JSON: {error}.") from error
 
 
 def _text(flag: str, node: yaml.Node) -> str:

@@ -1,35 +1,23 @@
 """The flags that the commands share."""
 
 import argparse
-from collections.abc import Collection, Sequence
+import sys
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
 from engine._errors import ConfigError
-from engine._settings import Settings, flag_name, unknown_name
+from engine._settings import Settings, flag_name, unknown_name, without_vllm_flags
+from engine._vllm_flags import VLLM_FLAGS
+from engine.cli.spelling import SHORT_FLAGS
+from engine.cli.vllm_flags import stated_vllm_flags
 
-_SHORT_FLAGS = {
-    "tensor_parallel_size": ["-tp"],
-    "data_parallel_size": ["-dp"],
-    "quantization": ["-q"],
-    "speculative_config": ["-sc"],
-}
 _SAMPLING_FLAGS = {
     "max_tokens": (int, "the most tokens to generate"),
     "temperature": (float, "0 is greedy"),
     "top_p": (float, "sample from the likeliest tokens that hold this much probability"),
     "top_k": (int, "sample from this many likeliest tokens"),
 }
-
-
-def with_dashes(argv: Sequence[str]) -> list[str]:
-    """vLLM takes `--max_model_len` as well as `--max-model-len`."""
-    words = []
-    for word in argv:
-        name, equals, value = word.partition("=")
-        is_flag = name.startswith("--") and " " not in name
-        words.append(name.replace("_", "-") + equals + value if is_flag else word)
-    return words
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +41,8 @@ def add_flags(group: argparse._ArgumentGroup, settings: type[Any]) -> None:
             flag |= {"action": "append", "type": _key_and_value}
         if item.default not in (None, False):
             flag["help"] += f" (default: {'on' if item.default is True else item.default})"
-        group.add_argument(flag_name(item.name), *_SHORT_FLAGS.get(item.name, ()), **flag)
+        name = flag_name(item.name)
+        group.add_argument(*filter(None, (name, SHORT_FLAGS.get(name))), **flag)
 
 
 def stated(arguments: argparse.Namespace, settings: type[Any]) -> dict[str, Any]:
@@ -62,7 +51,10 @@ def stated(arguments: argparse.Namespace, settings: type[Any]) -> dict[str, Any]
 
 
 def engine_settings(arguments: argparse.Namespace, **defaults: Any) -> Settings:
-    given = stated(arguments, Settings)
+    given = stated(arguments, Settings) | stated_vllm_flags(arguments)
+    given, warning = without_vllm_flags(given, flag_name)
+    if warning:
+        print(f"engine: warning: {warning}", file=sys.stderr)
     if arguments.model and arguments.model_name:
         raise ConfigError("The model is named twice. Give either MODEL or --model.")
     given["model"] = arguments.model or arguments.model_name or ""
@@ -77,6 +69,8 @@ def listed_flags(parser: argparse.ArgumentParser) -> list[str]:
 
 
 def not_implemented(flag: str, command: str, known: Collection[str] = ()) -> str:
+    if (theirs := VLLM_FLAGS.get(flag.lstrip("-").replace("-", "_"))) and theirs.is_always_refused:
+        return str(theirs.refusal(flag, None))
     return f"{unknown_name(flag, known)}; `engine {command} --help` lists the flags."
 
 

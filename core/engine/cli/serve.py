@@ -2,29 +2,20 @@
 
 import argparse
 import os
-import sys
 
-from engine._errors import ConfigError
 from engine._settings import Settings
 from engine.cli.config_file import fill_from_file
-from engine.cli.flags import add_engine_flags, add_flags, engine_settings, not_implemented, stated
+from engine.cli.flags import add_engine_flags, add_flags, engine_settings, stated
+from engine.cli.vllm_flags import add_vllm_flags
 from engine.server.settings import ServerSettings
-
-# Old manifests carry these, and neither changes a result.
-_NEEDLESS = {
-    "swap_space": "--swap-space has no effect: a preempted request is computed again.",
-    "disable_log_requests": "--disable-log-requests has no effect: prompts are never logged.",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("server")
     group.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
     add_flags(group, ServerSettings)
-    group.add_argument("--swap-space", help=argparse.SUPPRESS)
-    for flag in ("--disable-log-requests", "--enable-log-requests"):
-        group.add_argument(flag, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
     add_engine_flags(parser)
+    add_vllm_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -41,11 +32,6 @@ def run(arguments: argparse.Namespace) -> int:
 def settings_of(arguments: argparse.Namespace) -> tuple[Settings, ServerSettings]:
     if arguments.config is not None:
         fill_from_file(arguments, add_arguments)
-    if arguments.enable_log_requests:
-        raise ConfigError(not_implemented("--enable-log-requests", "serve"))
-    for name, warning in _NEEDLESS.items():
-        if getattr(arguments, name):
-            print(f"engine: warning: {warning}", file=sys.stderr)
     if arguments.api_key is None and (key := os.environ.get("VLLM_API_KEY")):
         arguments.api_key = [key]
     server = ServerSettings(**stated(arguments, ServerSettings))

@@ -35,6 +35,7 @@ class ServerSettings:
         metavar="ORIGIN",
     )
     root_path: str | None = setting(None, "the path under which a proxy offers this server")
+    disable_fastapi_docs: bool = setting(False, "serve no /openapi.json")
 
     ssl_certfile: str | None = setting(None, "serve HTTPS with this certificate chain, in PEM")
     ssl_keyfile: str | None = setting(None, "its private key, unless that file holds it too")
