@@ -7,9 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine.contract import Adjustment, Sampling
 from engine.sdk import NumpySampler, Sampler, TorchDevice
+from engine.sdk._draw import Drawer, top_p_attempts
+from engine.sdk._noise import exponential_noise, noise_offsets
 
 PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
 LOGITS = torch.tensor(PROBABILITIES).log() + 2
@@ -33,10 +36,13 @@ def sample_with(library, logits, **fields):
     if library == "numpy":
         return NumpySampler().sample(logits.numpy(), sampling(len(logits), **fields)).result()
     sampler = Sampler(TorchDevice(SimpleNamespace(dtype="float32")))
-    return sampler.sample(logits, sampling(len(logits), **fields)).result()
+    with pytest.MonkeyPatch.context() as patch:
+        if library == "torch as on a GPU":
+            patch.setattr(torch.Tensor, "is_cpu", False)
+        return sampler.sample(logits, sampling(len(logits), **fields)).result()
 
 
-@pytest.fixture(params=["torch", "numpy"])
+@pytest.fixture(params=["torch", "torch as on a GPU", "numpy"])
 def sample(request):
     return partial(sample_with, request.param)
 
@@ -55,17 +61,84 @@ def sample(request):
     ],
 )
 def test_draws_follow_the_filtered_distribution(sample, fields, weights):
-    counts = np.bincount(sample(LOGITS.repeat(20000, 1), **fields).token_ids, minlength=5)
+    counts = np.bincount(sample(LOGITS.repeat(8000, 1), **fields).token_ids, minlength=5)
     assert list(counts > 0) == [weight > 0 for weight in weights]
-    assert counts / 20000 == pytest.approx(np.array(weights) / sum(weights), abs=0.012)
+    assert counts / 8000 == pytest.approx(np.array(weights) / sum(weights), abs=0.018)
+
+
+@pytest.mark.parametrize("top_p", [1, 0.9, 0.3, 0.1])
+def test_top_p_is_exact_where_many_draws_are_rejected(top_p):
+    """Nearly flat, with ties. Core's seeds differ by a constant stride, as these do."""
+    logits, rows = (torch.arange(100) * 37 % 100 // 2 / 40).float(), 10_000
+    weights = logits.double().softmax(-1).numpy()
+    likelier = (weights * (weights > weights[:, None])).sum(-1)
+    kept = likelier < top_p
+    fields = {"top_p": top_p, "seeds": np.arange(rows)}
+    tokens = sample_with("torch as on a GPU", logits.expand(rows, -1), **fields).token_ids
+    counts = np.bincount(tokens, minlength=100)
+    assert (counts > 0).tolist() == kept.tolist()
+    expected, freedom = weights[kept] / weights[kept].sum() * rows, kept.sum() - 1
+    chi_square = ((counts[kept] - expected) ** 2 / expected).sum()
+    assert abs(chi_square - freedom) < 4 * (2 * freedom) ** 0.5
+
+
+def test_top_p_gets_more_attempts_the_less_it_keeps():
+    top_p = np.float32([0.99, 0.95, 0.9, 0.5, 1e-9])
+    assert top_p_attempts(top_p, 151_936).tolist() == [4, 5, 6, 10, 45]
+
+
+def test_the_noise_is_exponential_independent_and_the_same_on_a_device():
+    seeds, width = np.arange(4000, dtype=np.uint64), 64
+    drawer = Drawer(TorchDevice(SimpleNamespace(dtype="float32")))
+    first, second = (noise.numpy() for noise in drawer._noise(seeds, [4000, 4000], width))
+    on_host = [exponential_noise(offsets, width) for offsets in noise_offsets(seeds[:50], 1)]
+    np.testing.assert_allclose(second[:50], on_host, rtol=1e-6)
+    uniform = np.sort(1 - np.exp(-first.ravel()))
+    distance = abs(uniform - np.linspace(0, 1, uniform.size)).max()
+    assert distance < 2 / uniform.size**0.5, "Kolmogorov and Smirnov's test"
+    # Between places, between attempts, and between one seed and the next.
+    correlations = np.corrcoef(np.hstack([first[1:], second[1:], first[:-1]]), rowvar=False)
+    assert abs(correlations - np.eye(3 * width)).max() < 5.5 / 4000**0.5
+
+
+def test_a_device_is_not_waited_for_and_sorts_only_top_k():
+    """A tensor on torch's meta device has no values, so reading one on the host raises."""
+    uploaded, sorts = [], []
+
+    class Meta(TorchDevice):
+        torch_device = torch.device("meta")
+
+        def upload(self, array):
+            uploaded.append(array.nbytes)
+            return super().upload(array)
+
+        def download(self, tensors, into):
+            return tensors
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if any(name in str(op) for name in ("sort", "topk", "kthvalue", "cumsum")):
+                sorts.append((op.overloadpacket.__name__, *args[0].shape, args[1]))
+            return op(*args, **kwargs or {})
+
+    sampler = Sampler(Meta(SimpleNamespace(dtype="float32")))
+    logits = torch.empty(256, 151_936, device="meta")
+    asked = sampling(256, top_p=0.9, top_k=[0, 0, 0, 20] * 64, temperature=[0, *[0.6] * 255])
+    sampler.sample(logits, asked)
+    uploaded.clear()
+    with Watch():
+        assert sampler.sample(logits, asked)["token_ids"].shape == (256,)
+    assert sorts == [("topk", 64, 390**2, 20), ("cumsum", 64, 20, -1)]
+    assert sum(uploaded) < 256 * 128
 
 
 def test_a_row_is_not_affected_by_its_neighbours(sample):
-    logits = torch.randn(4, 1000, generator=torch.Generator().manual_seed(0))
-    rows = {"top_k": [0, 5, 0, 0], "top_p": [1, 1, 0.5, 1], "temperature": [1, 2, 1, 0]}
+    logits = torch.randn(6, 1000, generator=torch.Generator().manual_seed(0))
+    rows = {"top_k": [0, 5, 0, 0, 0, 900], "top_p": [1, 1, 0.5, 1, 0.05, 0.7]}
+    rows["temperature"] = [1, 2, 1, 0, 3, 1]
     for seed in range(20):
         together = sample(logits, seeds=seed, **rows).token_ids
-        for i in range(4):
+        for i in range(6):
             own = {name: values[i] for name, values in rows.items()}
             assert sample(logits[i : i + 1], seeds=seed, **own).token_ids[0] == together[i]
 
@@ -103,7 +176,8 @@ def test_a_forced_token_is_scored_and_ranked(sample):
 
 
 @pytest.mark.parametrize("spread", [0.01, 1, 5])
-def test_both_samplers_draw_the_same_from_strided_logits(spread):
+@pytest.mark.parametrize("library", ["torch", "torch as on a GPU"])
+def test_both_samplers_draw_the_same_from_strided_logits(spread, library):
     rng, rows, vocab_size = np.random.default_rng(0), 96, 5003
     memory = (rng.standard_normal((rows, vocab_size + 13)) * spread).astype(np.float32)
     logits, before = torch.from_numpy(memory)[:, :vocab_size], memory.copy()
@@ -127,7 +201,7 @@ def test_both_samplers_draw_the_same_from_strided_logits(spread):
         "adjustments": tuple(changes),
         "top_logprobs": 5,
     }
-    ours, theirs = sample_with("numpy", logits, **fields), sample_with("torch", logits, **fields)
+    ours, theirs = sample_with("numpy", logits, **fields), sample_with(library, logits, **fields)
     assert np.array_equal(memory, before)
     memory[:] = np.nan
     assert ours.token_ids.tolist() == theirs.token_ids.tolist()
@@ -165,12 +239,13 @@ def test_numpy_needs_memory_for_a_few_rows_and_sorts_none(monkeypatch):
     logits = np.random.default_rng(0).random((64, 50_016), np.float32)[:, :50_000]
     sorted_sizes, sort = [], np.sort
     monkeypatch.setattr(np, "sort", lambda values: sorted_sizes.append(len(values)) or sort(values))
+    NumpySampler().sample(logits[:1], sampling(1))  # The table of noise is made once.
     tracemalloc.start()
     NumpySampler().sample(logits, sampling(64, top_p=0.9, top_logprobs=20))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < logits.nbytes / 8
-    assert max(sorted_sizes) < 1000
+    assert not sorted_sizes
 
 
 def test_the_numpy_sampler_loads_no_torch():

@@ -50,6 +50,8 @@ class MemoryEstimate:
     request needs more. Core neither chooses nor advises a context that does."""
     caveat: str = ""
     """A sentence for `engine doctor MODEL` to show, if these figures rest on a guess."""
+    shared_weights: bool = False
+    """Replicas on one host map the same file of weights, which then counts once for all."""
 
 
 @runtime_checkable

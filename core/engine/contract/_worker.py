@@ -57,7 +57,10 @@ class Worker(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> None:
-        """Run the model, and keep the logits for `sample`. It may only enqueue the work."""
+        """Run the model, and keep the logits for `sample`. It may only enqueue the work.
+
+        With `Feature.OVERLAP`, core may wait for the step before to finish, and only then `sample`.
+        """
 
     @abstractmethod
     def sample(self, sampling: Sampling) -> Future[StepResult]:

@@ -46,11 +46,15 @@ class Intake:
     ) -> None:
         self._vocab_size = config.model.vocab_size
         self._max_logprobs = settings.max_logprobs
-        self._uses_priority = getattr(settings, "scheduling_policy", "") == "priority"
+        self._uses_priority = settings.scheduling_policy == "priority"
         self._has_warned_of_priority = False
         # The prompts of a batch come one by one, with the same long lists.
         self._token_filter = lru_cache(maxsize=4)(self._new_token_filter)
         self.optional_tokenizer = tokenizer
+        self._max_tokens_limit = None
+        if settings.override_generation_config:
+            defaults = defaults.overridden(settings.override_generation_config)
+            self._max_tokens_limit = defaults.max_tokens_limit
         self._sampling_defaults = defaults.sampling
         self._request_ids = itertools.count()
         self._seeds = random.Random(settings.seed)
@@ -81,9 +85,12 @@ class Intake:
     def params(self, *, usual_max_tokens: int | None = 16, **given: Any) -> SamplingParams:
         """What is not given, or is None, comes from the model's generation_config.json."""
         stated = {name: value for name, value in given.items() if value is not None}
-        return SamplingParams(
+        params = SamplingParams(
             **{"max_tokens": usual_max_tokens, **self._sampling_defaults, **stated}
         )
+        if (limit := self._max_tokens_limit) is None or (params.max_tokens or 0) <= limit:
+            return params
+        return replace(params, max_tokens=limit, min_tokens=min(params.min_tokens, limit))
 
     def request(
         self,

@@ -2,13 +2,24 @@
 
 A draw is an exponential race, first among groups of tokens and then within the winner. Unlike a
 walk along the cumulative sum, a race is not upset by the rounding that comes with other batch
-sizes. Two rounds need noise for only twice the root of the vocabulary.
+sizes. Two stages need noise for only twice the root of the vocabulary.
+
+The noise is a tabulation hash: the seed picks four windows of a fixed table of random integers,
+whose sum is uniform modulo 2**29. So the host makes only four offsets, and a device needs no
+64-bit product, shift or overflow, on which devices differ.
 """
 
 import math
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
+
+UNIFORM_MASK = 2**29 - 1
+# A little under 2**-29, so that rounding to float32 never gives 1.
+UNIFORM_SCALE = (1 - 2**-23) / 2**29
+# A weight is divided by its noise, and 0 / 0 would win.
+LEAST_NOISE = 2**-30
 
 
 def group_size(vocab_size: int) -> int:
@@ -16,11 +27,30 @@ def group_size(vocab_size: int) -> int:
     return math.isqrt(vocab_size - 1) + 1
 
 
-def exponential_noise(seeds: NDArray[np.uint64], width: int) -> NDArray[np.float32]:
-    """The first outputs of SplitMix64 from each seed, as positive exponential variates."""
-    bits = seeds[:, None] + np.arange(1, width + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+@cache
+def noise_table(width: int) -> NDArray[np.int32]:
+    """It has a window of that width at each 16-bit offset."""
+    bits = _splitmix64(np.zeros(1, np.uint64), np.arange(2**16 + width))
+    return (bits & np.uint64(UNIFORM_MASK)).astype(np.int32)
+
+
+def noise_offsets(seeds: NDArray[np.uint64], attempts: NDArray[np.intp] | int) -> NDArray[np.int32]:
+    """`[len(seeds), 4]`. Top-p may draw again, and each attempt has other noise."""
+    return _splitmix64(seeds, attempts).astype("<u8").view("<u2").reshape(-1, 4).astype(np.int32)
+
+
+def exponential_noise(offsets: NDArray[np.int32], width: int) -> NDArray[np.float32]:
+    """Positive exponential variates for one draw, on the host."""
+    table = noise_table(width)
+    a, b, c, d = (table[offset : offset + width] for offset in offsets.tolist())
+    uniform = ((a + b + c + d) & UNIFORM_MASK).astype(np.float32)
+    noise: NDArray[np.float32] = np.maximum(-np.log1p(uniform * -UNIFORM_SCALE), LEAST_NOISE)
+    return noise
+
+
+def _splitmix64(seeds: NDArray[np.uint64], index: NDArray[np.intp] | int) -> NDArray[np.uint64]:
+    """That output of the generator, from each seed."""
+    bits = seeds + np.array(index + 1, np.uint64, ndmin=1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> np.uint64(31)
-    uniform = ((bits >> np.uint64(12)) + 0.5) / 2.0**52
-    return np.asarray(-np.log(uniform), np.float32)
+    return bits ^ (bits >> np.uint64(31))

@@ -3,6 +3,7 @@
 All but the argmax goes row by row: a row fits the CPU's cache, and a step's logits do not.
 """
 
+import itertools
 from concurrent.futures import Future
 from typing import Any
 
@@ -10,12 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.contract import Adjustment, Sampling, StepResult
-from engine.sdk._noise import exponential_noise, group_size
+from engine.sdk._noise import exponential_noise, group_size, noise_offsets
 
 _Floats = NDArray[np.float32]
-
-# Top-p halves its candidates until this few are left, and sorts only those.
-_MOST_SORTED = 512
 
 
 class NumpySampler:
@@ -60,25 +58,39 @@ def _choose(
     vocab_size = logits.shape[1]
     side = group_size(vocab_size)
     adjustments = {change.row: change for change in sampling.adjustments}
-    random_rows = np.flatnonzero(sampling.temperature)
-    noise = exponential_noise(sampling.seeds[random_rows], 2 * side)
-    noise_of = dict(zip(random_rows.tolist(), noise, strict=True))
+    random_rows = set(np.flatnonzero(sampling.temperature).tolist())
     groups = np.zeros((side, side), np.float32)
     weights = groups.reshape(-1)[:vocab_size]
-    for index in adjustments.keys() | noise_of.keys():
+    for index in adjustments.keys() | random_rows:
         if not finite[index]:
             continue
         row = logits[index]
         if index in adjustments:
             row = _adjust(row, adjustments[index], out=weights)
             chosen[index] = row.argmax()
-        if index in noise_of and np.isfinite(largest := row[chosen[index]]):
+        if index in random_rows and np.isfinite(largest := row[chosen[index]]):
             np.subtract(row, largest, out=weights)
             weights /= sampling.temperature[index]
             np.exp(weights, out=weights)
-            _filter(weights, sampling.min_p[index], sampling.top_k[index], sampling.top_p[index])
-            group = (groups.sum(-1) / noise_of[index][:side]).argmax()
-            chosen[index] = group * side + (groups[group] / noise_of[index][side:]).argmax()
+            top_k, top_p = int(sampling.top_k[index]), float(sampling.top_p[index])
+            _filter(weights, sampling.min_p[index], top_k, top_p)
+            chosen[index] = _draw(groups, sampling.seeds[index : index + 1], 1 if top_k else top_p)
+
+
+def _draw(groups: _Floats, seed: NDArray[np.uint64], top_p: float) -> int:
+    """With top-p by rejection, as in `_draw.py`, until a token is accepted."""
+    side, sums = len(groups), groups.sum(-1)
+    wanted = sums.sum() * top_p
+    for attempt in itertools.count():
+        noise = exponential_noise(noise_offsets(seed, attempt)[0], 2 * side)
+        group = (sums / noise[:side]).argmax()
+        member = (groups[group] / noise[side:]).argmax()
+        if top_p == 1 or (drawn := groups[group, member]) == 1:
+            break
+        groups *= groups > drawn
+        if (sums := groups.sum(-1)).sum() < wanted:
+            break
+    return int(group * side + member)
 
 
 def _adjust(row: _Floats, change: Adjustment, out: _Floats) -> _Floats:
@@ -96,32 +108,17 @@ def _adjust(row: _Floats, change: Adjustment, out: _Floats) -> _Floats:
 
 
 def _filter(weights: _Floats, min_p: float, top_k: int, top_p: float) -> None:
-    """Zero what the filters drop. The likeliest token's weight is 1."""
-    least, kept = min_p, weights
+    """Zero what min-p and top-k drop, and top-p after top-k. The likeliest token's weight is 1."""
+    least = min_p
     if top_k:
         kept = np.partition(weights, -top_k)[-top_k:]
         least = max(least, kept[0])
-    if top_p < 1:
-        least = _top_p_threshold(kept[kept >= min_p] if min_p else kept, top_p)
+        if top_p < 1:
+            descending = np.sort(kept[kept >= min_p])[::-1]
+            total = descending.cumsum(dtype=np.float64)
+            least = descending[total.searchsorted(total[-1] * top_p)]
     if least:
         weights *= weights >= least
-
-
-def _top_p_threshold(weights: _Floats, top_p: float) -> float:
-    """The smallest of the fewest largest weights that hold `top_p` of the total."""
-    total = float(weights.sum())
-    wanted = total * float(top_p)
-    # Smaller weights, even all together, are less than what top-p drops.
-    candidates = weights[weights >= (total - wanted) / len(weights) / 2]
-    while len(candidates) > _MOST_SORTED:
-        middle = len(candidates) // 2
-        candidates.partition(middle)
-        if (upper := float(candidates[middle:].sum())) >= wanted:
-            candidates = candidates[middle:]
-        else:
-            candidates, wanted = candidates[:middle], wanted - upper
-    descending = np.sort(candidates)[::-1]
-    return float(descending[descending[:-1].cumsum(dtype=np.float64).searchsorted(wanted)])
 
 
 def _logprobs(logits: _Floats, chosen: NDArray[np.int32], top: int) -> dict[str, Any]:

@@ -8,14 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from engine.contract import Adjustment, Sampling, StepResult
 from engine.sdk._device import TorchDevice
-from engine.sdk._noise import exponential_noise, group_size
-
-# A GPU's sort takes about ten times the memory of what it sorts.
-_ROWS_SORTED_AT_ONCE = 32
+from engine.sdk._draw import Drawer
 
 
 class Sampler:
@@ -24,6 +20,7 @@ class Sampler:
     def __init__(self, device: TorchDevice) -> None:
         self._device = device
         self._upload = device.upload
+        self.__drawer = Drawer(device)
         self._chosen = torch.empty(0, dtype=torch.int32)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Future[StepResult]:
@@ -35,10 +32,8 @@ class Sampler:
         largest = (
             logits.amax(-1) if sampling.adjustments else logits.gather(1, chosen[:, None])[:, 0]
         )
-        if (random_rows := np.flatnonzero(sampling.temperature)).size:
-            rows = self._upload(random_rows)
-            weights = self._weights(adjusted.index_select(0, rows), sampling, random_rows)
-            chosen.index_copy_(0, rows, self._draw(weights, sampling.seeds[random_rows]))
+        if sampling.temperature.any():
+            chosen = self.__drawer.draw(adjusted, chosen, sampling)
         if sampling.forced_ids.max() >= 0:
             forced = self._upload(sampling.forced_ids)
             chosen = torch.where(forced >= 0, forced, chosen)
@@ -81,38 +76,6 @@ class Sampler:
             logits.index_copy_(0, rows, logits[rows].masked_fill_(forbidden, -math.inf))
         return logits
 
-    def _weights(self, logits: Tensor, sampling: Sampling, rows: NDArray[np.intp]) -> Tensor:
-        """Probabilities after the filters, scaled so that the likeliest token has 1."""
-        temperature, min_p, top_k, top_p = (
-            values[rows, None]
-            for values in (sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p)
-        )
-        weights = logits.sub_(logits.amax(-1, keepdim=True)).div_(self._upload(temperature)).exp_()
-        if min_p.any():
-            weights.mul_(weights >= self._upload(min_p))
-        if top_k.any() or (top_p < 1).any():
-            limit = np.where(top_k > 0, top_k, weights.shape[1])
-            largest = _largest(weights, int(limit.max()))
-            in_top_k = self._upload(np.arange(largest.shape[1])) < self._upload(limit)
-            total = (largest * in_top_k).cumsum(-1)
-            # Twice the total stands for "off": in floats the sum is complete before its last term.
-            wanted = total[:, -1:] * self._upload(np.where(top_p < 1, top_p, np.float32(2)))
-            last_kept = ((total < wanted) & in_top_k)[:, :-1].sum(-1, keepdim=True)
-            last_kept = torch.minimum(last_kept, self._upload(limit - 1))
-            weights.mul_(weights >= largest.gather(1, last_kept))
-        return weights
-
-    def _draw(self, weights: Tensor, seeds: NDArray[np.uint64]) -> Tensor:
-        """The race that `_noise` describes."""
-        count, vocab_size = weights.shape
-        side = group_size(vocab_size)
-        groups = functional.pad(weights, (0, side * side - vocab_size)).view(count, side, side)
-        noise = self._upload(exponential_noise(seeds, 2 * side))
-        group = (groups.sum(-1) / noise[:, :side]).argmax(-1)
-        members = groups.gather(1, group.view(count, 1, 1).expand(count, 1, side)).squeeze(1)
-        # With NaN among the weights the padding may win, and the next step may be fed the token.
-        return (group * side + (members / noise[:, side:]).argmax(-1)).clamp_(max=vocab_size - 1)
-
 
 def _logprobs(logits: Tensor, chosen: Tensor, top: int) -> dict[str, Tensor]:
     logprobs = logits.log_softmax(-1)
@@ -126,14 +89,6 @@ def _logprobs(logits: Tensor, chosen: Tensor, top: int) -> dict[str, Tensor]:
     }
 
 
-# On the CPU numpy's argmax and sort are vectorised, and some ten times as fast as torch's.
-
-
 def _argmax(logits: Tensor) -> Tensor:
+    # On the CPU numpy's is vectorised, and some ten times as fast as torch's.
     return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
-
-
-def _largest(weights: Tensor, count: int) -> Tensor:
-    if weights.is_cpu:
-        return torch.from_numpy(np.sort(weights.numpy())[:, : -count - 1 : -1].copy())
-    return torch.cat([rows.topk(count).values for rows in weights.split(_ROWS_SORTED_AT_ONCE)])

@@ -138,6 +138,6 @@ class TorchWorker(Worker):
         others = (1,) * (group_count(config.model) - 1)
         scratch = CachePlan(num_blocks=1, group_blocks=others, num_slots=1)
         logits = self._with_cache(forward, scratch)(*self._inputs(batch, None))
-        # Stands for the sampler's working copies: adjusted logits, weights, their sort and sum.
+        # Stands for the sampler's working copies: adjusted logits, masks, weights and logprobs.
         logits.float().repeat(6, 1)
         self._device.synchronize()

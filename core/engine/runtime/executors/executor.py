@@ -4,12 +4,9 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, as_completed, wait
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from engine.contract import Batch, CacheBudget, CachePlan, EngineError, Sampling
-
-if TYPE_CHECKING:
-    from engine.runtime.executors.rank import Job
+from engine.contract import Batch, EngineError, Sampling
 
 _CAUSE_SECONDS = 1
 
@@ -64,13 +61,6 @@ class Executor:
         self._cleanup = cleanup or ExitStack()
         self._ending = threading.RLock()
         self._ended = False
-
-    def load(self, jobs: Sequence["Job"]) -> list[CacheBudget]:
-        pairs = zip(self._ranks, jobs, strict=True)
-        return Pending([rank.call("load", job) for rank, job in pairs]).results()
-
-    def allocate(self, plan: CachePlan) -> None:
-        Pending([rank.call("allocate", plan) for rank in self._ranks]).results()
 
     def step(self, batch: Batch, sampling: Sampling) -> Pending:
         """Its results are each rank's `StepResult`."""
