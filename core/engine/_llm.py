@@ -15,7 +15,7 @@ from engine._prompts import Prompt
 from engine._settings import Settings
 from engine.runtime.blocking import updates
 from engine.runtime.embedded import EmbeddedEngine
-from engine.text.chat import Message, render_chat
+from engine.text.chat import Message, read_chat_template, render_chat
 from engine.text.output import OutputFormat
 
 if TYPE_CHECKING:
@@ -63,13 +63,18 @@ class LLM:
         use_tqdm: UseTqdm = True,
         *,
         priority: Priority = None,
+        chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of a list of them."""
+        """Answer one conversation, or each of a list of them.
+
+        `chat_template` is a Jinja template, or its file, in place of the model's for this call.
+        """
         self._engine.check_process()
+        template = None if chat_template is None else _read_template(chat_template)
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Sequence[Message]], messages if several else [messages])
         intake, requests = self._engine.intake, []
@@ -82,6 +87,7 @@ class LLM:
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
+                chat_template=template,
                 chat_template_kwargs=chat_template_kwargs,
             )
             requests.append(
@@ -123,6 +129,15 @@ class LLM:
                 if bar is not None:
                     bar.update(1)
         return [request.output for request in requests]
+
+
+def _read_template(given: str) -> str:
+    try:
+        return read_chat_template(os.fspath(given))
+    except (OSError, TypeError, ValueError) as error:
+        raise RequestError(
+            f"chat_template: {error}. Give a template, or its UTF-8 file."
+        ) from error
 
 
 def _one_each(name: str, count: int, given: Any) -> list[Any]:

@@ -78,6 +78,17 @@ def test_a_chat_has_one_bos_and_takes_text_parts(tiny_llm):
     assert first.prompt_token_ids == second.prompt_token_ids
 
 
+def test_a_chat_template_holds_for_one_call(tiny_llm, tmp_path):
+    hi, template = [{"role": "user", "content": "Hi"}], "Q: {{ messages[0].content }}"
+    (file := tmp_path / "chat.jinja").write_text(template, encoding="utf-8-sig")
+    for given in (template, str(file), file):
+        assert tiny_llm.chat(hi, GREEDY, chat_template=given)[0].prompt == "Q: Hi"
+    for wrong, message in [("missing.jinja", "neither a Jinja"), ("{% if %}", "template refused")]:
+        with pytest.raises(RequestError, match=message):
+            tiny_llm.chat(hi, GREEDY, chat_template=wrong)
+    assert tiny_llm.chat(hi, GREEDY)[0].prompt == "<s>[user]Hi[assistant]"
+
+
 def test_output_ends_with_the_context(tiny_llm):
     output = complete(tiny_llm, prompt={"prompt_token_ids": [1] * 509})
     assert (len(output.token_ids), output.finish_reason) == (3, "length")

@@ -13,8 +13,9 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine import EngineError, SamplingParams
+from engine import ConfigError, EngineError, SamplingParams
 from engine._settings import Settings
+from engine.runtime.logs import log_to_stderr
 from engine.runtime.request import Delta
 from engine.runtime.start import start_engine
 from engine.server import metrics as metrics_module
@@ -270,6 +271,21 @@ def test_a_model_is_found_by_an_id_with_a_slash(server, http):
     assert http.get("/v1/models/").json() == http.get("/v1/models").json()
     with pytest.raises(openai.NotFoundError, match=NAME):
         client.models.retrieve("acme")
+
+
+def test_the_level_comes_from_the_environment(monkeypatch, capsys):
+    logger = logging.getLogger("engine")
+    for name, value in {"propagate": False, "handlers": [], "level": logging.NOTSET}.items():
+        monkeypatch.setattr(logger, name, value)
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "loud")
+    with pytest.raises(ConfigError, match="VLLM_LOGGING_LEVEL is 'LOUD'"):
+        log_to_stderr()
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "warning")
+    log_to_stderr()
+    logger.info("Hidden.")
+    logger.warning("Shown.")
+    logger.setLevel(logging.NOTSET)  # Which also empties the logger's cache of levels.
+    assert re.fullmatch(r"WARNING \d{4}-\d\d-\d\d [\d:]{8} Shown.\n", capsys.readouterr().err)
 
 
 @pytest.mark.slow

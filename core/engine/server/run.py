@@ -43,7 +43,7 @@ _THREAD_SWITCH_SECONDS = 0.001
 
 def serve(engine_settings: Settings, settings: ServerSettings) -> None:
     """Returns after a signal. Raises `EngineDeadError` if the engine fails."""
-    log_to_stderr()
+    log_to_stderr("uvicorn")
     state = ServerState(most_connections=connection_limit(settings))
     # The port comes first: loading can take minutes, and would be wasted.
     with (
@@ -51,7 +51,9 @@ def serve(engine_settings: Settings, settings: ServerSettings) -> None:
         _signals(state) as signals,
         _http(listener, settings, state) as http,
     ):
-        logger.info("Listening on %s. /health is 503 until the model is warm.", url_of(listener))
+        logger.info(
+            "Listening on %s. /health is 503 until the model is warm.", url_of(listener, settings)
+        )
         engine = start_engine(engine_settings)
         with closing(engine.loop) as loop:
             service = _prepare(engine, engine_settings, settings)
@@ -94,7 +96,7 @@ def _prepare(engine: "Engine", engine_settings: Settings, settings: ServerSettin
 
 
 def _announce(listener: socket.socket, settings: ServerSettings) -> None:
-    logger.info("Serving on %s", url_of(listener))
+    logger.info("Serving on %s", url_of(listener, settings))
     if is_local(listener):
         logger.info("Only this machine can connect. To let others in, add --host 0.0.0.0.")
     elif not settings.api_key:

@@ -25,7 +25,7 @@ def serving(model, name, key):
     metrics = Metrics(name, engine.replicas, engine_settings)
     state = ServerState(Service(engine.intake, engine.loop, model, [name], metrics))
     with closing(engine.loop), listen(settings) as listener, _http(listener, settings, state):
-        yield SimpleNamespace(url=url_of(listener), engine=engine, service=state.service)
+        yield SimpleNamespace(url=url_of(listener, settings), engine=engine, service=state.service)
 
 
 @contextmanager
