@@ -1,8 +1,14 @@
 """The flags of `engine serve`, and its --config file."""
 
+import os
+from dataclasses import fields
+
 import pytest
 
+from engine import ConfigError, _vllm_flags
+from engine._settings import Settings
 from engine.cli import main
+from engine.server.settings import ServerSettings
 
 
 @pytest.fixture
@@ -21,19 +27,112 @@ def serve(monkeypatch, tmp_path):
     return serve
 
 
-def test_an_old_manifest_starts_with_warnings(serve, capsys):
-    engine, server = serve("--model m -tp 2 --swap_space 4 --disable-log-requests")
-    assert (engine.model, engine.tensor_parallel_size) == ("m", 2)
-    assert (server.host, server.api_key, server.allowed_origins) == ("127.0.0.1", None, [])
-    assert capsys.readouterr().err.count("has no effect") == 2
+@pytest.mark.parametrize(
+    ("words", "config"),
+    [
+        (
+            "--swap_space 4 -pp 1 -O3 -cc.mode=3 --no-enable-lora --cudagraph-capture-sizes 1 2",
+            None,
+        ),
+        (
+            "",
+            "swap_space: 4\npipeline-parallel-size: 1\noptimization-level: 3\n"
+            "compilation-config: {mode: 3}\nenable-lora: false\ncudagraph-capture-sizes: [1, 2]",
+        ),
+    ],
+)
+def test_flags_without_effect_change_nothing_and_share_one_line(serve, capsys, words, config):
+    assert serve(f"--model m {words}", config) == serve("m")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.count("--") == 6 and "--swap-space" in line and "no effect" in line
 
 
-def test_a_flag_that_is_not_implemented_is_refused_by_name(serve, capsys):
+def test_another_loader_or_drafter_has_no_effect(serve, capsys):
+    assert serve("m --load-format runai_streamer -sc.method qwen3_next_mtp") == serve("m")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--load-format runai_streamer" in line and "--speculative-config" in line
+    assert serve("m -sc.method eagle -sc.rejection_sample_method synthetic") == 1
+
+
+def test_each_flag_that_would_matter_is_refused_with_its_reason(serve, capsys):
     with pytest.raises(SystemExit, match="2"):
-        serve("m --enable-lora --hf-token=secret")
+        serve("m --enable-lora --hf-token=secret -pp 2 -ac.use_non_causal true --frobnicate")
     error = capsys.readouterr().err
-    assert "--enable-lora is not implemented" in error and "--hf-token is not" in error
+    for message in (
+        "--enable-lora is not implemented: there are no LoRA",
+        "--hf-token is not implemented: set HF_TOKEN",
+        "--pipeline-parallel-size is implemented only as 1",
+        "--attention-config is implemented only with the keys backend",
+        "--frobnicate is not implemented",
+    ):
+        assert message in error
     assert "secret" not in error
+
+
+def test_keywords_follow_the_same_table():
+    keywords = {"tokenizer_mode": "auto", "cpu_offload_gb": 0.0, "block_size": 32, "hf_token": None}
+    with pytest.warns(match="^tokenizer_mode, cpu_offload_gb, block_size have no effect") as caught:
+        assert Settings.from_keywords(model="m", **keywords) == Settings(model="m")
+    assert len(caught) == 1
+    with pytest.raises(ConfigError, match="logprobs_mode is implemented only as raw_logprobs"):
+        Settings.from_keywords(model="m", logprobs_mode="processed_logprobs")
+
+
+def test_the_table_names_no_flag_twice_and_hides_no_setting():
+    names = [name for name, _ in _vllm_flags._flags()]
+    assert len(names) == len(set(names))
+    own = {item.name for kind in (Settings, ServerSettings) for item in fields(kind)}
+    assert own & _vllm_flags.VLLM_FLAGS.keys() == {"disable_log_stats"}
+    for flag in _vllm_flags.SPELLINGS.values():
+        assert flag[2:].replace("-", "_") in own | _vllm_flags.VLLM_FLAGS.keys()
+
+
+@pytest.mark.parametrize(
+    ("words", "config"),
+    [
+        (
+            "--hf_overrides.a_b.c=1e6 --hf-overrides.a_b.d -2 --hf-overrides.e+ x,y "
+            "--hf-overrides.e+=z --hf-overrides.f False --hf-overrides.g=u=1.5",
+            None,
+        ),
+        ("", "hf_overrides:\n  a_b: {c: 1e6, d: -2}\n  e: [x, y, z]\n  f: no\n  g: u=1.5"),
+        (
+            "",
+            """hf-overrides: '{"a_b": {"c": 1e6, "d": -2}, """
+            """\n  "e": ["x", "y", "z"], "f": false, "g": "u=1.5"}'""",
+        ),
+        (
+            "",
+            "hf-overrides.a_b: {c: 1e6}\nhf-overrides.a_b.d: -2\nhf-overrides.e+: x,y,z\n"
+            "hf-overrides.f: no\nhf-overrides.g: u=1.5",
+        ),
+    ],
+)
+def test_json_may_be_whole_or_dotted(serve, words, config):
+    expected = {"a_b": {"c": 1e6, "d": -2}, "e": ["x", "y", "z"], "f": False, "g": "u=1.5"}
+    assert serve(f"m {words}", config)[0].hf_overrides == expected
+
+
+def test_a_dotted_flag_ends_a_list_and_a_value_with_dots_is_no_flag(serve):
+    engine, server = serve("--served-model-name a_1.5 -cc.mode=3 org/m_1.5 --revision=v_1.0")
+    assert (engine.model, engine.revision) == ("org/m_1.5", "v_1.0")
+    assert server.served_model_name == ["a_1.5"]
+
+
+def test_the_backend_of_replicas_is_that_of_all_workers(serve):
+    engine, _ = serve("m -dp 2 -dpb ray")
+    assert (engine.data_parallel_size, engine.distributed_executor_backend) == (2, "ray")
+
+
+def test_log_levels(serve, monkeypatch):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "ERROR")
+    assert not serve("m --log-level debug")[1].disable_uvicorn_access_log
+    assert os.environ["VLLM_LOGGING_LEVEL"] == "DEBUG"
+    assert serve("m --uvicorn-log-level warning")[1].disable_uvicorn_access_log
+
+
+def test_automatic_tool_choice_alone_picks_the_format(serve):
+    assert serve("m --enable-auto-tool-choice")[1].tool_call_parser == "auto"
 
 
 def test_the_key_comes_from_the_environment_unless_given(serve, monkeypatch):
@@ -74,6 +173,14 @@ def test_the_command_line_wins_over_the_file(serve):
 @pytest.mark.parametrize(
     ("words", "config", "message"),
     [
+        ("--hf-overrides.a", None, "--hf-overrides.a needs a value"),
+        ("--hf-overrides {} --hf-overrides.a=1", None, "both whole and with dots"),
+        ("--hf-overrides {a:1}", None, "--hf-overrides must be a JSON object"),
+        ("-dpb ray --distributed-executor-backend mp", None, "are one setting here"),
+        ("", "port: 1\nhf-overrides: '{a: 1}'", "line 2: --hf-overrides must be a JSON object"),
+        ("", "hf-overrides: &a {b: *a}", "cannot be written as JSON"),
+        ("", "hf-token: secret", "line 1: --hf-token is not implemented: set HF_TOKEN"),
+        ("", "ssl-certfile:", "--ssl-certfile is empty"),
         ("--api-key=", None, "--api-key is empty"),
         ("--step-timeout nan", None, "--step-timeout must be at least 1"),
         ("--allowed-origins example.com", None, "such as https://example.com"),
@@ -92,14 +199,6 @@ def test_a_wrong_flag_is_one_line_that_names_it(serve, capsys, words, config, me
     assert serve(f"m {words}", config) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and "secret" not in line
-
-
-def test_logging_requests_can_be_switched_off_and_not_on(serve, capsys):
-    assert (
-        serve("m --no-enable-log-requests") == serve("m", "enable-log-requests: no") == serve("m")
-    )
-    assert serve("m --enable-log-requests") == 1
-    assert "--enable-log-requests is not implemented" in capsys.readouterr().err
 
 
 def test_the_short_flag_of_speculation(serve):

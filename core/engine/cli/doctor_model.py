@@ -71,7 +71,8 @@ def model_lines(found: Mapping[str, Any], ready: bool) -> Iterator[str]:
 
 
 def _facts(figures: Mapping[str, Any]) -> dict[str, str]:
-    ranks, request = figures["tensor_parallel_size"], size(figures["request_bytes"])
+    ranks = figures["tensor_parallel_size"] * figures["data_parallel_size"]
+    request = size(figures["request_bytes"])
     each = f" on each of {ranks} devices" if ranks > 1 else ""
     rounded = f", rounded to {figures['quantization']}" if figures["quantization"] else ""
     memory, cache = "not known", f"at least {request}{each}"
