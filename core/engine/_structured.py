@@ -7,7 +7,7 @@ from typing import Any
 
 from engine._errors import RequestError
 
-_MAX_CHARACTERS = 256 * 1024
+MAX_GRAMMAR_CHARACTERS = 256 * 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +40,10 @@ class StructuredOutputsParams:
             text.encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"structured_outputs.{given[0]} is not valid: {error}") from error
-        if len(text) > _MAX_CHARACTERS:
+        if len(text) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(
                 f"The schema or grammar has {len(text):,} characters, more than the limit of "
-                f"{_MAX_CHARACTERS:,}. Make it smaller."
+                f"{MAX_GRAMMAR_CHARACTERS:,}. Make it smaller."
             )
 
 

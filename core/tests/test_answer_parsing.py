@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from engine.text.call_formats import FORMATS, LISTED
+from engine.text.calls.formats import FORMATS, LISTED
+from engine.text.calls.json_parser import JsonCallParser
 from engine.text.reasoning import REASONING_FORMATS, ReasoningSplitter
-from engine.text.tool_calls import ToolCallParser
 
 ARGUMENTS = r'{"city": "a \"}\" </tool_call>", "days": [1, {}]}'
 CALL = '{"name": "weather", "arguments": ' + ARGUMENTS + "}"
@@ -50,7 +50,7 @@ def cuttings(text):
 )
 def test_tool_calls(form, text, content, calls):
     for pieces in cuttings(text):
-        parser, shown, found = ToolCallParser(FORMATS.get(form, LISTED), ["weather"]), "", []
+        parser, shown, found = JsonCallParser(FORMATS.get(form, LISTED), ["weather"]), "", []
         for count, piece in enumerate(pieces, start=1):
             new, parts = parser.push(piece, last=count == len(pieces))
             shown += new

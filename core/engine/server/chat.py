@@ -1,10 +1,10 @@
 """`/v1/chat/completions`."""
 
-import copy
 import json
 import random
 import string
 from collections.abc import Iterable
+from dataclasses import replace
 
 from engine._errors import RequestError
 from engine.runtime.request import Delta, Request
@@ -12,13 +12,14 @@ from engine.server import logprobs
 from engine.server.bodies import ChatBody
 from engine.server.responding import Json
 from engine.server.service import Service
-from engine.server.tools import NamedCall, ToolUse
+from engine.server.tools import CallParser, ToolUse
+from engine.text.calls.json_parser import is_cut_short
+from engine.text.calls.pieces import CallPiece
 from engine.text.chat import content_of
 from engine.text.history import CALL_ID_LENGTH
 from engine.text.output import OutputFormat
-from engine.text.reasoning import REASONING_FORMATS
+from engine.text.reasoning import REASONING_FORMATS, Thinking
 from engine.text.schemas import not_enforced
-from engine.text.tool_calls import CallPiece, ToolCallParser, is_cut_short
 
 
 class ChatCompletion:
@@ -31,7 +32,8 @@ class ChatCompletion:
         intake, keywords = service.intake, body.sampling_keywords()
         if body.max_completion_tokens is not None:
             keywords["max_tokens"] = body.max_completion_tokens
-        tools = ToolUse(body, service.tool_call_parser, keywords["structured_outputs"] is not None)
+        has_structure = keywords["structured_outputs"] is not None
+        tools = ToolUse(body, service.tool_call_parser, has_structure, intake.tokenizer)
         if tools.structure:
             keywords["structured_outputs"] = tools.structure
         params = intake.params(
@@ -44,8 +46,10 @@ class ChatCompletion:
             reasoning = REASONING_FORMATS[service.reasoning_parser]
             thinking = reasoning.start(text, continued)
             continued = "" if thinking else continued.rpartition(reasoning.closer)[2]
+        if thinking and tools.structure:
+            thinking = replace(thinking, forces_calls=True)
         form = OutputFormat(
-            new_message=not body.continue_final_message, thinking=thinking, calls=tools.own_format
+            new_message=not body.continue_final_message, thinking=thinking, calls=tools.form
         )
         request = intake.request(
             text,
@@ -54,15 +58,16 @@ class ChatCompletion:
             cache_salt=body.cache_salt,
             priority=body.priority,
             form=form,
-            alternative=tools.alternative(intake.tokenizer),
+            alternative=tools.alternative,
         )
         if must_fit:
             service.check_fits(request, keywords["max_tokens"])
         self.requests = [request]
         self._body, self._tokenizer = body, intake.tokenizer
         self._unenforced = request.unenforced + tools.unenforced
-        parser = tools.parser(continued)
-        self._messages = [_Message(body, copy.deepcopy(parser)) for _ in range(params.n)]
+        self._messages = [
+            _Message(body, parser, thinking) for parser in tools.parsers(params.n, continued)
+        ]
         self._started: set[int] = set()
 
     def extras(self) -> Json:
@@ -104,8 +109,10 @@ class ChatCompletion:
 class _Message:
     """One choice's reasoning, content and tool calls."""
 
-    def __init__(self, body: ChatBody, calls: ToolCallParser | NamedCall | None) -> None:
+    def __init__(self, body: ChatBody, calls: CallParser | None, thinking: Thinking | None) -> None:
         self._body, self._calls = body, calls
+        self._inline = thinking.form if thinking and thinking.form.in_content else None
+        self._is_reasoning = False
         self._arguments: dict[int, list[str]] = {}
 
     def finish_reason(self, output: Delta) -> str | None:
@@ -118,11 +125,11 @@ class _Message:
             except (ValueError, RecursionError):
                 return "length" if is_cut_short(arguments) else "stop"
         # As with OpenAI, the call of a tool that the request named ends with a plain "stop".
-        return "stop" if isinstance(self._calls, NamedCall) else "tool_calls"
+        return "tool_calls" if isinstance(self._body.tool_choice, str) else "stop"
 
     def read(self, output: Delta) -> Json:
         content, fields = output.text, Json()
-        if output.reasoning and self._body.include_reasoning:
+        if output.reasoning and self._body.include_reasoning and not self._inline:
             # vLLM renamed this field, and clients read one name or the other.
             fields["reasoning"] = fields["reasoning_content"] = output.reasoning
         if self._calls is not None:
@@ -131,9 +138,20 @@ class _Message:
                 fields["tool_calls"] = list(map(_tool_call, kept))
             for piece in kept:
                 self._arguments.setdefault(piece.index, []).append(piece.arguments)
-        if content or not fields:
+        if (content := self._inline_reasoning(output) + content) or not fields:
             fields["content"] = content
         return fields
+
+    def _inline_reasoning(self, output: Delta) -> str:
+        """What is new of it, with its tags, if it belongs in the content."""
+        if not (self._inline and self._body.include_reasoning):
+            return ""
+        text = output.reasoning
+        if text and not self._is_reasoning:
+            text, self._is_reasoning = self._inline.opener + text, True
+        if self._is_reasoning and (output.text or output.finish_reason == "stop"):
+            text, self._is_reasoning = f"{text}{self._inline.closer}\n\n", False
+        return text
 
 
 def _tool_call(piece: CallPiece) -> Json:

@@ -1,90 +1,105 @@
 """What a chat request's `tools` and `tool_choice` ask for."""
 
+import copy
 from typing import Any
 
 from engine._errors import RequestError
 from engine._structured import StructuredOutputsParams
 from engine.server.bodies import ChatBody, Tool
-from engine.text.call_formats import (
-    FORMATS,
-    LISTED,
-    CallFormat,
-    arguments_schema,
-    listed_calls_grammar,
-    own_calls_grammar,
-)
+from engine.text.calls.formats import FORMATS, LISTED, CallFormat, JsonCalls
+from engine.text.calls.grammars import arguments_schema, forced_calls_grammar, free_calls_grammar
+from engine.text.calls.json_parser import JsonCallParser
+from engine.text.calls.named_parser import NamedCallParser
+from engine.text.calls.parameters import Parameters
+from engine.text.calls.pieces import CallPiece
 from engine.text.schemas import enforceable
 from engine.text.tokenizer import Tokenizer
-from engine.text.tool_calls import CallPiece, ToolCallParser
 
 
-class NamedCall:
-    """Reads like a `ToolCallParser` where the whole answer is the arguments of one known tool."""
+class BareArguments:
+    """Reads like the other parsers where the whole answer is the arguments of one known tool."""
 
     def __init__(self, name: str) -> None:
-        self._name, self.calls = name, 0
+        self._name: str | None = name
 
     def push(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
         if not text:
             return "", []
-        piece, self.calls = CallPiece(0, None if self.calls else self._name, text), 1
+        piece, self._name = CallPiece(0, self._name, text), None
         return "", [piece]
 
 
+CallParser = JsonCallParser | NamedCallParser | BareArguments
+
+
 class ToolUse:
-    def __init__(self, body: ChatBody, parser: str | None, has_structure: bool) -> None:
+    def __init__(
+        self, body: ChatBody, parser: str | None, has_structure: bool, tokenizer: Tokenizer
+    ) -> None:
         self._functions = {tool.function.name: tool.function for tool in body.tools}
-        self._several, self._has_structure = body.parallel_tool_calls, has_structure
+        self._schemas = {n: arguments_schema(f.parameters) for n, f in self._functions.items()}
+        self._has_structure = has_structure
+        self.form: CallFormat | None = None
+        """How the model writes its calls."""
         self.structure: StructuredOutputsParams | None = None
         """What forces the calls, if they are forced."""
+        self.alternative: str | None = None
+        """The grammar of the calls that the model may make in place of a structured answer."""
         self.named: str | None = None
-        self.own_format: CallFormat | None = None
-        """How the model writes calls, if it decides by itself."""
         self.unenforced: list[str] = []
+        own, several = FORMATS[parser] if parser else None, body.parallel_tool_calls
         match body.tool_choice:
             case Tool(function=function):
                 if function.name not in self._functions:
                     raise RequestError(f"tool_choice names {function.name!r}. Add it to tools.")
                 self.named = function.name
-                self.structure = StructuredOutputsParams(
-                    json=self._schemas([self.named])[self.named]
-                )
+                self._force([self.named], own, False, tokenizer)
             case "required":
                 if not body.tools:
                     raise RequestError('tool_choice "required" needs at least one of tools.')
-                grammar = listed_calls_grammar(self._schemas(list(self._functions)), self._several)
-                self.structure = StructuredOutputsParams(grammar=grammar)
-            case "auto" if body.tools and parser:
-                self.own_format = FORMATS[parser]
+                self._force(list(self._functions), own, several, tokenizer)
+            case "auto" if body.tools and own:
+                self.form = own
+                if has_structure:
+                    self.alternative = free_calls_grammar(own, self._functions, several, tokenizer)
             case "auto" if body.tools and not has_structure:
                 raise RequestError(
-                    'tool_choice "auto" needs a server started with --enable-auto-tool-choice '
-                    'and --tool-call-parser. Without them, use "required" or name a tool.'
+                    'tool_choice "auto" needs a server started with --enable-auto-tool-choice. '
+                    'Without it, use "required" or name a tool.'
                 )
-        if self.structure and has_structure:
-            raise RequestError("A forced tool call cannot also have a response format. Drop one.")
 
-    def alternative(self, tokenizer: Tokenizer) -> str | None:
-        """The grammar of the calls that the model may make in place of a structured answer."""
-        if not (self.own_format and self._has_structure):
-            return None
-        return own_calls_grammar(self.own_format, self._functions, self._several, tokenizer)
-
-    def parser(self, continued: str) -> ToolCallParser | NamedCall | None:
-        """`continued` is the answer so far, which is in the prompt."""
-        if self.named:
-            return NamedCall(self.named)
-        if self.structure:
-            return ToolCallParser(LISTED, set(self._functions))
-        if self.own_format is None:
-            return None
-        parser = ToolCallParser(self.own_format, set(self._functions), not self._has_structure)
-        if not self._has_structure:  # A grammar begins with the output.
+    def parsers(self, count: int, continued: str) -> list[CallParser | None]:
+        """One for each choice. `continued` is the answer so far, which is in the prompt."""
+        if self.form is None:
+            return [BareArguments(self.named) if self.named else None for _ in range(count)]
+        is_forced, mixed = self.structure is not None, not self._has_structure
+        continued = (
+            continued if mixed and not is_forced else ""
+        )  # A grammar begins with the output.
+        if isinstance(self.form, JsonCalls):
+            first = JsonCallParser(self.form, set(self._schemas), mixed)
+            first.resume(continued)
+            return [copy.deepcopy(first) for _ in range(count)]
+        tools = {name: Parameters(schema) for name, schema in self._schemas.items()}
+        parsers = [NamedCallParser(self.form, tools, mixed, is_forced) for _ in range(count)]
+        for parser in parsers:
             parser.resume(continued)
-        return parser
+        return [*parsers]
 
-    def _schemas(self, names: list[str]) -> dict[str, Any]:
-        schemas = {name: arguments_schema(self._functions[name].parameters) for name in names}
+    def _force(
+        self, names: list[str], own: CallFormat | None, several: bool, tokenizer: Tokenizer
+    ) -> None:
+        if self._has_structure:
+            raise RequestError("A forced tool call cannot also have a response format. Drop one.")
+        self._schemas = self._enforceable(names)
+        form, grammar = forced_calls_grammar(own or LISTED, self._schemas, several, tokenizer)
+        if form is LISTED and self.named:
+            self.structure = StructuredOutputsParams(json=self._schemas[self.named])
+        else:
+            self.form, self.structure = form, StructuredOutputsParams(grammar=grammar)
+
+    def _enforceable(self, names: list[str]) -> dict[str, Any]:
+        schemas = {name: self._schemas[name] for name in names}
         StructuredOutputsParams(json=schemas)  # Checks their size, before any work on them.
         for name in names:
             strict = bool(self._functions[name].strict)

@@ -4,17 +4,19 @@ import inspect
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from engine._errors import ConfigError, RequestError
-from engine.text.history import CallStyle
+from engine.text.history import HistoryStyle
+from engine.text.probing import Probe
 from engine.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
 _MAX_MESSAGES = 8192
+_STYLED_KEYS = {"tool_calls", "tool_call_id", "reasoning"}
 # What any other role says comes from outside the application, and must not forge a turn.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 
@@ -62,8 +64,7 @@ def render_chat(
         raise RequestError(
             "This model has no chat template. Use a plain completion, or give --chat-template."
         )
-    if not 0 < len(messages) <= _MAX_MESSAGES:
-        raise RequestError(f"There are {len(messages)} messages. Send from 1 to {_MAX_MESSAGES}.")
+    _check_count(len(messages))
     if add_generation_prompt and continue_final_message:
         raise RequestError("continue_final_message needs add_generation_prompt set to false.")
     if reserved := variables.keys() & inspect.signature(pretrained.apply_chat_template).parameters:
@@ -73,9 +74,14 @@ def render_chat(
     for message in conversation:
         if message["role"] not in _TRUSTED_ROLES:
             message["content"] = tokenizer.escape(message["content"])
-    if any("tool_calls" in message or "tool_call_id" in message for message in conversation):
-        style = _call_style(tokenizer, chat_template, source)
-        conversation = list(map(style.adapt, conversation))
+    if tools or any(message.keys() & _STYLED_KEYS for message in conversation):
+        style = _history_style(tokenizer, chat_template, source)
+        conversation, tools = style.messages(conversation), list(map(style.tool, tools or ()))
+        _check_count(len(conversation))  # A template may need a message for each call.
+    if "enable_thinking" in variables and "enable_thinking" not in source:
+        variables.setdefault(
+            "thinking", variables["enable_thinking"]
+        )  # DeepSeek's and Kimi's name.
     try:
         text = pretrained.apply_chat_template(
             conversation,
@@ -100,11 +106,15 @@ def content_of(message: Message) -> str:
     return content or ""
 
 
-@lru_cache(maxsize=1)
-def _call_style(tokenizer: Tokenizer, template: str | None, source: str) -> CallStyle:
-    return CallStyle.found_by(
-        partial(tokenizer.pretrained.apply_chat_template, chat_template=template)
-    )
+def _check_count(count: int) -> None:
+    if not 0 < count <= _MAX_MESSAGES:
+        raise RequestError(f"There are {count} messages. Send from 1 to {_MAX_MESSAGES}.")
+
+
+@lru_cache(maxsize=4)
+def _history_style(tokenizer: Tokenizer, template: str | None, source: str) -> HistoryStyle:
+    """`source` is here for the cache's key, since the tokenizer's template may be replaced."""
+    return Probe(tokenizer, template).style()
 
 
 def _for_template(source: str, message: Message) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from engine._errors import RequestError
 from engine._structured import StructuredOutputsParams
+from engine.text.lark import Lark
 from engine.text.reasoning import Thinking
 from engine.text.schemas import JSON_STYLE, enforceable
 from engine.text.tokenizer import Tokenizer
@@ -49,35 +50,38 @@ class Constraint:
         budget: _TimeBudget,
         in_reasoning: NDArray[np.int32],
         is_reasoning: bool,
-        opener: int | None,
+        opener: list[int],
     ) -> None:
-        """`in_reasoning` is the mask there, and `opener` a first token that would lead there."""
-        self._matchers, self._budget, self._opener = matchers, budget, opener
+        """`in_reasoning` is the mask there, and `opener` the first tokens that would lead there."""
+        self._matchers = self._unused = matchers
+        self._budget, self._opener = budget, [] if is_reasoning else opener
         self._in_reasoning, self._is_reasoning = in_reasoning, is_reasoning
-        self._shares_matchers = True
         self._masks: list[NDArray[np.uint32]] = []
         self.allowed = in_reasoning if is_reasoning else self._mask()
         """As `Adjustment.allowed`."""
-        if not is_reasoning and opener is not None:
-            self.allowed.view(np.uint32)[opener // 32] |= 1 << opener % 32
 
     @property
     def is_complete(self) -> bool:
-        return not self._is_reasoning and all(m.is_stopped() for m in self._matchers)
+        is_answering = not (self._is_reasoning or self._opener)
+        return is_answering and all(m.is_stopped() for m in self._matchers)
 
     def accept(self, token_id: int, is_reasoning: bool) -> None:
         """`is_reasoning` is how the output stands after that token."""
-        opener, self._opener = self._opener, None
-        if is_reasoning and (token_id == opener or self._is_reasoning):
+        is_opening = self._opener[:1] == [token_id]
+        self._opener = self._opener[1:] if is_opening else []
+        if is_reasoning and (is_opening or self._is_reasoning):
+            # An answer may begin as the opener does, so the matchers start again.
+            self._matchers, self._opener = self._unused, []
             self.allowed, self._is_reasoning = self._in_reasoning, True
             return
         start = time.thread_time()
-        if self._shares_matchers:
-            self._matchers, self._shares_matchers = [m.deep_copy() for m in self._matchers], False
+        if self._matchers is self._unused:
+            self._matchers = [m.deep_copy() for m in self._matchers]
         if not self._is_reasoning:
             pairs = zip(self._matchers, self._masks, strict=True)
             fitting = [m for m, mask in pairs if mask[token_id // 32] >> token_id % 32 & 1]
-            self._matchers = fitting or self._matchers  # If none fits, they say so.
+            # If none fits and nothing is being opened, they say so.
+            self._matchers = fitting if fitting or self._opener else self._matchers
             for matcher in self._matchers:
                 matcher.consume_token(token_id)
         self.allowed, self._is_reasoning = self._mask(), False
@@ -87,7 +91,10 @@ class Constraint:
         self._masks = [np.frombuffer(m.compute_bitmask(), np.uint32) for m in self._matchers]
         for matcher in self._matchers:
             _check(matcher)
-        either: NDArray[np.uint32] = np.bitwise_or.reduce(self._masks)
+        masks = self._masks or [np.zeros_like(self._in_reasoning, np.uint32)]
+        either: NDArray[np.uint32] = np.bitwise_or.reduce(masks)
+        for token_id in self._opener[:1]:
+            either[token_id // 32] |= 1 << token_id % 32
         return either.view(np.int32)
 
 
@@ -115,17 +122,31 @@ class Grammars:
             grammars = [_grammar(wanted, json.dumps(schema))]
         except Exception as error:  # Its GBNF reader raises a bare Exception.
             raise _refusal(str(error)) from error
+        if thinking and thinking.form.answer_opener and not thinking.forces_calls:
+            grammars = [self._behind(thinking.form.answer_opener, grammars[0])]
         if alternative:
             grammars.append(LLMatcher.grammar_from_lark(alternative))
         vocabulary = self._indexed_vocabulary()
         matchers = [LLMatcher(vocabulary, g, log_level=0, limits=_LIMITS) for g in grammars]
         for matcher in matchers:
             _check(matcher)
-        tag = self._tokenizer.encode(thinking.form.opener, False) if thinking else []
-        opener = tag[0] if len(tag) == 1 else None
+        opener = self._opener(thinking.form.opener) if thinking else []
         is_open = thinking is not None and thinking.is_open
         first = Constraint(matchers, _TimeBudget(count), self._all_but_ends(), is_open, opener)
         return [copy.copy(first) for _ in range(count)], unenforced
+
+    def _opener(self, tag: str) -> list[int]:
+        """No tokens if the tag begins as plain text, which could lead any model astray."""
+        token_ids = self._tokenizer.encode(tag, False)
+        is_added = token_ids[0] in self._tokenizer.added_ids.values()
+        return token_ids if is_added or len(token_ids) == 1 else []
+
+    def _behind(self, tag: str, grammar: str) -> str:
+        lark = Lark(self._tokenizer)
+        outer = {"lark_grammar": lark.grammar(f"{lark.tag(tag)} @answer")}
+        is_json = grammar.lstrip().startswith("{")
+        first, *others = json.loads(grammar)["grammars"] if is_json else [{"lark_grammar": grammar}]
+        return json.dumps({"grammars": [outer, {**first, "name": "answer"}, *others]})
 
     def _all_but_ends(self) -> NDArray[np.int32]:
         """Reasoning is free, but may not end the output before it has its answer."""

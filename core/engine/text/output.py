@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from engine._params import SamplingParams
-from engine.text.call_formats import CallFormat
+from engine.text.calls.formats import CallFormat
 from engine.text.detokenizer import detokenizer_for
-from engine.text.reasoning import ReasoningSplitter, Thinking
+from engine.text.reasoning import Thinking
 from engine.text.stops import StopStrings
 from engine.text.tokenizer import Tokenizer
 
@@ -32,7 +32,7 @@ class OutputText:
         alone = form.new_message and not params.structured_outputs
         context = [] if alone else prompt
         self._detokenizer = detokenizer_for(tokenizer, context, params.skip_special_tokens)
-        self._splitter = ReasoningSplitter(form.thinking, form.calls) if form.thinking else None
+        self._splitter = form.thinking.splitter(form.calls) if form.thinking else None
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
 
     @property
@@ -63,7 +63,7 @@ class OutputText:
     def _is_tag(self, special: str) -> bool:
         """Whether a parser needs that token, as all of a tag or as a part of one."""
         thinking, calls = self._form.thinking, self._form.calls
-        tags = [calls.opener, *calls.separators] if calls else []
+        tags = calls.tags if calls else ()
         if thinking and self._splitter and not self._splitter.is_answering:
-            tags += [thinking.form.opener, thinking.form.closer]
+            tags += thinking.tags
         return any(special in tag for tag in tags)

@@ -1,8 +1,9 @@
 """Tells a model's reasoning from its answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from engine.text.call_formats import CallFormat
+from engine.text import harmony
+from engine.text.calls.formats import CallFormat
 from engine.text.stops import StopStrings
 
 
@@ -12,22 +13,51 @@ class ReasoningFormat:
     closer: str
     implied: bool = False
     """Whether the model always reasons, and may leave out the opener."""
+    respelled: tuple[str, str] | None = None
+    """Another opener and closer that count as well."""
+    in_content: bool = False
+    """Whether the client gets the reasoning as a part of the content, between its tags."""
+    answer_opener: str = ""
+    """Only in Harmony, where an answer has a header too."""
 
     def start(self, prompt: str, continued: str = "") -> "Thinking | None":
         """None if the output is all answer. `continued` is the message that the prompt ends in."""
         ending, continued = prompt.rstrip(), continued.strip()
+        opener = self.opener.strip()
+        if continued and self.answer_opener:
+            return None
         if continued:
             before = ending.removesuffix(continued).rstrip()
-            opened = continued.startswith(self.opener) or before.endswith(self.opener)
+            opened = continued.startswith(opener) or before.endswith(opener)
             return Thinking(self, is_open=True) if opened and self.closer not in continued else None
+        if self.answer_opener:
+            return Thinking(self, is_open=False)
         if ending.endswith(self.closer):
             return None
-        return Thinking(self, is_open=self.implied or ending.endswith(self.opener))
+        return Thinking(self, is_open=self.implied or ending.endswith(opener))
 
 
+_THINK = ReasoningFormat("<think>", "</think>")
+_IMPLIED = replace(_THINK, implied=True)
+
+# By vLLM's names. `auto` takes the first whose tags are in the template.
 REASONING_FORMATS = {
-    "deepseek_r1": ReasoningFormat("<think>", "</think>", implied=True),
-    "qwen3": ReasoningFormat("<think>", "</think>"),
+    "gemma4": ReasoningFormat("<|channel>thought\n", "<channel|>"),
+    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+    "seed_oss": ReasoningFormat("<seed:think>", "</seed:think>"),
+    # The prompt shows whether the template has opened or closed the reasoning.
+    **dict.fromkeys(["qwen3", "deepseek_v3", "deepseek_v4", "glm45", "glm47"], _THINK),
+    **dict.fromkeys(["kimi_k2", "mimo", "nemotron_v3", "olmo3"], _THINK),
+    **dict.fromkeys(["deepseek_r1", "minimax_m2"], _IMPLIED),
+    "minimax_m2_append_think": replace(_IMPLIED, in_content=True),
+    "granite": ReasoningFormat(
+        "Here is my thought process:",
+        "Here is my response:",
+        respelled=("Here's my thought process:", "Here's my response:"),
+    ),
+    "openai_gptoss": ReasoningFormat(
+        harmony.ANALYSIS, "<|end|>" + harmony.NEXT_MESSAGE, answer_opener=harmony.FINAL
+    ),
 }
 
 
@@ -38,17 +68,32 @@ class Thinking:
     form: ReasoningFormat
     is_open: bool
     """If not, the output has reasoning only if it begins with the opener."""
+    forces_calls: bool = False
+    """If so, the request's grammar has the answer's header in it."""
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return harmony.TAGS if self.form.answer_opener else (self.form.opener, self.form.closer)
+
+    def splitter(self, calls: CallFormat | None) -> "ReasoningSplitter | harmony.HarmonySplitter":
+        if self.form.answer_opener:
+            return harmony.HarmonySplitter(has_tools=calls is not None)
+        return ReasoningSplitter(self, calls)
 
 
 class ReasoningSplitter:
     """The result does not depend on how the text is cut into pieces."""
 
     def __init__(self, thinking: Thinking, calls: CallFormat | None = None) -> None:
-        self._opener, self._calls = thinking.form.opener, calls
+        form, self._calls = thinking.form, calls
+        self._openers = (form.opener, *(form.respelled or ())[:1])
+        closers = (form.closer, *(form.respelled or ())[1:])
         self._start: str | None = ""
         self.is_reasoning = thinking.is_open
-        self._close = StopStrings([thinking.form.closer], include_in_output=False)
-        self._call = StopStrings([calls.opener] if calls else [], include_in_output=False)
+        self._close = StopStrings(closers, include_in_output=False)
+        self._call = StopStrings(
+            [calls.trigger] if calls and calls.trigger else [], include_in_output=False
+        )
         self._from_call: list[str] = []
         """It is reasoning if the closer still comes, and else the answer."""
         self._in_gap = False
@@ -62,9 +107,9 @@ class ReasoningSplitter:
         if self._start is not None:
             piece = self._start = self._start + piece
             bare = piece.lstrip()
-            if bare.startswith(self._opener):
-                self.is_reasoning, piece = True, bare.removeprefix(self._opener)
-            elif self._opener.startswith(bare):
+            if opener := next((tag for tag in self._openers if bare.startswith(tag)), None):
+                self.is_reasoning, piece = True, bare.removeprefix(opener)
+            elif any(tag.startswith(bare) for tag in self._openers):
                 return "", ""
             self._start = None
         reasoning = ""

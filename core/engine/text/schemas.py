@@ -4,14 +4,13 @@ import json
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from typing import Any
-from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
 from engine._errors import RequestError
+from engine.text.references import resolve
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +71,7 @@ def enforceable(
         dropped += [f"{path[:200]}/{keyword}" for keyword in _drop_unenforced(node)]
         _check_size(node, path)
         if isinstance(reference := node.get("$ref"), str):
-            unvisited.append((name + reference[1:], _resolve(root, reference)))
+            unvisited.append((name + reference[1:], resolve(root, reference)))
     if dropped and strict:
         raise RequestError(
             f"The schema is strict, but this cannot be enforced: {_listing(dropped)}. "
@@ -115,7 +114,7 @@ class _KeyRules:
     def rewrite(self, node: dict[str, Any]) -> None:
         names = node.get("propertyNames")
         if isinstance(names, dict) and names.keys() == {"$ref"}:
-            names = _resolve(self._root, str(names["$ref"]))
+            names = resolve(self._root, str(names["$ref"]))
         if not isinstance(names := {} if names is True else names, dict):
             return
         rules = {key: names[key] for key in names.keys() - {"type", "title", "description"}}
@@ -193,14 +192,3 @@ def _children(node: dict[str, Any], path: str) -> list[tuple[str, Any]]:
         elif keyword in _SUBSCHEMAS:
             children.append((f"{path}/{keyword}", value))
     return children
-
-
-def _resolve(root: Any, reference: str) -> Any:
-    """None unless it points into this schema. llguidance then follows or refuses it."""
-    document, *steps = unquote(reference).split("/")
-    with suppress(LookupError, TypeError, ValueError):
-        for step in steps:
-            key = step.replace("~1", "/").replace("~0", "~")
-            root = root[int(key) if isinstance(root, list) else key]
-        return root if document == "#" else None
-    return None

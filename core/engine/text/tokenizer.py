@@ -150,6 +150,7 @@ class Tokenizer:
         self.backend.no_padding()
         self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
         added = self.backend.get_added_tokens_decoder()
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = {token_id for token_id, token in added.items() if token.special}
         texts = (added[token_id].content for token_id in self.special_ids)
         special = [re.escape(text) for text in texts if len(text) > 1]
@@ -173,6 +174,9 @@ class Tokenizer:
             lead, *others = self.backend.encode_batch_fast(behind, add_special_tokens=False)
             token_ids += [token_id for other in others for token_id in other.ids[len(lead) :]]
         return token_ids
+
+    def has_token(self, text: str) -> bool:
+        return self.backend.token_to_id(text) is not None
 
     def check_length(self, characters: int) -> None:
         """Refuse a text that is sure not to fit, before any work is done on it."""

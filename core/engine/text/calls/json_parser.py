@@ -1,42 +1,30 @@
-"""Finds the tool calls in a model's answer."""
+"""Finds calls that are JSON objects, in any format that `JsonCalls` describes."""
 
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 
-from engine.text.call_formats import CallFormat
+from engine.text.calls.formats import JsonCalls
+from engine.text.calls.pieces import MOST_CONTINUED, CallPiece, Pieces
 
 _FIRST_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
-# How far back in a continued message a call may have begun.
-_MOST_CONTINUED = 32_768
 _HEADER = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
 
 
-@dataclass
-class CallPiece:
-    index: int
-    name: str | None
-    """Given in a call's first piece."""
-    arguments: str = ""
-
-
-class ToolCallParser:
+class JsonCallParser:
     """Reads a character at a time, so the result does not depend on how the text is cut.
 
     Arguments are passed on as they come. What turns out to be no call is passed on as content.
     After prose, a call with no tag counts only if it ends its line, and is held back until then.
     """
 
-    def __init__(self, form: CallFormat, tool_names: Collection[str], mixed: bool = True) -> None:
+    def __init__(self, form: JsonCalls, tool_names: Collection[str], mixed: bool = True) -> None:
         """Unless `mixed`, an answer is either calls or content."""
         self._form, self._tool_names, self._mixed = form, tool_names, mixed
-        self.calls = 0
-        self._content = ""
-        self._pieces: list[CallPiece] = []
+        self._pieces = Pieces()
         self._held = ""
         """Whitespace and tags that may lead up to a call, and the text of `_unconfirmed`."""
         self._tag = ""
@@ -52,10 +40,10 @@ class ToolCallParser:
 
     def resume(self, continued: str) -> None:
         """Start behind that text. A call that is open at its end is given whole."""
-        _, pieces = self.push(continued[-_MOST_CONTINUED:], last=False)
-        self.calls, self._unconfirmed = 0, []
+        _, pieces = self.push(continued[-MOST_CONTINUED:], last=False)
+        self._pieces.calls, self._unconfirmed = 0, []
         if self._named:
-            self._begin_call(str(pieces[-1].name), pieces[-1].arguments)
+            self._pieces.begin_call(str(pieces[-1].name), pieces[-1].arguments)
         elif not self._after_call:
             self._from_prompt = len(self._held + self._held_object())
         self._gap = ""
@@ -64,7 +52,7 @@ class ToolCallParser:
         """What is new of the content, and of the calls."""
         for character in text:
             if self._has_content and not self._mixed:
-                self._content += character
+                self._pieces.add_content(character)
                 continue
             if self._object and self._named and character == "<" and not self._object.in_string:
                 self._end_call()  # The model went straight to its closing tag.
@@ -76,14 +64,15 @@ class ToolCallParser:
             if self._object is None:
                 self._confirm()
             self._release(self._held_object())
-        new = self._content, self._pieces
-        self._content, self._pieces = "", []
-        return new
+        return self._pieces.take()
 
     def _between_calls(self, character: str) -> None:
         form, tag = self._form, self._tag + character
         follows_call = self._after_call or self._unconfirmed
         tags = (form.opener, *form.separators) if follows_call else (form.opener,)
+        may_open = self._tagged or form.untagged or (form.listed and self._after_call)
+        if form.listed and (self._tagged or form.untagged):
+            tags += ("[",)
         if any(whole.startswith(tag) for whole in tags):
             self._held += character
             self._tag = "" if tag in tags else tag
@@ -95,7 +84,7 @@ class ToolCallParser:
             if character == "\n" and not self._tagged:
                 self._confirm()
             self._held += character
-        elif character == "{" and (self._tagged or form.untagged):
+        elif character == "{" and may_open:
             if self._tagged:
                 self._confirm()
             self._object = _JsonObject()
@@ -111,7 +100,7 @@ class ToolCallParser:
             if call.depth == 0:
                 self._object, self._is_content = None, False
         elif self._in_arguments:
-            self._add_arguments(character)
+            self._pieces.add_arguments(character)
             self._in_arguments = call.depth > 1
         elif self._named:
             if call.depth == 0:
@@ -127,12 +116,13 @@ class ToolCallParser:
                 self._between_calls(character)
         elif call.depth == 0:
             self._take_whole(call.text, in_prose)
-        elif call.depth > depth_before == 1 and not in_prose:
+        elif call.depth > depth_before == 1 and not (in_prose or call.has_nested):
+            call.has_nested = True
             self._take_header(call.text)
 
     def _take_header(self, text: str) -> None:
         if (header := _HEADER.fullmatch(text)) and header[1] in self._tool_names:
-            self._begin_call(header[1], "{")
+            self._pieces.begin_call(header[1], "{")
             self._named = self._in_arguments = True
 
     def _take_whole(self, text: str, in_prose: bool) -> None:
@@ -146,7 +136,7 @@ class ToolCallParser:
         arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
         is_call = isinstance(name, str) and name in self._tool_names
         if is_call and not in_prose:
-            self._begin_call(name, arguments)
+            self._pieces.begin_call(name, arguments)
             self._end_call()
         elif is_call and call.keys() & {"arguments", "parameters"}:
             self._unconfirmed.append((name, arguments))
@@ -157,7 +147,7 @@ class ToolCallParser:
     def _confirm(self) -> None:
         if self._unconfirmed:
             for name, arguments in self._unconfirmed:
-                self._begin_call(name, arguments)
+                self._pieces.begin_call(name, arguments)
             tagged = self._tagged
             self._end_call()
             self._unconfirmed, self._tagged = [], tagged
@@ -169,15 +159,6 @@ class ToolCallParser:
         self._named = self._in_arguments = self._tagged = False
         self._after_call = True
 
-    def _begin_call(self, name: str, arguments: str) -> None:
-        self._pieces.append(CallPiece(self.calls, name, arguments))
-        self.calls += 1
-
-    def _add_arguments(self, text: str) -> None:
-        if not self._pieces:
-            self._pieces.append(CallPiece(self.calls - 1, None))
-        self._pieces[-1].arguments += text
-
     def _held_object(self) -> str:
         return self._object.text if self._object and not self._is_content else ""
 
@@ -186,7 +167,7 @@ class ToolCallParser:
         if self._after_call:  # Whitespace and separators go with the call.
             held = held[held.find(self._form.opener) :] if self._tagged else self._tag
         if text := held + text:
-            self._content += self._gap + text[self._from_prompt :]
+            self._pieces.add_content(self._gap + text[self._from_prompt :])
             self._has_content = True
         self._held = self._tag = self._gap = ""
         self._unconfirmed, self._from_prompt = [], 0
@@ -205,19 +186,22 @@ class _JsonObject:
     """Follows an object's nesting from its opening brace."""
 
     def __init__(self) -> None:
-        self.text, self.depth = "{", 1
-        self.in_string = self._escaped = self._has_call_key = False
+        self._characters, self.depth = ["{"], 1
+        self._first_key = ""
+        self.in_string = self.has_nested = self._escaped = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self._characters)
 
     def may_be_call(self) -> bool:
-        """By as much of its first key as has come. Ask after each character."""
-        if self._has_call_key:
-            return True
-        first = self.text[1:].lstrip()
-        self._has_call_key = first in _FIRST_KEYS
-        return any(key.startswith(first) for key in _FIRST_KEYS)
+        """By as much of its first key as has come."""
+        return any(key.startswith(self._first_key) for key in _FIRST_KEYS)
 
     def push(self, character: str) -> None:
-        self.text += character
+        self._characters.append(character)
+        if self._first_key not in _FIRST_KEYS and self.may_be_call():
+            self._first_key = (self._first_key + character).lstrip()
         self.follow(character)
 
     def follow(self, character: str) -> None:

@@ -1,0 +1,1 @@
+"""Tool calls: how models write them, how to read them, and how to force them."""
