@@ -79,7 +79,13 @@ class TestRocm(AcceleratorCases):
         second = f"{name}_VISIBLE_DEVICES"
         healthy.env(SLURM_JOB_ID="7", ROCR_VISIBLE_DEVICES="1", **{second: value})
         reason = f"^ROCR_VISIBLE_DEVICES=1, {second}={value}: .*twice"
-        self.refused(healthy, reason, f"^unset {second}$")
+        unset = "unset CUDA_VISIBLE_DEVICES; " if name == "CUDA" else ""
+        self.refused(healthy, reason, f"^{unset}export HIP_VISIBLE_DEVICES=0$")
+
+    def test_the_remedy_for_two_filters_keeps_each_gpu(self, healthy):
+        healthy.env(ROCR_VISIBLE_DEVICES="1,0", HIP_VISIBLE_DEVICES="2,3")
+        self.refused(healthy, "twice", "^export HIP_VISIBLE_DEVICES=0,1$")
+        assert self.indices(healthy.env(HIP_VISIBLE_DEVICES="0,1")) == [1, 0]
 
     @pytest.mark.parametrize(("torch", "build"), [("2.13.0+cpu", "CPU"), ("2.13.0", "CUDA")])
     def test_wrong_torch_build(self, healthy, torch, build):

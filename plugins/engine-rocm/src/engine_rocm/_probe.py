@@ -113,8 +113,7 @@ def _check_visible(host: Host, gpus: list[_Gpu], wanted: list[str]) -> Probe:
     too_many = rocr is not None and hip is not None and hip.count(",") > rocr.count(",")
     if rocr and left and second and (too_many or not visible):
         problem = f"these filter twice, as {second} indexes into the {len(left)} that ROCR leaves"
-        unset = " ".join(name for name in _VARIABLES[1:] if name in host.environ)
-        return _GPU.hidden(host, _VARIABLES, problem, f"unset {unset}")
+        return _GPU.hidden(host, _VARIABLES, problem, _show_all_of(host, len(left)))
     if not visible:
         indices = ", ".join(str(gpu.device.index) for gpu in gpus if gpu.node in wanted)
         return _GPU.hidden(host, _VARIABLES, f"every AMD GPU is hidden (usable: {indices})")
@@ -124,6 +123,13 @@ def _check_visible(host: Host, gpus: list[_Gpu], wanted: list[str]) -> Probe:
     return Probe(
         status=Status.READY, devices=devices, priority=100, imports={"triton": _INSTALL_TORCH}
     )
+
+
+def _show_all_of(host: Host, count: int) -> str:
+    """The commands that leave the choice to ROCR. Ray refuses its variable without HIP's."""
+    export = f"export HIP_VISIBLE_DEVICES={','.join(map(str, range(count)))}"
+    others = " ".join(name for name in _VARIABLES[2:] if name in host.environ)
+    return f"unset {others}; {export}" if others else export
 
 
 def shares_host_memory(device: Device) -> bool:
