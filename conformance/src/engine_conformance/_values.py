@@ -71,7 +71,7 @@ def capability_faults(capabilities: Capabilities, config: Config) -> Iterator[st
         return
     for field, known in (
         ("quantizations", ("int8", "int4")),
-        ("kv_cache_dtypes", ("int8", *get_args(DType))),
+        ("kv_cache_dtypes", ("int8", "fp8_e4m3", "fp8_e5m2", *get_args(DType))),
     ):
         if unknown := set(getattr(capabilities, field)).difference(known):
             yield f"{field} has {min(unknown)!r}, which is none of {', '.join(known)}"
@@ -96,5 +96,12 @@ def capability_faults(capabilities: Capabilities, config: Config) -> Iterator[st
     for bucket in capabilities.buckets:
         if not 1 <= bucket.query_len <= bucket.context_len:
             yield f"{bucket} needs a query_len from 1 to its context_len"
+        if bucket.total_tokens is not None and capabilities.static_shapes:
+            yield f"{bucket} has total_tokens, which static_shapes rules out"
+        if (
+            bucket.total_tokens
+            and not 1 <= bucket.tokens / max(bucket.sequences, 1) <= bucket.query_len
+        ):
+            yield f"{bucket} needs a total_tokens from sequences to sequences * query_len"
         if not 1 <= bucket.sequences <= bucket.logit_rows:
             yield f"{bucket} needs at least one sequence, and a logit row for each"

@@ -49,6 +49,7 @@ def smallest_bucket(buckets: Iterable[Bucket], batch: Batch) -> Bucket | None:
         for bucket in buckets
         if len(batch.past_lens) <= bucket.sequences
         and query_len <= bucket.query_len
+        and len(batch.token_ids) <= bucket.tokens
         and context_len <= bucket.context_len
         and len(batch.logit_rows) <= bucket.logit_rows
     )

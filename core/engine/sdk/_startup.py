@@ -60,6 +60,6 @@ def warm_up_batches(config: WorkerConfig) -> Iterator[tuple[Batch, Bucket | None
     if not capabilities.static_shapes:
         shapes.append(None)
     quiet = len(shapes) == 1 or config.rank > 0
-    for bucket in tqdm(shapes, desc="Compiling", unit="shape", disable=quiet):
-        query_lens = [bucket.query_len] * bucket.sequences if bucket else [1]
-        yield scratch_batch(query_lens, capabilities.block_size), bucket
+    for bucket in tqdm(shapes, desc="Compiling", unit="shape", disable=quiet or None):
+        lengths = [bucket.tokens // bucket.sequences] * bucket.sequences if bucket else [1]
+        yield scratch_batch(lengths, capabilities.block_size), bucket

@@ -1,8 +1,9 @@
 """Compiles the kernels for a GPU that is not there, and prints a line of JSON for each.
 
-Usage: compile_kernels.py ARCHITECTURE [DTYPE:HEAD_SIZE:GROUP[:FLAG]... | rows | experts]...
+Usage: compile_kernels.py ARCHITECTURE [DTYPE:HEAD_SIZE:GROUP[:FLAG]... | rows]...
 
-The flags are `capped`, `sinks`, `latent` and `large`.
+The flags are `capped`, `sinks`, `latent`, `fp8_e4m3`, `fp8_e5m2`, `all` and `large`.
+`all` adds two simpler kernels: prefill that splits no context, and decode without drafts.
 `large` puts the keys and the values past 2 GiB each, which on AMD rules out 32-bit offsets.
 
 The backend and the ops launch the kernels as they do in a step, so Triton specialises them as it
@@ -14,6 +15,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -23,7 +25,7 @@ from triton.backends.compiler import GPUTarget
 from engine import sdk
 from engine.contract import LayerSpec
 from engine_triton._attention import PagedAttention
-from engine_triton._kernels import experts, rows
+from engine_triton._kernels import rows
 
 
 def compile_only(architecture):
@@ -83,6 +85,7 @@ def launch_attention(architecture, dtype, head_size, group, *flags):
     )
     config = SimpleNamespace(
         dtype=dtype,
+        kv_cache_dtype=next((flag for flag in flags if flag.startswith("fp8")), None),
         model=SimpleNamespace(layers=(layer,)),
         capabilities=SimpleNamespace(block_size=16),
     )
@@ -92,23 +95,13 @@ def launch_attention(architecture, dtype, head_size, group, *flags):
     # The pages of a large cache stay untouched.
     blocks = (4 << 30) // attention.block_bytes(layer) + 1 if "large" in flags else 2
     cache = attention.allocate(layer, blocks)
-    batch = sdk.scratch_batch([2, 1], 16)
-    meta = attention.plan(batch, None)._replace(longest=4096)
-    qkv = torch.empty(3, layer.heads + 4, layer.head_size, dtype=device.dtype)
+    qkv = torch.empty(11, layer.heads + 4, layer.head_size, dtype=device.dtype)
+    q, k, v = qkv.split([layer.heads, 2, 2], dim=1)
     sinks = qkv.new_empty(layer.heads) if "sinks" in flags else None
-    attention.attend_with_sinks(layer, *qkv.split([layer.heads, 2, 2], dim=1), sinks, cache, meta)
-
-
-def launch_experts():
-    """Each 16-bit tile once: on a stack past 2 GiB, and at the sizes of gpt-oss."""
-    for dtype, count, shape in [
-        (torch.bfloat16, 8, (256, 1024, 7168)),
-        (torch.float16, 8192, (32, 5760, 2880)),
-    ]:
-        x, matrices = torch.empty(count, shape[2], dtype=dtype), torch.empty(shape, dtype=dtype)
-        bias = x.new_empty(shape[:2]) if dtype == torch.float16 else None
-        order, starts = torch.arange(count), torch.empty(shape[0] + 1, dtype=torch.int32)
-        experts.expert_linear(x, matrices, bias, order, starts)
+    for past, lengths in [(4096, [9, 2]), (0, [10, 1])][: 2 if "all" in flags else 1]:
+        batch = sdk.scratch_batch(lengths, 16)
+        meta = attention.plan(replace(batch, past_lens=batch.past_lens + past), None)
+        attention.attend_with_sinks(layer, q, k, v, sinks, cache, meta)
 
 
 def launch_rows():
@@ -126,8 +119,8 @@ def main(architecture, *cases):
     compiled = compile_only(architecture)
     for case in cases:
         before = len(compiled)
-        if launch := {"rows": launch_rows, "experts": launch_experts}.get(case):
-            launch()
+        if case == "rows":
+            launch_rows()
         else:
             launch_attention(architecture, *case.split(":"))
         for kernel in compiled[before:]:

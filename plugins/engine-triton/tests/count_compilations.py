@@ -62,7 +62,7 @@ def count_kernels(compiled, enforce_eager):
     # From here on a kernel counts when it is first used, also if another worker has compiled it.
     compiled.clear()
     probe = Probe(status=Status.READY, devices=(Device(name="", architecture="gfx942"),))
-    limits = {"max_model_len": 4096, "max_num_seqs": 32, "max_num_batched_tokens": 256}
+    limits = {"max_model_len": 4096, "max_num_seqs": 32, "max_num_batched_tokens": 2048}
     asked = Config(dtype="float16", enforce_eager=enforce_eager, **limits)
     capabilities = RocmPlatform().capabilities(probe, MODEL, asked)
     decided = {"model": MODEL, "probe": probe, "capabilities": capabilities, "cache_dir": Path()}
@@ -73,7 +73,16 @@ def count_kernels(compiled, enforce_eager):
     worker.allocate(CachePlan(num_blocks=2))
     warm = len(compiled)
     for count in (1, 2, 16, 17):
-        for past, new in [(0, 1), (0, 16), (15, 1), (255, 1), (2047, 1), (100, 3)]:
+        for past, new in [
+            (0, 1),
+            (0, 16),
+            (15, 1),
+            (255, 1),
+            (2047, 1),
+            (100, 3),
+            (0, 70),
+            (900, 70),
+        ]:
             worker.forward(batch_of([(past, new)] * count))
             worker.forward(batch_of([(past, new)] * count + [(5, 1)]))
     return {"warm": warm, "later": len(compiled) - warm}

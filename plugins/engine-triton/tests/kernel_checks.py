@@ -25,26 +25,30 @@ from engine.contract import (
     Status,
     WorkerConfig,
 )
+from engine_triton import _attention
 from engine_triton._attention import PagedAttention
 from engine_triton._device import device_for
 from engine_triton._graphs import DeviceGraphs, RerunGraph
+from engine_triton._kernels.kv_cache import write_kv
 from engine_triton._ops import TritonOps
 
 SIMULATED = os.environ.get("TRITON_INTERPRET") == "1"
 BLOCK = 16
 # The interpreter rounds to bfloat16 by cutting off, which doubles the error.
 TOLERANCES = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 3e-2}
+FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 def layer_of(heads=4, kv_heads=2, head_size=32, **rest):
     return LayerSpec(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=0.17, **rest)
 
 
-def device_of(dtype="float32", layer=None, architecture="gfx942"):
+def device_of(dtype="float32", layer=None, architecture="gfx942", kv_cache_dtype=None):
     torch.manual_seed(0)
     layers = (layer or layer_of(),)
     config = WorkerConfig(
         dtype=dtype,
+        kv_cache_dtype=kv_cache_dtype,
         max_model_len=2048,
         max_num_seqs=8,
         max_num_batched_tokens=512,
@@ -86,6 +90,32 @@ def dense_attention(layer, q, k, v):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v).flatten(1)
 
 
+def tensors_of(cache):
+    return [part for part in cache if torch.is_tensor(part)]
+
+
+def spoil(cache, blocks):
+    for part in tensors_of(cache):
+        part[blocks] = math.nan if part.is_floating_point() else 0x7F
+
+
+def in_fp8(x, name):
+    """By torch's own conversion: the codes, and what each is multiplied by."""
+    largest = torch.finfo(FP8[name]).max
+    factor = largest / x.float().abs().amax(-1, keepdim=True)
+    # The kernel too rounds twice, with the largest magnitude in float16's last binade or at 1.75.
+    shift = 256 if name == "fp8_e4m3" else 1
+    halves = (x.float() * factor / shift).half().float() * shift
+    return halves.cpu().to(FP8[name]), 1 / factor
+
+
+def as_stored(device, x):
+    if (name := device.config.kv_cache_dtype) is None:
+        return x
+    codes, scales = in_fp8(x, name)
+    return codes.float().to(x.device) * scales
+
+
 def step_with_history(device, cache, lengths, first_block=1):
     """For (past, new) lengths: the batch, q, k and v side by side, and the right result."""
     (layer,) = device.config.model.layers
@@ -98,9 +128,16 @@ def step_with_history(device, cache, lengths, first_block=1):
         qkv = random(device, past + new, layer.heads + 2 * layer.kv_heads, layer.head_size)
         q, k, v = split(layer, qkv)
         blocks, offsets = np.divmod(np.arange(past), BLOCK)
-        for part, history in zip(cache, (k,) if layer.latent_size else (k, v), strict=True):
-            part[table[:width].tolist()] = math.nan
-            part[table[blocks].tolist(), :, offsets.tolist()] = history[:past]
+        spoil(cache, table[:width].tolist())
+        history = [k[:past], v[:past], None, None]
+        if name := device.config.kv_cache_dtype:
+            codes = [in_fp8(x, name)[0].view(torch.int8) for x in history[:2]]
+            history = codes + [x.abs().amax(-1) for x in history[:2]]
+        for part, stored in zip(cache, history, strict=False):
+            if part is not None:
+                part[table[blocks].tolist(), :, offsets.tolist()] = stored.to(part)
+        k = as_stored(device, k)
+        v = k[..., : layer.latent_size] if layer.latent_size else as_stored(device, v)
         if layer.window:
             table[: max(0, past - layer.window + 1) // BLOCK] = SCRATCH_BLOCK
         fused.append(qkv[past:])
@@ -127,9 +164,8 @@ def check_attention(device, lengths, blocks=256, first_block=1):
     attention = PagedAttention(device)
     cache = attention.allocate(layer, blocks)
     batch, qkv, expected = step_with_history(device, cache, lengths, first_block)
-    assert sum(part.nbytes for part in cache) == blocks * attention.block_bytes(layer)
-    for part in cache:
-        part[SCRATCH_BLOCK] = math.nan
+    assert sum(part.nbytes for part in tensors_of(cache)) == blocks * attention.block_bytes(layer)
+    spoil(cache, SCRATCH_BLOCK)
     attend = attention.attend_with_sinks if layer.sinks else attention.attend
     sinks = [sinks_of(layer, qkv)] if layer.sinks else []
     found = attend(layer, *split(layer, qkv), *sinks, cache, attention.plan(batch, None))
@@ -199,6 +235,76 @@ def test_a_context_that_needs_several_rounds_in_each_split():
     check_attention(device, [(700, 1), (3, 1)])
 
 
+@pytest.fixture
+def launches(monkeypatch):
+    """For each launch of attention: the spans, and the programs that share each one's context."""
+    seen, attend = [], _attention.attend
+
+    def noted(*arguments):
+        spans, split = arguments[5], arguments[-1]
+        seen.append((len(spans.table), split.programs if split else 1))
+        attend(*arguments)
+
+    monkeypatch.setattr(_attention, "attend", noted)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("limits", "splits"), [({}, 3), ({"window": 515, "sinks": True}, 2)], ids=str
+)
+def test_a_short_prompt_on_a_long_context_is_split(launches, limits, splits):
+    device = device_of("float16", layer_of(4, 1, **limits), "gfx942")
+    device.programs = 2048
+    # The first rows of a span see nothing of its last share, and its last nothing of the first.
+    check_attention(device, [(1000, 40), (3, 9)])
+    assert launches == [(3, splits)]
+
+
+def test_drafts_are_split_as_decoding_is(launches):
+    device = device_of("float16", layer_of(4, 1, window=258, sinks=True))
+    device.programs = 2048
+    check_attention(device, [(126, 4), (300, 7), (0, 2), (130, 1)])
+    assert launches == [(5, 3)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_cache_dtype", "layer", "architecture"),
+    [
+        ("bfloat16", "fp8_e4m3", layer_of(4, 2, 80), "sm_90"),
+        ("float32", "fp8_e4m3", layer_of(2, 1, window=130, softcap=1.5, sinks=True), "sm_80"),
+        ("float16", "fp8_e5m2", layer_of(2, 1), "gfx1100"),
+        ("float16", "fp8_e4m3", layer_of(4, 1, 48, latent_size=32), "gfx942"),
+    ],
+    ids=["in-hardware", "window-and-sinks", "e5m2", "latent"],
+)
+def test_an_fp8_cache(dtype, kv_cache_dtype, layer, architecture):
+    device = device_of(dtype, layer, architecture, kv_cache_dtype)
+    check_attention(device, [(140, 1), (7, 11), (15, 2)])
+
+
+@pytest.mark.parametrize("name", FP8)
+def test_fp8_has_torchs_codes_and_takes_any_magnitude(name):
+    layer = layer_of(1, 1, 256)
+    device = device_of("float32", layer, kv_cache_dtype=name)
+    every = torch.arange(256, dtype=torch.uint8).view(FP8[name]).float().nan_to_num(0, 0, 0)
+    rows = [every * 2.0**30, every * 2.0**-30, torch.randn(256), 0 * every, every, every]
+    x = torch.stack(rows).unsqueeze(1).to(device.torch_device)
+    x[4, 0, 5], x[5, 0, 5] = math.nan, math.inf
+    cache = PagedAttention(device).allocate(layer, 1)
+    write_kv(x, -x, cache, device.upload(np.arange(len(x), dtype=np.int32)))
+    for codes, scales, sign in (
+        (cache.keys, cache.key_scales, 1),
+        (cache.values, cache.value_scales, -1),
+    ):
+        found = codes[0, 0].cpu().view(FP8[name]).float()
+        assert found[0].equal(sign * every)
+        assert found[1].equal(sign * every)
+        assert found[2].equal(sign * in_fp8(x[2, 0], name)[0].float())
+        assert not found[3].any()
+        assert scales[0, 0, :3].equal(x[:3, 0].abs().amax(-1))
+        assert scales[0, 0, 3:6].isnan().tolist() == [False, True, True]
+
+
 def test_blocks_past_32_bit_offsets():
     # Only the pages that are used take memory on the host.
     first = 2**31 // (BLOCK * 256)
@@ -206,28 +312,41 @@ def test_blocks_past_32_bit_offsets():
     check_attention(device, [(20, 1), (3, 4)], blocks=first + 3, first_block=first)
 
 
-def test_one_graph_serves_any_batch_of_its_bucket():
-    layer = layer_of(2, 1)
+@pytest.mark.parametrize(
+    ("shape", "batches"),
+    [
+        ({"query_len": 1}, [[(599, 1), (0, 1), (40, 1)], [(200, 1)]]),
+        (
+            {"query_len": 20, "total_tokens": 20},
+            [[(505, 9), (0, 9), (140, 2)], [(0, 20)], [(3, 5), (0, 6), (9, 7)], [(20, 2)]],
+        ),
+    ],
+    ids=["decode", "mixed"],
+)
+def test_one_graph_serves_any_batch_of_its_bucket(shape, batches):
+    layer = layer_of(4, 1)
     device = device_of("float16", layer)
     attention = PagedAttention(device)
     cache = attention.allocate(layer, 64)
-    bucket = Bucket(sequences=3, query_len=1, context_len=600, logit_rows=3)
+    bucket = Bucket(sequences=3, context_len=600, logit_rows=3, **shape)
+    device.programs = 8
 
     def step(qkv, meta):
         return attention.attend(layer, *split(layer, qkv), cache, meta)
 
     compiler = sdk.GraphCompiler(RerunGraph if SIMULATED else DeviceGraphs().new_graph)
-    example = random(device, 3, 4, 32), attention.plan(sdk.scratch_batch([1] * 3, BLOCK), bucket)
+    meta = attention.plan(sdk.scratch_batch([1] * 3, BLOCK), bucket)
+    example = random(device, bucket.tokens, 6, 32), meta
     replay = compiler.compile(step, example, bucket, Path())
-    for lengths in ([(599, 1), (0, 1), (40, 1)], [(200, 1)]):
+    for lengths in batches:
         batch, qkv, expected = step_with_history(device, cache, lengths)
         before = cache[0].clone()
-        padded = torch.cat([qkv, random(device, 3 - len(qkv), 4, 32)])
+        padded = torch.cat([qkv, random(device, bucket.tokens - len(qkv), 6, 32)])
         found = replay(padded, attention.plan(batch, bucket))
         assert_near(device, found[: len(qkv)], expected)
         assert found.isfinite().all()
         changed = cache[0].view(torch.int16) != before.view(torch.int16)
-        assert changed[SCRATCH_BLOCK + 1 :].any(-1).sum() == len(lengths)
+        assert changed[SCRATCH_BLOCK + 1 :].any(-1).sum() == len(qkv)
 
 
 @pytest.fixture(params=TOLERANCES)

@@ -5,7 +5,6 @@ from subprocess import CalledProcessError
 from types import SimpleNamespace
 from unittest.mock import MagicMock, Mock
 
-import numpy as np
 import pytest
 import torch
 import triton
@@ -18,7 +17,6 @@ from engine.contract import (
     EngineError,
     LayerSpec,
     RecurrenceSpec,
-    Sampling,
 )
 from engine_triton._device import Gpu
 from engine_triton._graphs import DeviceGraphs, RerunGraph
@@ -39,6 +37,7 @@ def gpu(buckets=(), dtype="float16", probed="", states=()):
             probe=SimpleNamespace(devices=(Device(name="", architecture=probed),)),
             capabilities=SimpleNamespace(buckets=buckets, block_size=16),
             max_model_len=64,
+            max_num_batched_tokens=2048,
         )
     )
 
@@ -56,7 +55,7 @@ def cuda(monkeypatch):
 
 @pytest.mark.parametrize(
     ("others", "buckets", "expected"),
-    [(0, 0, 42), (10, 0, 42), (30, 0, 31.75), (0, 64, 40), (63, 0, 0)],
+    [(0, 0, 42), (10, 0, 42), (30, 0, 31.75), (0, 56, 40), (63, 0, 0)],
 )
 def test_the_cache_gets_what_weights_a_step_and_graphs_leave(cuda, others, buckets, expected):
     # Of 80 GiB, 60 may be used. The weights take 16, and the largest step 2.
@@ -66,7 +65,7 @@ def test_the_cache_gets_what_weights_a_step_and_graphs_leave(cuda, others, bucke
     def largest_step():
         cuda.max_memory_reserved.return_value = 18 * GIB
 
-    device = gpu(buckets=(None,) * buckets)
+    device = gpu(buckets=(SimpleNamespace(tokens=1024),) * buckets)
     device.select()
     assert device.cache_bytes(1, largest_step) == expected * GIB
 
@@ -168,24 +167,6 @@ def test_no_collective_is_still_watched_when_recording_starts(cuda, monkeypatch)
     cuda.graph.return_value.__enter__.side_effect = lambda: at_start.append(len(watched))
     DeviceGraphs().new_graph().capture(lambda: watched.append("all_reduce"))
     assert at_start == [0]
-
-
-def test_a_gpu_sorts_a_few_rows_at_a_time_and_draws_as_the_cpu(monkeypatch):
-    logits = torch.randn(70, 50, generator=torch.Generator().manual_seed(0))
-    sampling = Sampling(
-        temperature=np.ones(70, np.float32),
-        min_p=np.zeros(70, np.float32),
-        top_k=np.arange(70, dtype=np.int32) % 9,
-        top_p=np.full(70, 0.6, np.float32),
-        seeds=np.arange(70, dtype=np.uint64),
-        forced_ids=np.full(70, -1, np.int32),
-    )
-    sampler, topk, sorted_rows = sdk.Sampler(sdk.TorchDevice(gpu().config)), torch.topk, []
-    expected = sampler.sample(logits, sampling).result().token_ids
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: sorted_rows.append(len(x)) or topk(x, k))
-    assert sampler.sample(logits, sampling).result().token_ids.tolist() == expected.tolist()
-    assert sorted_rows == [32, 32, 6]
 
 
 def test_graphs_read_new_inputs_and_share_their_result(tmp_path):

@@ -5,7 +5,17 @@ import sys
 
 import pytest
 
-from engine.contract import Config, Feature, Host, LayerSpec, ModelSpec, Status, Unsupported
+from engine import sdk
+from engine.contract import (
+    Config,
+    ConvSpec,
+    Feature,
+    Host,
+    LayerSpec,
+    ModelSpec,
+    Status,
+    Unsupported,
+)
 from engine_cuda import CudaPlatform
 from engine_rocm import RocmPlatform
 
@@ -63,9 +73,44 @@ def test_the_automatic_precision(platform, stored, chosen):
     [(1, [1]), (8, [1, 2, 4, 8]), (19, [1, 2, 4, 8, 16, 19])],
 )
 def test_graphs_cover_every_decode_batch(platform, max_num_seqs, sizes):
-    buckets = capabilities(platform, max_num_seqs=max_num_seqs).buckets
+    declared = capabilities(platform, max_num_seqs=max_num_seqs).buckets
+    buckets = [bucket for bucket in declared if bucket.total_tokens is None]
     assert [bucket.sequences for bucket in buckets] == sizes
     assert {(bucket.query_len, bucket.context_len) for bucket in buckets} == {(1, 999)}
+
+
+@pytest.mark.parametrize(
+    ("query_lens", "settings", "shape"),
+    [
+        ([1] * 9, {}, (1, 16)),
+        ([1] * 200, {}, (1, 208)),
+        ([4], {}, (8, 8)),
+        ([1] * 200 + [300], {}, (512, 512)),
+        ([999, 25], {}, (999, 1024)),
+        ([999, 26], {}, None),
+        ([70], {"max_num_batched_tokens": 70}, (70, 70)),
+    ],
+)
+def test_a_step_takes_the_graph_for_its_tokens(platform, query_lens, settings, shape):
+    buckets = capabilities(platform, **settings).buckets
+    bucket = sdk.smallest_bucket(buckets, sdk.scratch_batch(query_lens, 16))
+    assert (bucket and (bucket.query_len, bucket.tokens)) == shape
+
+
+def test_recurrent_layers_get_graphs_for_decoding_alone(platform):
+    states = (ConvSpec(channels=8, kernel_size=4),)
+    assert {b.query_len for b in capabilities(platform, model={"states": states}).buckets} == {1}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ranks", "kept"),
+    [("gfx942", 2, "1"), ("gfx950", 8, "1"), ("gfx942", 1, None), ("gfx1100", 2, None)],
+)
+def test_rccl_gets_the_variable_that_it_needs(architecture, ranks, kept):
+    platform = RocmPlatform()
+    platform._simulated_architecture = architecture
+    environments = capabilities(platform, world_size=ranks).environments
+    assert [each.get("HSA_NO_SCRATCH_RECLAIM") for each in environments] == [kept] * ranks
 
 
 def test_no_graphs_when_eager_or_for_foreign_code(platform):

@@ -82,7 +82,8 @@ def buckets(bench: Bench) -> None:
     for bucket in config.capabilities.buckets:
         context = min(bucket.context_len, config.max_model_len)
         count = min(bucket.sequences, config.max_num_seqs)
-        length = min(bucket.query_len, context, config.max_num_batched_tokens // count)
+        tokens = min(bucket.tokens, config.max_num_batched_tokens)
+        length = min(bucket.query_len, context, tokens // count)
         texts = [Text(long.tokens, long.blocks, done=context - length)]
         texts += [Text(other.tokens, other.blocks) for other in others[: count - 1]]
         rows = min(length, min(bucket.logit_rows, config.max_logit_rows) // count)

@@ -15,7 +15,7 @@ from engine_conformance._running._rig import Rig
 from engine_conformance._running._synthetic import POISON, Part, attention_part, projected
 from engine_conformance._running._verdicts import Skipped, noting
 
-_CACHE_TOLERANCE = {"int8": 0.2, **TOLERANCE}
+_CACHE_TOLERANCE = {"int8": 0.2, "fp8_e4m3": 0.3, "fp8_e5m2": 0.6, **TOLERANCE}
 
 
 def layer_options(bench: Bench) -> None:

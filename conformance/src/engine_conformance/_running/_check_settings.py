@@ -19,7 +19,7 @@ from engine_conformance._running._synthetic import Part, Synthetic, attention_pa
 from engine_conformance._running._verdicts import Skipped, require
 
 # Root mean square errors, as a share of the values'. Rounding alone gives about a third of each.
-_ERROR = {"int8": 0.04, "int4": 0.3, **TOLERANCE}
+_ERROR = {"int8": 0.04, "int4": 0.3, "fp8_e4m3": 0.1, "fp8_e5m2": 0.2, **TOLERANCE}
 _NOISE = 2e-5
 
 

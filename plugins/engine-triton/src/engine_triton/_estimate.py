@@ -2,22 +2,41 @@
 
 from dataclasses import replace
 
-from engine.contract import MemoryEstimate, WorkerConfig
+from engine.contract import LayerSpec, MemoryEstimate, WorkerConfig
+from engine_triton._formats import scratch_bytes, weight_bytes
 
 # An allowance for the driver's copy of one graph, and for its inputs.
 _GRAPH_BYTES = 16 << 20
 # Allowances for kernels and BLAS, and as much again for collectives.
 _LIBRARY_BYTES = 512 << 20
 _SAMPLER_COPIES = 6
+SPLIT_BYTES = 128 << 20
+"""Attention splits contexts no further once the programs' partial results take this much."""
+
+
+def block_bytes(config: WorkerConfig, layer: LayerSpec) -> int:
+    vector = layer.head_size * (4 if config.dtype == "float32" else 2)
+    if config.kv_cache_dtype is not None:
+        vector = layer.head_size + 4  # FP8, and a float32 scale.
+    vectors = layer.kv_heads * config.capabilities.block_size
+    return (1 if layer.latent_size else 2) * vectors * vector
 
 
 def graph_bytes(config: WorkerConfig, step_bytes: int) -> int:
-    """The graphs share one pool of their own. It holds a decode step, without the sampler."""
-    buckets = config.capabilities.buckets
-    return step_bytes // 2 + len(buckets) * _GRAPH_BYTES if buckets else 0
+    """The graphs share one pool of their own. It holds their largest step, but no sampler."""
+    if not (buckets := config.capabilities.buckets):
+        return 0
+    share = max(0.5, max(bucket.tokens for bucket in buckets) / config.max_num_batched_tokens)
+    return int(share * step_bytes) + SPLIT_BYTES + len(buckets) * _GRAPH_BYTES
 
 
 def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+    plain = replace(
+        plain,
+        weight_bytes=weight_bytes(config, plain.weights),
+        working_bytes=plain.working_bytes + scratch_bytes(config, plain.weights),
+        block_bytes=tuple(block_bytes(config, layer) for layer in config.model.layers),
+    )
     if config.simulate:
         return plain
     logit_bytes = config.max_logit_rows * config.model.vocab_size * 4

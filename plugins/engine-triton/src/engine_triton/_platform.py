@@ -25,12 +25,18 @@ from engine.contract import (
     WorkerConfig,
 )
 from engine_triton._estimate import refined
+from engine_triton._formats import PACKED, QUANTIZATIONS
 from engine_triton._software import triton_version
 from engine_triton._tiles import LARGEST_GROUP, LARGEST_HEAD, LARGEST_TAIL, value_size
 
 _BLOCK_SIZE = 16
 _LARGEST_GRAPH = 512
 _LARGEST_SIMULATED_GRAPH = 4
+# Past these, the GPU takes longer over a step than Python takes to launch it.
+_MIXED_GRAPH_TOKENS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
+_SIMULATED_MIXED_GRAPH_TOKENS = (10,)
+# As many as core asks for to score a prompt or to check drafts.
+_LEAST_LOGIT_ROWS = 256
 _FEATURES = frozenset(
     {
         Feature.OVERLAP,
@@ -91,11 +97,14 @@ class TritonPlatform(PlatformInterface):
         return Capabilities(
             dtypes=_dtypes(model),
             block_size=_BLOCK_SIZE,
-            buckets=() if eager else _decode_buckets(config),
+            buckets=() if eager else _decode_buckets(config) + _mixed_buckets(model, config),
             features=_FEATURES,
             environments=(environment,) * config.world_size,
             collective_backend="gloo" if config.simulate else "nccl",
             ray_resource=None if config.simulate else "GPU",
+            quantizations=QUANTIZATIONS,
+            packed=PACKED,
+            kv_cache_dtypes=("fp8_e4m3", "fp8_e5m2"),
         )
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
@@ -152,4 +161,23 @@ def _decode_buckets(config: Config) -> tuple[Bucket, ...]:
     return tuple(
         Bucket(sequences=size, query_len=1, context_len=config.max_model_len, logit_rows=size)
         for size in [*(size for size in sizes if size < most), most]
+    )
+
+
+def _mixed_buckets(model: ModelSpec, config: Config) -> tuple[Bucket, ...]:
+    """For steps with prompt or draft tokens, by their number of tokens alone."""
+    if model.states:
+        return ()  # The recurrent layers would pad each sequence to all of the bucket's tokens.
+    sizes = _SIMULATED_MIXED_GRAPH_TOKENS if config.simulate else _MIXED_GRAPH_TOKENS
+    most = min(config.max_num_batched_tokens, config.max_num_seqs * config.max_model_len)
+    return tuple(
+        Bucket(
+            sequences=min(tokens, config.max_num_seqs),
+            query_len=min(tokens, config.max_model_len),
+            context_len=config.max_model_len,
+            logit_rows=min(tokens, max(config.max_num_seqs, _LEAST_LOGIT_ROWS)),
+            total_tokens=tokens,
+        )
+        for tokens in sorted({min(size, most) for size in sizes})
+        if min(tokens, config.max_model_len) > 1
     )

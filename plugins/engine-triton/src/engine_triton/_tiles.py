@@ -21,7 +21,8 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    """Reading the block table takes stages too: on NVIDIA, two tiles in flight need 5."""
+    """Reading the block table takes stages too: on NVIDIA, two tiles in flight need 5.
+    With fewer, a program waits for each tile, and only other programs compute meanwhile."""
 
 
 class Tiles(NamedTuple):
@@ -81,10 +82,23 @@ def heads_per_program(layer: LayerSpec) -> int:
     return max(size for size in range(1, most + 1) if group % size == 0)
 
 
-def tiles_for(architecture: str, layer: LayerSpec, dtype: str) -> Tiles:
+def span_tokens(layer: LayerSpec, tile: Tile) -> int:
+    return tile.rows // heads_per_program(layer)
+
+
+def tiles_for(architecture: str, layer: LayerSpec, dtype: str, fp8: bool) -> Tiles:
     family = next((f for name, f in _FAMILIES.items() if re.fullmatch(name, architecture)), None)
     tiles = _PLAIN
     if family and dtype != "float32":
         tiles = family[min(size for size in family if size >= value_size(layer))]
+    if fp8 and value_size(layer) > 128:
+        # These fill the registers, and converting keys and values takes more.
+        tiles = tiles._replace(prefill=_halved(tiles.prefill))
     group = padded_size(heads_per_program(layer))
     return Tiles(*(tile._replace(rows=max(tile.rows, group)) for tile in tiles))
+
+
+def _halved(tile: Tile) -> Tile:
+    if tile.keys > 16:
+        return tile._replace(keys=tile.keys // 2)
+    return tile._replace(rows=max(16, tile.rows // 2))

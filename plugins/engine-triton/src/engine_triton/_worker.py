@@ -23,9 +23,11 @@ from engine.contract import (
     Sampling,
     StepResult,
     Unsupported,
+    WorkerConfig,
 )
-from engine_triton._kernels.attention import LEAST_SPLIT_TOKENS
+from engine_triton._attention import LEAST_PREFILL_KEYS
 from engine_triton._ops import TritonOps
+from engine_triton._spans import LONGEST_SHORT_QUERY
 
 _SMALLER_MODEL = (
     "Stop other programs that use it, or lower --max-num-batched-tokens. `engine doctor MODEL` "
@@ -67,8 +69,11 @@ class GpuWorker(sdk.TorchWorker):
     def allocate(self, plan: CachePlan) -> None:
         with _explained("making the KV cache and the graphs", _SMALLER_CACHE):
             super().allocate(plan)
+            if self._gpu.config.simulate:
+                return  # The interpreter compiles nothing.
             # This needs the real cache: on AMD, a tensor past 2 GiB gets kernels of its own.
-            super().forward(self._batch_for_every_kernel())
+            for batch in _batches_for_every_kernel(self._gpu.config):
+                super().forward(batch)
             self._gpu.synchronize()
 
     def forward(self, batch: Batch) -> None:
@@ -79,12 +84,25 @@ class GpuWorker(sdk.TorchWorker):
         with _explained("sampling", _SMALLER_CACHE):
             return super().sample(sampling)
 
-    def _batch_for_every_kernel(self) -> Batch:
-        """A prompt, beside one token whose context is long enough to be split."""
-        config = self._gpu.config
-        block_size = config.capabilities.block_size
-        batch = sdk.scratch_batch([min(2, config.max_model_len), 1], block_size)
-        past = min(LEAST_SPLIT_TOKENS, config.max_model_len - 1)
-        batch.past_lens[-1] = batch.positions[-1] = past
-        tables = np.full((2, past // block_size + 1), SCRATCH_BLOCK, np.int32)
-        return replace(batch, block_tables=tables)
+
+def _batches_for_every_kernel(config: WorkerConfig) -> Iterator[Batch]:
+    block_size, longest = config.capabilities.block_size, config.max_model_len
+    # Products choose their tiles by a step's tokens. These prompts are too short to be split.
+    most, length = config.max_num_batched_tokens, min(LEAST_PREFILL_KEYS, longest)
+    for tokens in sorted({most, *(2**power for power in range(most.bit_length()))}, reverse=True):
+        full, rest = divmod(tokens, length)
+        lengths, rows = [length] * full + [rest] * (rest > 0), min(tokens, config.max_logit_rows)
+        yield sdk.scratch_batch(lengths, block_size, logit_rows=rows)
+
+    # A short and a long query, on contexts that are split.
+    length = min(LONGEST_SHORT_QUERY + 1, longest)
+    batch, past = (
+        sdk.scratch_batch([length, 1], block_size),
+        min(LEAST_PREFILL_KEYS, longest - length),
+    )
+    yield replace(
+        batch,
+        positions=batch.positions + past,
+        past_lens=batch.past_lens + past,
+        block_tables=np.full((2, (past + length) // block_size + 1), SCRATCH_BLOCK, np.int32),
+    )

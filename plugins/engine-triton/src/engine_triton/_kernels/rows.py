@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""The kernels that pass over each row once: the KV write, norms, rope and gated activations."""
+"""The kernels that pass over each row once: norms, rope and gated activations."""
 
 import torch
 import triton
@@ -13,66 +13,12 @@ from engine_triton._tiles import padded_size
 _ELEMENTS = 1024
 
 
-def _rows_for(columns: int) -> int:
+def rows_per_program(columns: int) -> int:
     return max(1, _ELEMENTS // columns)
 
 
 def _dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
-
-
-@triton.jit(do_not_specialize=["count"])
-def _write_kv(
-    keys,
-    values,
-    k,
-    v,
-    slots,
-    count,
-    k_token_stride,
-    k_head_stride,
-    v_token_stride,
-    v_head_stride,
-    HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    tokens, heads = (rows // HEADS).to(tl.int64), rows % HEADS
-    columns = tl.arange(0, COLUMNS)[None, :]
-    mask = (rows < count)[:, None] & (columns < HEAD)
-    slot = tl.load(slots + tokens, mask=rows < count, other=0)
-    places = (((slot // BLOCK).to(tl.int64) * HEADS + heads) * BLOCK + slot % BLOCK) * HEAD
-    k_rows = k + tokens * k_token_stride + heads * k_head_stride
-    key = tl.load(k_rows[:, None] + columns, mask)
-    if values is not None:
-        v_rows = v + tokens * v_token_stride + heads * v_head_stride
-        tl.store(values + places[:, None] + columns, tl.load(v_rows[:, None] + columns, mask), mask)
-    tl.store(keys + places[:, None] + columns, key, mask)
-
-
-def write_kv(k: Tensor, v: Tensor, cache: tuple[Tensor, ...], slots: Tensor) -> None:
-    """The cache is keys and values, or keys alone."""
-    tokens, heads, head_size = k.shape
-    columns = padded_size(head_size)
-    rows = _rows_for(columns)
-    _write_kv[(-(-tokens * heads // rows),)](
-        cache[0],
-        cache[1] if len(cache) > 1 else None,
-        k,
-        v,
-        slots,
-        tokens * heads,
-        *k.stride()[:2],
-        *v.stride()[:2],
-        HEADS=heads,
-        HEAD=head_size,
-        BLOCK=cache[0].shape[2],
-        ROWS=rows,
-        COLUMNS=columns,
-    )
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -117,7 +63,7 @@ def rms_norm(
     out = x.new_empty(x.shape)
     total = x if residual is None else torch.empty_like(out)
     columns = padded_size(width)
-    rows = _rows_for(columns)
+    rows = rows_per_program(columns)
     _rms_norm[(-(-tokens * heads // rows),)](
         out,
         total,
@@ -206,7 +152,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     tokens, q_heads, head_size = q.shape
     half = cos.shape[1] // 2
     columns = padded_size(half)
-    rows = _rows_for(columns)
+    rows = rows_per_program(columns)
     _rope[(-(-tokens * max(q_heads, k.shape[1]) // rows),)](
         q_out,
         k_out,
@@ -261,7 +207,7 @@ def gated_activation(x: Tensor, kind: Activation) -> Tensor:
     out = x.new_empty(*x.shape[:-1], width)
     count = out.numel() // width
     columns = min(padded_size(width), _ELEMENTS)
-    rows = _rows_for(columns)
+    rows = rows_per_program(columns)
     _gated_activation[-(-count // rows), -(-width // columns)](
         out, x.contiguous(), count, KIND=kind, WIDTH=width, ROWS=rows, COLUMNS=columns
     )
