@@ -39,7 +39,7 @@ def core_shares(count: int, cpus: Collection[int], host: Host = _HOST) -> list[C
     cores = [by_core[key] for key in sorted(by_core, key=lambda key: key[0])]
     if len(cores) < count:
         cores = [[cpu] for core in cores for cpu in core]
-    most = max(1, _quota(host, len(cores)) // count)
+    most = _part_of_quota(host, count) or len(cores)
     shares = []
     for number in range(count):
         start = number * len(cores) // count
@@ -62,8 +62,8 @@ def running_on(cpus: Collection[int] | None) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def _quota(host: Host, otherwise: int) -> int:
+def _part_of_quota(host: Host, count: int) -> int | None:
     match (host.read("/sys/fs/cgroup/cpu.max") or "").split():
         case [quota, period] if quota.isdecimal():
-            return int(quota) // int(period)
-    return otherwise
+            return max(1, int(quota) // int(period) // count)
+    return None

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from engine._errors import EngineDeadError, RequestError
 from engine.contract import EngineError
@@ -53,8 +53,9 @@ class _Routed:
     prefill_load: int
 
 
-class _Tap(NamedTuple):
-    """A tuple, so that those of one listener are equal, and a loop takes them for one client."""
+@dataclass(frozen=True)
+class _Tap:
+    """Those of one listener are equal, so that a loop takes them for one client."""
 
     note: Listener
     listener: Listener

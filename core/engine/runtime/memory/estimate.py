@@ -102,7 +102,7 @@ class Estimate:
 
     def _part_of(self, host_bytes: int) -> int:
         """One rank's, in which weights that the replicas share count whole."""
-        shared = self.memory.weight_bytes if getattr(self.memory, "shared_weights", 0) else 0
+        shared = self.memory.weight_bytes if self.memory.shared_weights else 0
         for_all_replicas = host_bytes // self.config.world_size
         return min(for_all_replicas, shared + (for_all_replicas - shared) // self.replicas)
 

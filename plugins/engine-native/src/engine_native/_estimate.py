@@ -16,7 +16,10 @@ def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
     weights = Counter(plain.weights).items()
     bits = sum(math.prod(item.shape) * _bits(item, config) * count for item, count in weights)
     return replace(
-        plain, weight_bytes=int(bits / 8), working_bytes=plain.working_bytes + _RUNTIME_BYTES
+        plain,
+        weight_bytes=int(bits / 8),
+        working_bytes=plain.working_bytes + _RUNTIME_BYTES,
+        shared_weights=True,
     )
 
 

@@ -1,0 +1,176 @@
+"""Which replica a request goes to, with loops that only note what they get."""
+
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from engine import EngineDeadError, EngineError, RequestError, SamplingParams
+from engine._settings import Settings
+from engine.runtime.intake import Intake
+from engine.runtime.prefix_index import prefixes_of
+from engine.runtime.request import Delta
+from engine.runtime.router import Router
+
+_CONFIG = SimpleNamespace(max_model_len=1 << 18, model=SimpleNamespace(vocab_size=1 << 17))
+_INTAKE = Intake(Settings(model="any"), _CONFIG, None, SimpleNamespace(sampling={}, end_ids=()))
+
+
+class FakeLoop:
+    death = step_timeout = None
+
+    def __init__(self):
+        self.listeners = {}
+
+    def submit(self, requests, listener):
+        self.listeners |= dict.fromkeys(requests, listener)
+
+    def abort(self, requests):
+        for request in requests:
+            self.listeners.pop(request, None)
+
+
+class Rig:
+    def __init__(self, replicas=2, cache_tokens=1 << 20, max_num_seqs=256):
+        self.loops, self.heard = [FakeLoop() for _ in range(replicas)], []
+        self.router = Router(
+            self.loops, block_size=16, cache_tokens=cache_tokens, max_num_seqs=max_num_seqs
+        )
+
+    def listen(self, _, update):
+        self.heard.append(update)
+
+    def send(self, tokens, to=None, salt=None, n=1):
+        request = _INTAKE.request(tokens, SamplingParams(n=n), cache_salt=salt)
+        request.pinned_replica = to
+        self.router.submit([request], self.listen)
+        return request
+
+    def tell(self, request, update):
+        self.loops[request.replica].listeners[request](request, update)
+
+    def begin(self, request):
+        self.tell(request, Delta(0, "", [1]))
+        return request
+
+    def finish(self, request, answer=()):
+        for output in request.output.outputs:
+            output.token_ids += answer
+            self.tell(request, Delta(output.index, "", [], finish_reason="stop"))
+        return request
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(1 << 17), k=length)
+
+
+def spread(requests):
+    return sorted(Counter(request.replica for request in requests).values())
+
+
+@pytest.mark.parametrize("cache_tokens", [0, 1 << 20])
+def test_requests_that_arrive_together_are_spread(cache_tokens):
+    rig = Rig(4, cache_tokens)
+    assert spread(rig.send(text(seed, 100)) for seed in range(40)) == [10] * 4
+
+
+def test_a_long_prompt_counts_until_it_is_computed():
+    rig = Rig()
+    long = rig.send(text(0, 8000))
+    assert all(rig.send(text(seed, 50)).replica != long.replica for seed in range(1, 20))
+    rig.begin(long)
+    assert rig.send(text(20, 50)).replica == long.replica
+
+
+@pytest.mark.parametrize("home", [0, 1])
+@pytest.mark.parametrize(("system", "answer"), [(0, 400), (2000, 400), (120_000, 4000)])
+def test_a_second_turn_follows_its_answer_also_to_the_busier_replica(home, system, answer):
+    rig, first = Rig(), [*text(0, system), 1, 2, 3]
+    rig.finish(rig.send(first, to=1 - home))
+    rig.finish(rig.send(first, to=home), text(1, answer))
+    for seed in range(2, 6):
+        rig.begin(rig.send(text(seed, 50), to=home))
+    assert rig.send([*first, *text(1, answer), 4, 5]).replica == home
+
+
+def test_a_prefix_counts_only_with_its_salt_and_while_the_cache_can_hold_it():
+    def route(salt, tokens_since):
+        rig = Rig(cache_tokens=1024)
+        rig.finish(rig.send(text(0, 512), to=1, salt="a"))
+        rig.finish(rig.send(text(1, tokens_since), to=1))
+        return rig.send(text(0, 600), salt=salt).replica
+
+    assert (route("a", 512), route("b", 512), route(None, 512), route("a", 1024)) == (1, 0, 0, 0)
+
+
+def test_a_system_prompt_does_not_leave_replicas_idle():
+    rig = Rig(4)
+    counts = spread(rig.begin(rig.send(text(0, 2000) + text(n, 50))) for n in range(1, 33))
+    assert len(counts) == 4 and counts[-1] - counts[0] <= 1
+
+
+def test_questions_on_one_document_stay_together_when_all_are_busy():
+    rig = Rig(4)
+    for seed in range(100, 132):
+        rig.send(text(seed, 100))
+    for document in range(8):
+        assert spread(rig.send([*text(document, 4000), n]) for n in range(8)) == [8]
+
+
+def test_a_request_does_not_queue_for_its_prefix_beside_a_replica_with_room():
+    rig = Rig(max_num_seqs=2)
+    rig.finish(rig.send(text(0, 4000), to=0))
+    rig.begin(rig.send([1], to=0, n=2))
+    assert rig.send(text(0, 4100)).replica == 1
+
+
+def test_however_a_request_ends_it_leaves_no_load():
+    rig, rng = Rig(3, 4096), random.Random(0)
+    requests = [rig.send(text(n % 7, rng.randint(1, 900)), n=rng.randint(1, 3)) for n in range(99)]
+    for request in rng.sample(requests, len(requests)):
+        listener = rig.loops[request.replica].listeners[request]
+        if rng.random() < 0.5:
+            rig.begin(request)
+        rng.choice(
+            [rig.finish, lambda r: rig.tell(r, EngineError()), lambda r: rig.router.abort([r])]
+        )(request)
+        listener(request, Delta(0, "", [], finish_reason="stop"))  # It was already on its way.
+    assert not rig.router._routed
+    for replica in rig.router._replicas:
+        assert (replica.load, replica.sequences, replica.index._users) == (0, 0, {})
+
+
+def test_one_listener_is_one_client():
+    rig = Rig()
+    rig.send([1], to=0), rig.send([2], to=0)
+    assert len(set(rig.loops[0].listeners.values())) == 1
+
+
+def test_a_replica_that_dies_as_it_is_chosen_loses_no_request():
+    rig = Rig()
+
+    def die(*_):
+        rig.loops[0].death = EngineDeadError("It was killed.")
+        raise rig.loops[0].death
+
+    rig.loops[0].submit = die
+    assert [rig.send([n]).replica for n in range(3)] == [1, 1, 1]
+    assert len(rig.loops[1].listeners) == 3 and rig.router.death is None
+    with pytest.raises(EngineDeadError, match=r"rank 0 is gone.*killed"):
+        rig.send([1], to=0)
+    rig.loops[1].death = EngineDeadError("It has hung.")
+    assert rig.router.death is not None
+    with pytest.raises(EngineDeadError):
+        rig.send([1])
+
+
+@pytest.mark.parametrize("rank", [-1, 2])
+def test_a_rank_that_does_not_exist_is_refused(rank):
+    with pytest.raises(RequestError, match=f"no data parallel rank {rank}.*0 to 1"):
+        Rig().send([1], to=rank)
+
+
+def test_a_long_prompt_has_few_prefixes():
+    prefixes = prefixes_of(text(0, 1 << 17), b"", 16)
+    assert len(prefixes) < 800 and sum(tokens for _, tokens in prefixes) > 0.99 * (1 << 17)
