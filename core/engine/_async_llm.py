@@ -59,6 +59,10 @@ class AsyncLLM:
         if not isinstance(sampling_params, SamplingParams):
             kind = type(sampling_params).__name__
             raise RequestError(f"sampling_params must be a SamplingParams, not {kind}.")
+        if data_parallel_rank not in (None, *range(count := self._engine.replica_count)):
+            raise RequestError(
+                f"data_parallel_rank must be from 0 to {count - 1}, not {data_parallel_rank!r}."
+            )
         with self._open_stream(request_id) as stream:
             # On a thread, so that a long prompt or a grammar holds up no other stream.
             request = await asyncio.to_thread(

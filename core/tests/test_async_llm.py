@@ -153,6 +153,8 @@ def test_bad_input_is_refused_and_the_next_request_is_served(llm, tiny_model):
         run(llm, LONG, "x" * 600)
     with pytest.raises(RequestError, match="must be a SamplingParams, not dict"):
         asyncio.run(collect(llm.generate("x", {}, "a")))
+    with pytest.raises(RequestError, match="data_parallel_rank must be from 0 to 0, not 1"):
+        asyncio.run(collect(llm.generate("x", LONG, "a", data_parallel_rank=1)))
     with pytest.raises(ConfigError, match="Did you mean max_model_len"):
         AsyncLLMEngine.from_engine_args(AsyncEngineArgs(tiny_model, max_model_length=8))
     assert run(llm, LONG, max_tokens=2)[-1].finished

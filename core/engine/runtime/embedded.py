@@ -28,6 +28,7 @@ class EmbeddedEngine:
     def __init__(self, settings: Settings) -> None:
         engine = start_engine(settings)
         self.intake, self.loop, self._pid = engine.intake, engine.loop, os.getpid()
+        self.replica_count = len(engine.replicas)
         self.close = weakref.finalize(self, _close, self.loop, self._pid)
 
     @cached_property

@@ -21,13 +21,14 @@ class UpdateStream:
     """
 
     def __init__(self, loop: Loop) -> None:
-        self._loop, self._relay = loop, _relay_to(asyncio.get_running_loop())
+        self._loop, self._event_loop = loop, asyncio.get_running_loop()
+        self._relay = _relay_to(self._event_loop)
         self._requests: Sequence[Request] = ()
         self._unread: deque[tuple[Request, Update]] = deque()
-        self._has_unread = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None
         self._closed = False
         self.unfinished = 0
-        """The choices whose last update is still to be read. None is once this is closed."""
+        """The choices whose last update is still to be read. 0 once this is closed."""
 
     def submit(
         self,
@@ -37,7 +38,7 @@ class UpdateStream:
         observe: Callable[[Request, Delta], None] | None = None,
     ) -> None:
         """`observe` sees every update, on the step loop's thread."""
-        unread, has_unread, wake = self._unread, self._has_unread, self._relay.set
+        unread, call_soon, wake = self._unread, self._relay.call_soon, self._wake
 
         def listener(request: Request, update: Update) -> None:
             if isinstance(update, Delta):
@@ -46,7 +47,7 @@ class UpdateStream:
                 if only_last and not update.finish_reason:
                     return
             unread.append((request, update))
-            wake(has_unread)
+            call_soon(wake)
 
         if not self._closed:
             self._loop.submit(requests, listener)
@@ -56,8 +57,11 @@ class UpdateStream:
     async def read(self) -> list[tuple[Request, Delta]]:
         """Waits for updates. An error is raised once those before it have been read."""
         unread = self._unread
-        await (asyncio.sleep(0) if unread else self._has_unread.wait())
-        self._has_unread.clear()
+        if unread:
+            await asyncio.sleep(0)
+        elif self.unfinished:
+            self._reader = self._event_loop.create_future()  # Cheaper than an `asyncio.Event`.
+            await self._reader
         burst: list[tuple[Request, Delta]] = []
         while unread and self.unfinished and len(burst) < _BURST:
             request, update = unread.popleft()
@@ -76,7 +80,11 @@ class UpdateStream:
         if self.unfinished:
             self.unfinished = 0
             self._loop.abort(self._requests)
-            self._relay.set(self._has_unread)
+            self._relay.call_soon(self._wake)
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
 
 class _Relay:
@@ -84,21 +92,21 @@ class _Relay:
 
     def __init__(self, event_loop: asyncio.AbstractEventLoop) -> None:
         self._event_loop = event_loop
-        self._due: deque[asyncio.Event] = deque()
+        self._due: deque[Callable[[], None]] = deque()
         self._waking = False
 
-    def set(self, event: asyncio.Event) -> None:
+    def call_soon(self, callback: Callable[[], None]) -> None:
         """From any thread. Two that race wake the event loop twice, which does no harm."""
-        self._due.append(event)
+        self._due.append(callback)
         if not self._waking:
             self._waking = True
             with suppress(RuntimeError):  # The event loop has ended, so nobody waits.
-                self._event_loop.call_soon_threadsafe(self._set_all)
+                self._event_loop.call_soon_threadsafe(self._call_all)
 
-    def _set_all(self) -> None:
-        self._waking = False  # First, so that an event added from here on is not missed.
+    def _call_all(self) -> None:
+        self._waking = False  # First, so that one that is added from here on is not missed.
         while self._due:
-            self._due.popleft().set()
+            self._due.popleft()()
 
 
 # One for each event loop, since a program may call `asyncio.run` many times.

@@ -15,7 +15,8 @@ class Results:
         self._request, self._request_id = request, request_id
         self._is_delta = request.params.output_kind is RequestOutputKind.DELTA
         self._outputs = [CompletionOutput(index=index) for index in range(len(request.choices))]
-        self.prompt_logprobs: list[Logprobs | None] | None = None
+        self._new_text: list[list[str]] = [[] for _ in self._outputs]
+        self._prompt_logprobs: list[Logprobs | None] | None = None
         for choice, output in zip(request.choices, self._outputs, strict=True):
             choice.streamed = True
             if request.params.logprobs is not None:
@@ -26,11 +27,11 @@ class Results:
         """Once an update has come."""
         request = self._request
         entries = (unpack(packed, request.tokenizer) for packed in request.prompt_logprobs)
-        self.prompt_logprobs = [None, *entries]
+        self._prompt_logprobs = [None, *entries]
 
     def add(self, update: Delta) -> None:
         output = self._outputs[update.index]
-        output.text += update.text
+        self._new_text[update.index].append(update.text)
         output.token_ids += update.token_ids
         output.finish_reason, output.stop_reason = update.finish_reason, update.stop_reason
         if output.logprobs is not None and (new := update.logprobs):
@@ -45,16 +46,19 @@ class Results:
 
     def take(self) -> RequestOutput:
         """A result that later updates do not change."""
+        for output, pieces in zip(self._outputs, self._new_text, strict=True):
+            output.text += "".join(pieces)
+            pieces.clear()
         result = replace(
             self._request.output,
             request_id=self._request_id,
             outputs=list(map(_copy, self._listed)),
-            prompt_logprobs=self.prompt_logprobs,
+            prompt_logprobs=self._prompt_logprobs,
         )
         if self._is_delta:
             # A choice is listed up to its end and no longer, so `finished` holds only at the last.
             self._listed = [output for output in self._listed if not output.finished()]
-            self.prompt_logprobs = None
+            self._prompt_logprobs = None
             for output in self._listed:
                 output.text, output.token_ids = "", []
                 output.logprobs = None if output.logprobs is None else []

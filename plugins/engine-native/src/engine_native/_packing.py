@@ -28,7 +28,7 @@ class Packer:
         """Returns each one's place in the file, and its layout."""
         return [
             self._write(parameter, file)
-            for parameter in tqdm(parameters, desc="Packing", unit="tensor", delay=1)
+            for parameter in tqdm(parameters, desc="Packing", unit="tensor", delay=1, disable=None)
         ]
 
     def _write(self, parameter: Parameter, file: IO[bytes]) -> dict[str, Any]:
