@@ -109,6 +109,23 @@ def formats(session: nox.Session) -> None:
     )
 
 
+@nox.session(default=False)
+def clients(session: nox.Session) -> None:
+    """Agents' libraries, each in a tool loop with a server whose model is scripted."""
+    venv.create(root := Path(".nox/clients").absolute(), symlinks=True)
+    python = root / "bin/python"
+    session.run(
+        *("python", "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"),
+        *("--no-deps", "--requirement=core/tests/clients/requirements.txt"),
+    )
+    session.run(
+        *("python", "-m", "support.parrot"),
+        *(python, "-m", "pytest", "core/tests/clients/tool_loops.py", "--disable-warnings"),
+        *session.posargs,
+        env={"PYTHONPATH": "core/tests", "OMP_NUM_THREADS": "1"},
+    )
+
+
 def _makers(session: nox.Session, root: Path) -> Path:
     """The interpreter that has the tools. It borrows torch from .venv, which it leaves as it is."""
     venv.create(root / "tools", symlinks=True)

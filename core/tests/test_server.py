@@ -15,7 +15,11 @@ from support.servers import running_server, wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
 JSON = {"Content-Type": "application/json"}
-LONG = {"prompt": "x", "max_tokens": 500, "ignore_eos": True}
+LONG = {
+    "/v1/completions": {"prompt": "x", "max_tokens": 400, "ignore_eos": True},
+    "/v1/responses": {"input": "x", "max_output_tokens": 400, "ignore_eos": True},
+    "/v1/messages": {"messages": HI, "max_tokens": 400, "ignore_eos": True},
+}
 
 
 @pytest.fixture(scope="module")
@@ -142,16 +146,36 @@ def test_a_body_may_have_a_bom_and_fill_the_limit(http):
 
 
 def test_unknown_routes_and_methods_are_errors_in_the_same_shape(http):
-    assert http.get("/v1/nothing").json()["error"]["code"] == 404
+    error = http.post("/v1/v1/messages").json()["error"]
+    assert error["code"] == 404 and "POST /v1/messages, " in error["message"]
+    assert http.post("/llm/v1/messages/batches").json()["error"]["type"] == "not_found_error"
     assert http.get("/v1/completions").json()["error"]["code"] == 405
 
 
-def test_only_health_and_metrics_need_no_key(server, http):
+@pytest.mark.parametrize(("rank", "status"), [("0", 200), ("1", 400), ("-1", 400), ("one", 400)])
+def test_a_request_may_name_a_replica_that_there_is(http, rank, status):
+    body, headers = {"prompt": "x", "max_tokens": 1, "stream": True}, {"X-data-parallel-rank": rank}
+    assert http.post("/v1/completions", json=body, headers=headers).status_code == status
+
+
+def test_a_forced_call_is_read_on_the_responses_and_messages_routes(http):
+    schema = {"properties": {"on": {"const": 1}}, "required": ["on"], "additionalProperties": False}
+    tool = {"type": "function", "name": "f", "parameters": schema}
+    body = {"input": "Hi", "tools": [tool], "tool_choice": {"type": "function", "name": "f"}}
+    (item,) = http.post("/v1/responses", json=body).json()["output"]
+    assert (item["name"], json.loads(item["arguments"])) == ("f", {"on": 1})
+    body = {"messages": HI, "max_tokens": 99, "tools": [{"name": "f", "input_schema": schema}]}
+    body["tool_choice"] = {"type": "tool", "name": "f"}
+    message = http.post("/v1/messages", json=body).json()
+    assert (message["content"][0]["input"], message["stop_reason"]) == ({"on": 1}, "tool_use")
+
+
+def test_only_probes_and_metrics_need_no_key(server, http):
     paths = [*http.get("/openapi.json").json()["paths"], "/openapi.json", "/health/", "/llmhealth"]
     with httpx.Client(base_url=server.url, timeout=60) as stranger:
         for prefix in ("", "/llm"):
             unlocked = {path for path in paths if stranger.get(prefix + path).status_code != 401}
-            assert unlocked == {"/health", "/metrics"}
+            assert unlocked == {"/health", "/metrics", "/ping"}
         for wrong in (b"Bearer sesam", b"Bearer sesame2", b"Basic sesame", b"Bearer \xff"):
             assert stranger.get("/version", headers={"Authorization": wrong}).status_code == 401
     assert http.get("/version").json() == http.get("/llm/version").json() == {"version": "1.0.0"}
@@ -226,13 +250,14 @@ def test_metrics_count_what_was_served(server, http):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_hanging_up_ends_the_request_and_frees_its_blocks(server, stream):
+@pytest.mark.parametrize("path", LONG)
+def test_hanging_up_ends_the_request_and_frees_its_blocks(server, path, stream):
     finished = server.metric("request_success_total")
-    body = json.dumps({**LONG, "stream": stream})
+    body = json.dumps({**LONG[path], "stream": stream})
     address = urlsplit(server.url)
     with server.frozen_worker(), socket.create_connection((address.hostname, address.port)) as tcp:
         tcp.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {server.key}\r\n"
+            f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {server.key}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         wait_until(lambda: server.metric("num_requests_running") == 1)
@@ -249,8 +274,10 @@ def test_a_full_queue_is_a_429_before_the_prompt_is_looked_at(server, http):
         with server.frozen_worker():
             many = pool.submit(http.post, "/v1/completions", json={"prompt": ["x"] * 24})
             wait_until(lambda: server.metric("num_requests_running") == 24)
-            refused = http.post("/v1/completions", json={"prompt": ""})
-            assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+            for path in LONG:
+                refused = http.post(path, json={})
+                assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+            assert refused.json()["error"]["type"] == "rate_limit_error"
             assert http.get("/v1/models").status_code == server.health() == 200
         assert len(many.result().json()["choices"]) == 24
     assert http.post("/v1/completions", json={"prompt": "x"}).status_code == 200

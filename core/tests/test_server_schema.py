@@ -7,6 +7,11 @@ import pytest
 
 from support.servers import running_server
 
+ROUTES = (
+    *("/v1/completions", "/v1/chat/completions", "/v1/responses"),
+    *("/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize"),
+)
+
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
@@ -27,7 +32,7 @@ def test_no_generated_request_gets_a_5xx(tiny_model, tmp_path):
         log = server.log.read_text()
         assert run.returncode == 0, run.stdout + run.stderr
         assert "Traceback" not in log
-        for route in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
+        for route in ROUTES:
             assert f"POST {route} 200" in log and f"POST {route} 400" in log
 
 
@@ -41,6 +46,8 @@ def before_call(context, case, kwargs):
             del body["model"]
         if body.get("messages") in ([], [{}]):
             body["messages"] = [{"role": "user", "content": "Hi"}]
+        if body.get("input") in ([], [{}]):
+            body["input"] = "Hi"
         if body.get("prompt") == "":
             body["prompt"] = "Hi"
 """

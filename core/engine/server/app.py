@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import importlib_metadata
@@ -11,27 +12,34 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 
 from engine.server import tokens
-from engine.server.access_log import AccessLog
 from engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from engine.server.chat import ChatCompletion
+from engine.server.choices import ChoicesWriter
 from engine.server.completions import Completion
-from engine.server.errors import handle_errors
+from engine.server.errors import ApiError, handle_errors
 from engine.server.gate import Gate
+from engine.server.messages.body import CountTokensBody, MessagesBody
+from engine.server.messages.writer import MessageWriter
 from engine.server.parsing import JsonRoute
-from engine.server.responding import Answer, Generation
+from engine.server.responding import Generation, Writer
+from engine.server.responses.body import ResponsesBody
+from engine.server.responses.writer import ResponseWriter
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
 from engine.server.status import add_status_routes
+from engine.server.translating import TranslatedBody
 
-_B = TypeVar("_B", bound=Body)
+_B = TypeVar("_B", bound=Body | TranslatedBody)
+
+_REPLICA_HEADER = "X-data-parallel-rank"
 
 
 def create_app(settings: ServerSettings, state: ServerState) -> FastAPI:
     app = FastAPI(
         title="engine",
         version=importlib_metadata.version("core"),
-        root_path=settings.root_path or "",
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
         # The pages that FastAPI would add load their scripts from other hosts.
         docs_url=None,
         redoc_url=None,
@@ -49,29 +57,43 @@ def create_app(settings: ServerSettings, state: ServerState) -> FastAPI:
             allow_origins=settings.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", "X-Request-Id"],
         )
-    if not settings.disable_uvicorn_access_log:
-        app.add_middleware(AccessLog)
     return app
 
 
 def _add_model_routes(app: FastAPI, state: ServerState) -> None:
     """Templates and tokenizing run in the pool, so that a long prompt holds up no other stream."""
 
-    async def generate(kind: Callable[[Service, _B], Answer], body: _B, http: Request) -> Response:
+    async def generate(start: Callable[[Service, _B], Writer], body: _B, http: Request) -> Response:
         service, arrival = state.service, time.monotonic()
         service.model_name(body.model)
+        replica = _pinned_replica(http, service.replica_count)
         http.scope["claim"].take_choices(body.choice_count())
-        return Generation(service, body, await run_in_threadpool(kind, service, body), arrival)
+        writer = await run_in_threadpool(start, service, body)
+        for request in writer.requests:
+            request.pinned_replica = replica
+        return Generation(service, writer, arrival)
 
     @app.post("/v1/completions")
     async def completions(body: CompletionBody, http: Request) -> Response:
-        return await generate(Completion, body, http)
+        return await generate(partial(ChoicesWriter, Completion), body, http)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody, http: Request) -> Response:
-        return await generate(ChatCompletion, body, http)
+        return await generate(partial(ChoicesWriter, ChatCompletion), body, http)
+
+    @app.post("/v1/responses")
+    async def responses(body: ResponsesBody, http: Request) -> Response:
+        return await generate(ResponseWriter, body, http)
+
+    @app.post("/v1/messages")
+    async def messages(body: MessagesBody, http: Request) -> Response:
+        return await generate(MessageWriter, body, http)
+
+    @app.post("/v1/messages/count_tokens")
+    def count_tokens(body: CountTokensBody) -> Response:
+        return JSONResponse(tokens.count(state.service, body))
 
     @app.post("/tokenize")
     def tokenize(body: TokenizeBody) -> Response:
@@ -80,3 +102,11 @@ def _add_model_routes(app: FastAPI, state: ServerState) -> None:
     @app.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> Response:
         return JSONResponse(tokens.detokenize(state.service, body))
+
+
+def _pinned_replica(http: Request, count: int) -> int | None:
+    if (rank := http.headers.get(_REPLICA_HEADER)) is None:
+        return None
+    if rank not in map(str, range(count)):
+        raise ApiError(400, f"{_REPLICA_HEADER} names no replica. Use from 0 to {count - 1}.")
+    return int(rank)

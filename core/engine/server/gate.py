@@ -26,6 +26,8 @@ class Gate:
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Not uvicorn's setting, with which a path that has the prefix would get it twice.
+        scope["root_path"] = self._settings.root_path or ""
         if is_probe(scope):
             return await self._app(scope, receive, send)
         scope["claim"] = claim = Claim(self._state.load, self._settings)
@@ -42,10 +44,10 @@ class Gate:
             body = await self._read(headers, receive, claim)
             if scope["method"] == "POST":
                 self._check_open_requests()
-            if scope["path"].endswith("/completions"):
+            if scope["path"].endswith(("/completions", "/responses", "/messages")):
                 claim.check_choices(1)  # The route takes them, once it knows how many.
         except (ApiError, EngineError) as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, scope)(scope, receive, send)
         except ClientDisconnect:
             return None
 
@@ -64,12 +66,14 @@ class Gate:
         if not self._keys:
             return
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = _digest(token.encode("latin-1"))
-        matches = sum(hmac.compare_digest(given, key) for key in self._keys)
-        if scheme.lower() != "bearer" or not matches:
+        # Anthropic's clients send it as x-api-key, and some send a placeholder in the other header.
+        tokens = token if scheme.lower() == "bearer" else None, headers.get("x-api-key")
+        given = [_digest(token.encode("latin-1")) for token in tokens if token is not None]
+        if not sum(hmac.compare_digest(digest, key) for digest in given for key in self._keys):
             raise ApiError(
                 401,
-                "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'.",
+                "The API key is missing or wrong. "
+                "Send the header 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'.",
                 {"WWW-Authenticate": "Bearer"},
             )
 

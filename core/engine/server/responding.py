@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import time
-import uuid
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator
 from contextlib import aclosing
 from typing import Any, Protocol
 
@@ -14,14 +12,14 @@ from starlette.types import Receive, Scope, Send
 
 from engine.contract import EngineError
 from engine.runtime.request import Delta, Request
-from engine.server.bodies import Body
 from engine.server.encoding import json_pieces, take
-from engine.server.errors import error_body
 from engine.server.service import Service
 
 logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
+Event = Json | str
+"""A server-sent event's data. If it has a `type`, that is also the event's name."""
 
 # Bytes encoded in one go: in the pool for a whole answer, and on the event loop for a stream.
 _WHOLE_PART, _STREAM_PART = 1 << 20, 1 << 15
@@ -45,27 +43,46 @@ class Answer(Protocol):
         """More fields for the whole response, or for a stream's first chunk."""
 
 
-class Generation(Response):
-    """Runs the answer's requests while it is sent, and aborts them if the client hangs up."""
+class Writer(Protocol):
+    """What differs between the APIs: the shape of the body, or of the events."""
 
-    def __init__(self, service: Service, body: Body, answer: Answer, arrival: float) -> None:
+    requests: list[Request]
+    stream: bool
+    incremental: bool
+    """Whether every update passes through `events`, as those of a stream must."""
+
+    def whole(self) -> Json:
+        """The body, once the requests have finished."""
+
+    def opening(self) -> Iterator[Event]: ...
+
+    def events(self, request: Request, update: Delta) -> Iterator[Event]: ...
+
+    def closing(self) -> Iterator[Event]: ...
+
+    def failure(self, error: Exception) -> Iterator[Event]:
+        """In place of `closing`. The status is sent by then, so an event has to tell."""
+
+
+class Generation(Response):
+    """Runs the writer's requests while it is sent, and aborts them if the client hangs up."""
+
+    def __init__(self, service: Service, writer: Writer, arrival: float) -> None:
         super().__init__()
-        self._service, self._body, self._answer, self._arrival = service, body, answer, arrival
-        self._head = {
-            "id": f"{answer.id_prefix}-{uuid.uuid4().hex}",
-            "object": answer.chunk_object if body.stream else answer.whole_object,
-            "created": int(time.time()),
-            "model": service.model_name(body.model),
-        }
-        self._prompt_tokens = sum(len(r.output.prompt_token_ids) for r in answer.requests)
+        self._service, self._writer, self._arrival = service, writer, arrival
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = self._stream(send) if self._body.stream else self._whole(scope, receive, send)
+        for request in self._writer.requests:
+            for choice in request.choices:
+                choice.streamed = self._writer.incremental
+        work = self._stream(send) if self._writer.stream else self._whole(scope, receive, send)
         await _until_hang_up(work, receive)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async for _ in self._service.updates(self._answer.requests, self._arrival, only_last=True):
-            pass
+        async with aclosing(self._updates()) as updates:
+            async for burst in updates:
+                for _ in self._events(burst) if self._writer.incremental else ():
+                    pass
         # In the pool, since tables of logprobs can take seconds to write.
         pieces = self._whole_json()
         part = await run_in_threadpool(take, pieces, _WHOLE_PART)
@@ -79,62 +96,29 @@ class Generation(Response):
         await _write(send, b"", more=False)
 
     def _whole_json(self) -> Iterator[str]:
-        answer = self._answer
-        choices = (
-            answer.whole(request, choice.whole())
-            for request in answer.requests
-            for choice in request.choices
-        )
-        usage, extras = self._final_usage(), answer.extras()
-        yield from json_pieces({**self._head, "choices": choices, "usage": usage, **extras})
+        yield from json_pieces(self._writer.whole())
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        for request in self._answer.requests:
-            for choice in request.choices:
-                choice.streamed = True
-        options, generated, last = self._body.stream_options, 0, ""
-        extras = self._answer.extras()
-
-        def events(burst: list[tuple[Request, Delta]]) -> Iterator[str]:
-            nonlocal extras, generated
-            for request, update in burst:
-                generated += len(update.token_ids)
-                for choice in self._answer.chunks(request, update):
-                    chunk, extras = {**self._head, "choices": [choice], **extras}, {}
-                    if options.continuous_usage_stats:
-                        chunk["usage"] = self._usage(generated)
-                    yield from _event(chunk)
-
-        updates = self._service.updates(self._answer.requests, self._arrival)
         try:
-            async with aclosing(updates):
+            await _write_events(send, self._writer.opening())
+            async with aclosing(self._updates()) as updates:
                 async for burst in updates:
-                    pieces = events(burst)
-                    while part := take(pieces, _STREAM_PART):
-                        await _write(send, part)
-                        if len(part) >= _STREAM_PART:
-                            await asyncio.sleep(0)
-            if options.include_usage:
-                last = "".join(_event({**self._head, "choices": [], "usage": self._final_usage()}))
-        except Exception as error:  # The status is sent, so an event has to tell.
+                    await _write_events(send, self._events(burst))
+            last = "".join(_encoded(self._writer.closing()))
+        except Exception as error:
             if not isinstance(error, EngineError):
                 logger.exception("A stream has failed.")
-            last = "".join(_event(error_body(error)))
-        await _write(send, f"{last}data: [DONE]\n\n".encode(), more=False)
+            last = "".join(_encoded(self._writer.failure(error)))
+        await _write(send, last.encode(), more=False)
 
-    def _usage(self, generated: int) -> Json:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": generated,
-            "total_tokens": self._prompt_tokens + generated,
-        }
+    def _updates(self) -> AsyncGenerator[list[tuple[Request, Delta]]]:
+        only_last = not self._writer.incremental
+        return self._service.updates(self._writer.requests, self._arrival, only_last=only_last)
 
-    def _final_usage(self) -> Json:
-        results = [request.output for request in self._answer.requests]
-        generated = sum(len(output.token_ids) for result in results for output in result.outputs)
-        cached = sum(result.num_cached_tokens for result in results)
-        return {**self._usage(generated), "prompt_tokens_details": {"cached_tokens": cached}}
+    def _events(self, burst: list[tuple[Request, Delta]]) -> Iterator[Event]:
+        for request, update in burst:
+            yield from self._writer.events(request, update)
 
 
 _STREAM_HEADERS = [
@@ -145,10 +129,22 @@ _STREAM_HEADERS = [
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 
 
-def _event(data: Json) -> Iterator[str]:
-    yield "data: "
-    yield from json_pieces(data)
-    yield "\n\n"
+def _encoded(events: Iterator[Event]) -> Iterator[str]:
+    for event in events:
+        if isinstance(event, str):
+            yield f"data: {event}\n\n"
+        else:
+            yield f"event: {event['type']}\ndata: " if "type" in event else "data: "
+            yield from json_pieces(event)
+            yield "\n\n"
+
+
+async def _write_events(send: Send, events: Iterator[Event]) -> None:
+    pieces = _encoded(events)
+    while part := take(pieces, _STREAM_PART):
+        await _write(send, part)
+        if len(part) >= _STREAM_PART:
+            await asyncio.sleep(0)
 
 
 async def _write(send: Send, body: bytes, more: bool = True) -> None:

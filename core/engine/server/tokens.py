@@ -1,7 +1,8 @@
-"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
+"""`/tokenize` and `/detokenize`, in vLLM's shapes, and `/v1/messages/count_tokens`."""
 
 from engine._errors import RequestError
 from engine.server.bodies import DetokenizeBody, TokenizeBody
+from engine.server.messages.body import CountTokensBody
 from engine.server.responding import Json
 from engine.server.service import Service
 
@@ -34,6 +35,15 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
         if not 0 <= token_id < known:
             raise RequestError(f"tokens has {token_id}. Use integers from 0 to {known - 1}.")
     return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)}
+
+
+def count(service: Service, body: CountTokensBody) -> Json:
+    service.model_name(body.model)
+    tokenizer = service.intake.tokenizer
+    chat = body.as_chat(tokenizer)
+    text = chat.render(tokenizer, chat.messages)
+    _check_length(service, len(text), "characters")
+    return {"input_tokens": len(tokenizer.encode(text, chat.add_special_tokens))}
 
 
 def _text(service: Service, body: TokenizeBody) -> str:
