@@ -9,6 +9,7 @@ from engine.contract._capabilities import Bucket, Capabilities, DType, Feature
 from engine.contract._config import Config, WorkerConfig
 from engine.contract._errors import EngineError, Unsupported
 from engine.contract._host import Host
+from engine.contract._lora import LoraMatrices, LoraOps, LoraSpec, SupportsLora
 from engine.contract._memory import MemoryEstimate, SupportsMemoryEstimate, WeightSize
 from engine.contract._model import (
     Attend,
@@ -33,6 +34,7 @@ from engine.contract._worker import (
     CacheBudget,
     CachePlan,
     Compiler,
+    SupportsPooling,
     SupportsSinks,
     Worker,
 )
@@ -63,6 +65,9 @@ __all__ = [
     "Host",
     "LatentOps",
     "LayerSpec",
+    "LoraMatrices",
+    "LoraOps",
+    "LoraSpec",
     "MemoryEstimate",
     "ModelInputs",
     "ModelOutputs",
@@ -85,7 +90,9 @@ __all__ = [
     "Sampling",
     "Status",
     "StepResult",
+    "SupportsLora",
     "SupportsMemoryEstimate",
+    "SupportsPooling",
     "SupportsSimulation",
     "SupportsSinks",
     "Unary",

@@ -42,6 +42,15 @@ class Feature(StrEnum):
     """It does so for a `RecurrenceSpec` of this kind, and has `Recur.gated_delta_rule`."""
     SELECTIVE_SCAN = "selective_scan"
     """It does so for a `RecurrenceSpec` of this kind, and has `Recur.selective_scan`."""
+    POOLING = "pooling"
+    """The worker honours `ModelSpec.output_size`, and has `SupportsPooling`."""
+    BIDIRECTIONAL_ATTENTION = "bidirectional_attention"
+    """The attention backend honours `LayerSpec.bidirectional` and `Batch.attention_ends`."""
+    INPUT_EMBEDDINGS = "input_embeddings"
+    """The worker passes `Batch.input_embeddings` on in `ModelInputs`."""
+    LORA = "lora"
+    """The worker has `SupportsLora`, its ops have `LoraOps`, and it passes `Batch.lora_slots` on
+    in `ModelInputs`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
 from engine.contract._capabilities import Feature
+from engine.contract._lora import LoraSpec
 from engine.contract._ops import Ops, Tensor
 from engine.contract._recurrence import ConvSpec, Recur, RecurrenceSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """One rank's share of a causal attention layer."""
+    """One rank's share of an attention layer, which is causal unless it says otherwise."""
 
     heads: int
     kv_heads: int
@@ -31,6 +32,9 @@ class LayerSpec:
     cache_group: int = 0
     """With `Feature.CACHE_GROUPS`: the layers of a group share block tables and a number of blocks.
     Groups are numbered from 0, and the layers of one have the same window."""
+    bidirectional: bool = False
+    """With `Feature.BIDIRECTIONAL_ATTENTION`: a token also sees later ones, up to
+    `Batch.attention_ends`. A window limits only how far back it sees."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +54,12 @@ class ModelSpec:
     different features. A worker's has exactly those that the model will use."""
     states: tuple[ConvSpec | RecurrenceSpec, ...] = ()
     """Its recurrent layers, each behind the `Feature` of its kind. Since 1.1."""
+    output_size: int | None = None
+    """With `Feature.POOLING`: the model gives rows of this width in place of logits. Since 1.1."""
+    input_size: int | None = None
+    """With `Feature.INPUT_EMBEDDINGS`: the width of `ModelInputs.input_embeddings`. Since 1.1."""
+    lora: LoraSpec | None = None
+    """With `Feature.LORA`: the room to keep for adapters. Since 1.1."""
 
 
 class Attend(Protocol[Tensor]):
@@ -87,12 +97,18 @@ class ModelInputs(Generic[Tensor]):
     rope_positions: Tensor | None = None
     """Int32 `[T]`, from `Batch.rope_positions`, or the positions where a batch has none."""
     recur: Recur[Tensor] | None = None
+    input_embeddings: Tensor | None = None
+    """`[T, ModelSpec.input_size]`, in the activations' precision: `Batch.input_embeddings` at
+    `Batch.embedding_rows`, and zeros for every other token. What they mean is up to the model."""
+    lora_slots: Tensor | None = None
+    """Int32 `[T]`: the slot of each token's sequence, and 0 for padding. It goes only to
+    `LoraOps.add_lora`, and to `Ops.take_rows` as `x`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOutputs(Generic[Tensor]):
     logits: Tensor
-    """`[R, vocab_size]`"""
+    """`[R, vocab_size]`, or `[R, output_size]` if the `ModelSpec` has one."""
 
 
 @dataclass(frozen=True)

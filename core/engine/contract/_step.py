@@ -45,6 +45,16 @@ class Batch:
     write_slots: NDArray[np.int32] | None = None
     """[S]: the slot for the state after the new tokens. No other sequence of the batch reads or
     writes it. If it is not the sequence's read slot, that one must stay as it is."""
+    attention_ends: NDArray[np.int32] | None = None
+    """[T], with `Feature.BIDIRECTIONAL_ATTENTION`: in a `bidirectional` layer a token sees the
+    positions before this one. It is past the token's own, at most its sequence's context length,
+    and never falls within a sequence. None is `positions + 1`, which is causal."""
+    input_embeddings: NDArray[np.float32] | None = None
+    """[N, `ModelSpec.input_size`], with `Feature.INPUT_EMBEDDINGS`. None is no rows."""
+    embedding_rows: NDArray[np.int32] | None = None
+    """[N], ascending: the tokens to which `input_embeddings` belong."""
+    lora_slots: NDArray[np.int32] | None = None
+    """[S], with `Feature.LORA`: each sequence's adapter. Slot 0 is none, and so is None."""
 
     def for_group(self, group: int) -> "Batch":
         """The batch as the layers of one cache group see it, to hand to `AttentionBackend.plan`."""

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from engine.contract._capabilities import Bucket
 from engine.contract._model import LayerSpec, ModelSource
 from engine.contract._ops import Tensor
@@ -72,6 +75,16 @@ class Worker(ABC):
     @abstractmethod
     def close(self) -> None:
         """Release the device. It may be called twice, and before or after a failed `load`."""
+
+
+class SupportsPooling(Protocol):
+    """What `Feature.POOLING` adds to a `Worker`. Since 1.1."""
+
+    def read_outputs(self) -> Future[NDArray[np.float32]]:
+        """`[R, output_size]` of the last `forward`. Core calls it in place of `sample`, and pools.
+
+        The future is like that of `sample`. `WorkerConfig.max_logit_rows` bounds R, which may be T.
+        """
 
 
 class AttentionBackend(ABC, Generic[Tensor, Cache, Meta]):
