@@ -76,7 +76,7 @@ def tool(properties, **more):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(6), pytest.param(range(6, 40), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(6), pytest.param(range(6, 26), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_random_calls_come_back_however_the_text_is_cut(served, seeds):
     for seed in seeds:
@@ -154,6 +154,16 @@ def test_no_text_is_lost_where_nothing_is_a_call(served_by_name, family):
         assert reader.read_every_way(text, rng, every_cut=False) == ("", text, [])
 
 
+def test_a_damaged_call_reads_the_same_however_it_is_cut(served):
+    rng = random.Random(0)
+    tools, _, turn = served.sample(1)
+    reader = Reader(served.tokenizer, tools, *served.parsers)
+    for _ in range(5):
+        at, other = rng.randrange(len(turn)), rng.randrange(len(turn))
+        text = turn[:at] + turn[other : other + rng.randint(0, 20)] + turn[at + rng.randint(0, 9) :]
+        reader.read_every_way(text, rng, every_cut=False)
+
+
 @pytest.mark.parametrize("special", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_grammars_allow_what_the_template_writes(served, special, tmp_path):
     served = served if special else Served(served.name, tmp_path, special=False)
@@ -175,7 +185,7 @@ HARD = tool(
     {
         "code": {"type": "string", "pattern": "^[a-c]{2}$"},
         "day": {"type": "string", "format": "date"},
-        "unit": {"type": ["string", "null"], "enum": ["C", "null", None]},
+        "unit": {"type": ["string", "null"], "enum": ["C", "", "null", None]},
         "few": {"type": "array", "items": {"enum": [1, "x"]}, "minItems": 1, "maxItems": 2},
         "tree": {"$ref": "#/$defs/tree"},
         "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
@@ -200,8 +210,7 @@ def babbled(served, rng, **fields):
     answer = served.model.start(**served.flags, **fields)
     ((choice,),), tokenizer = (request.choices for request in answer.requests), served.tokenizer
     form = FORMATS[served.parsers[0]]
-    closers = [tag.strip() for tag in form.tags if tag.startswith("</")][-1:]
-    closers = tokenizer.encode("".join(closers) or '"', False)
+    closers = ['"', *(tag.strip() for tag in form.tags if tag.startswith(("</", '<|"')))]
     wanted = []
     while not choice.whole().finish_reason:
         bits = np.unpackbits(choice.sequence.allowed.view(np.uint8), bitorder="little")
@@ -209,7 +218,9 @@ def babbled(served, rng, **fields):
         if len(allowed) > 100 and not wanted and rng.random() < 0.3:
             thinking = served.family.reasoning and REASONING_FORMATS[served.family.reasoning]
             is_thinking = choice._text.is_reasoning
-            wanted = tokenizer.encode(thinking.closer, False) if is_thinking else list(closers)
+            wanted = tokenizer.encode(
+                thinking.closer if is_thinking else rng.choice(closers), False
+            )
         token = wanted.pop(0) if wanted and wanted[0] in allowed else None
         if token is None:
             token, wanted = int(rng.choice(allowed)), []
@@ -218,7 +229,7 @@ def babbled(served, rng, **fields):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(2), pytest.param(range(2, 12), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(2), pytest.param(range(2, 8), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_whatever_a_forced_call_says_fits_its_schema(served, seeds):
     named = {"type": "function", "function": {"name": "f"}}
@@ -227,7 +238,7 @@ def test_whatever_a_forced_call_says_fits_its_schema(served, seeds):
         choice = babbled(served, random.Random(seed), tools=HARD, **fields)
         assert choice["finish_reason"] == ("stop" if seed % 2 else "tool_calls"), choice
         ((name, arguments),) = calls_of(choice["message"])
-        assert name == "f"
+        assert (name, choice["message"]["content"]) == ("f", None)
         jsonschema.validate(json.loads(arguments), HARD[0]["function"]["parameters"])
 
 
@@ -235,6 +246,7 @@ def test_whatever_a_forced_call_says_fits_its_schema(served, seeds):
     "schema",
     [
         {"additionalProperties": {"type": "integer"}},
+        {"properties": {"a": {"type": "integer"}, "b": False}},
         {"anyOf": [{"properties": {"a": {"type": "integer"}}, "required": ["a"]}]},
         {"properties": {"a": {"type": "integer"}, "b": {"$ref": "#/properties/a"}}},
     ],

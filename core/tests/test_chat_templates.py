@@ -127,3 +127,10 @@ def test_call_ids_are_shortened_only_for_a_template_that_insists(tokenizer):
     assert of_call == of_result and of_call.isalnum()
     assert of_call not in render_chat(tokenizer, history("", long_id + "1"))
     assert render_chat(tokenizer, history("", "abcDEF123")) == "{} abcDEF123 abcDEF123"
+
+
+def test_enable_thinking_reaches_a_template_that_calls_it_thinking(tokenizer):
+    given = {"enable_thinking": True}
+    for template, shown in [("", "True"), ("{{ enable_thinking }}", "True")]:
+        use_chat_template(tokenizer, template + "{{ thinking }}")
+        assert render_chat(tokenizer, HI, chat_template_kwargs=given) == shown

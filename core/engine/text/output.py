@@ -50,6 +50,9 @@ class OutputText:
             text = self._detokenizer.push(token_id)
         elif not self._is_tag(text := self._tokenizer.token_text(token_id)):
             return "", "" if self.is_reasoning else self._stops.push(text, may_stop, hidden=True)
+        else:
+            # A character that was left unfinished before a tag must not turn up behind it.
+            self._detokenizer = detokenizer_for(self._tokenizer, self._tokenizer.anchor, True)
         reasoning, answer = self._splitter.push(text) if self._splitter else ("", text)
         return reasoning, self._stops.push(answer, may_stop)
 

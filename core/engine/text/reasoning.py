@@ -47,7 +47,7 @@ REASONING_FORMATS = {
     "seed_oss": ReasoningFormat("<seed:think>", "</seed:think>"),
     # The prompt shows whether the template has opened or closed the reasoning.
     **dict.fromkeys(["qwen3", "deepseek_v3", "deepseek_v4", "glm45", "glm47"], _THINK),
-    **dict.fromkeys(["kimi_k2", "mimo", "nemotron_v3", "olmo3"], _THINK),
+    **dict.fromkeys(["kimi_k2", "mimo", "nemotron_v3", "olmo3", "step3p5"], _THINK),
     **dict.fromkeys(["deepseek_r1", "minimax_m2"], _IMPLIED),
     "minimax_m2_append_think": replace(_IMPLIED, in_content=True),
     "granite": ReasoningFormat(

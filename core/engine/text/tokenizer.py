@@ -155,7 +155,8 @@ class Tokenizer:
         texts = (added[token_id].content for token_id in self.special_ids)
         special = [re.escape(text) for text in texts if len(text) > 1]
         self._before_special = re.compile(f"(?=(?:{'|'.join(special) or '(?!)'}))(.)", re.DOTALL)
-        self._anchor = self.encode("a", add_special_tokens=False)
+        self.anchor = self.encode("a", add_special_tokens=False)
+        """Tokens to decode others behind, which then read as in the midst of a text."""
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -219,8 +220,8 @@ class Tokenizer:
 
     def _token_bytes(self, token_id: int) -> bytes:
         # Decoded behind another, since alone it may lose its leading space.
-        before = self.decode(self._anchor, skip_special_tokens=False)
-        text = self.decode([*self._anchor, token_id], skip_special_tokens=False)[len(before) :]
+        before = self.decode(self.anchor, skip_special_tokens=False)
+        text = self.decode([*self.anchor, token_id], skip_special_tokens=False)[len(before) :]
         if INCOMPLETE in text:
             spelling = self.backend.id_to_token(token_id)
             if re.fullmatch("<0x..>", spelling):

@@ -15,10 +15,11 @@ _CONSTANTS = {
     **dict.fromkeys(["null", "None"], ("null", "null")),
 }
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_ESCAPES = tuple("\\\"'/bfnrt\n")
 _HEX = re.compile("[0-9a-fA-F]*")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _PYTHON_QUOTES = ('"""', "'''", '"', "'")
-_BRACKETS = {"{": "{}", "[": "[]", "(": "[]"}
+_BRACKETS = {"{": ("{", "}"), "[": ("[", "]"), "(": ("[", "]")}
 _AFTER_VALUE = (",", ":", "}", "]", ")")
 # A longer value that may be a string is taken for one, so that it can be streamed.
 _LONGEST_NUMBER = 32
@@ -55,7 +56,7 @@ def literal(text: Scanner, out: Sink, form: Literals | None = None) -> Scan[None
         elif mark in (":", "="):
             out(": ")
         elif mark in _BRACKETS:
-            opener, closer = "{}" if form and not closers else _BRACKETS[mark]
+            opener, closer = _BRACKETS["{"] if form and not closers else _BRACKETS[mark]
             out(comma + opener)
             closers.append(closer)
         elif mark:
@@ -91,7 +92,7 @@ def _python_string(text: Scanner, out: Sink, quote: str) -> Scan[None]:
 
 def _escape(text: Scanner) -> Scan[str]:
     """What follows a backslash, as JSON has it."""
-    kind = yield from text.take(*"\\\"'/bfnrt\n", *_HEX_DIGITS)
+    kind = yield from text.take(*_ESCAPES, *_HEX_DIGITS)
     if kind not in _HEX_DIGITS:
         return {"'": "'", "\n": "", "": "\\\\"}.get(kind, "\\" + kind)
     digits = yield from text.run(_HEX, _HEX_DIGITS[kind])
@@ -139,13 +140,14 @@ class ElementReader:
         types = parameters.types(key)
         if self._form.after_json_key:
             types = frozenset(["string"] if mark == self._form.after_key else ["object"])
-        elif self._forced and not parameters.texts(parameters.root["properties"].get(key)):
+        elif self._forced and not parameters.texts(parameters.root.get("properties", {}).get(key)):
             types = frozenset(["object"])
         if types and "string" not in types:
             yield from self._text.spaces()
             if (yield from self._text.peek("{", "[", '"')):
                 yield from literal(self._text, self._out)
-                return (yield from self._until_closed(lambda rest: self._out(rest.strip())))
+                # Anything else in the element is passed on too, and so the JSON is not valid.
+                return (yield from self._until_closed(lambda s: self._out("".join(s.split()))))
         value = _Value(self._out, types)
         if is_whole := (yield from self._until_closed(value.add)):
             value.close()

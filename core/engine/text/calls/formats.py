@@ -188,6 +188,7 @@ FORMATS: dict[str, CallFormat] = {
     "seed_oss": replace(_UNPADDED, opener="<seed:tool_call>\n", closer="</seed:tool_call>"),
     "qwen3_coder": _QWEN,
     "qwen3_xml": _QWEN,
+    "step3p5": _QWEN,
     "mimo": _UNPADDED,
     "glm45": _GLM,
     "glm47": _GLM,

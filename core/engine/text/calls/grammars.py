@@ -125,6 +125,7 @@ class _Arguments:
 
     def _json(self, schema: object) -> str:
         """As a document of its own, with the definitions that it refers to."""
+        document: dict[str, Any]
         document = dict(schema) if isinstance(schema, Mapping) else {"allOf": [schema]}
         if document.keys() & set(_DEFINITIONS):
             raise _UnfitError
@@ -258,10 +259,14 @@ class _Literals(_Arguments):
 def _properties(schema: Schema, key_pattern: str) -> Schema | None:
     """None if the object needs more than those, or the format cannot spell their keys."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
-    if schema.keys() & _OBJECT_RULES or schema.get("additionalProperties", False) is not False:
+    others = schema.get("additionalProperties", "properties" not in schema)
+    needs_others = others is not False and not (others is True and properties)
+    if schema.keys() & _OBJECT_RULES or needs_others:
         return None
     if not (isinstance(properties, dict) and isinstance(required, list)):
         return None
+    if any(value in (False, {"allOf": [False]}) for value in properties.values()):
+        return None  # A value that nothing fits has no grammar of its own.
     fits = schema.get("type") == "object" and all(re.fullmatch(key_pattern, k) for k in properties)
     is_known = all(isinstance(key, str) and key in properties for key in required)
     return properties if fits and is_known else None

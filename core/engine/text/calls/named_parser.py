@@ -74,7 +74,7 @@ class NamedCallParser:
         closers = lines_of(form.closer)
         separators = (*lines_of(form.after_call, form.joiner or ""), *closers)
         while True:
-            text.log = read = []
+            text.log = read = list[str]()
             name = yield from self._header()
             text.log = None
             if name is None:
