@@ -50,7 +50,9 @@ def exponential_noise(offsets: NDArray[np.int32], width: int) -> NDArray[np.floa
 
 def _splitmix64(seeds: NDArray[np.uint64], index: NDArray[np.intp] | int) -> NDArray[np.uint64]:
     """That output of the generator, from each seed."""
+    bits: NDArray[np.uint64]
     bits = seeds + np.array(index + 1, np.uint64, ndmin=1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    bits ^= bits >> np.uint64(31)
+    return bits
