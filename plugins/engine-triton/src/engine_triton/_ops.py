@@ -1,28 +1,63 @@
 """The operations that have a kernel here. Dense matrix products stay with the vendor's BLAS."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine import sdk
-from engine.contract import Activation
-from engine_triton._kernels import rows
-from engine_triton._kernels.experts import expert_linear
+from engine.contract import Activation, Weight
+from engine_triton._device import Gpu, SimulatedGpu
+from engine_triton._formats import SCRATCH_VALUES
+from engine_triton._kernels import experts, rows
+from engine_triton._kernels.linear import linear
+from engine_triton._kernels.packed import dequantize
+from engine_triton._packing import Run, dequantized_rows, packed_runs
+
+# The kernel dequantizes a matrix once for each tile of tokens. Past about so many, it is cheaper to
+# write it out once, for BLAS.
+_MOST_FUSED_TOKENS = 256
 
 
-class _Routing(NamedTuple):
-    """Row `t * top_k + i` belongs to token t and its i-th expert. The host reads none of this."""
+@dataclass(frozen=True)
+class _Quantized:
+    runs: list[Run]
 
-    weights: Tensor
-    """[T, top_k]"""
-    order: Tensor
-    """[T * top_k]: the rows, sorted by expert."""
-    starts: Tensor
-    """[E + 1]: where in `order` each expert's begin."""
+    def __len__(self) -> int:
+        return sum(run.matrix.shape[0] for run in self.runs)
 
 
 class TritonOps(sdk.TorchOps):
+    device: Gpu | SimulatedGpu
+
+    def constant(self, weight: Weight) -> Any:
+        # `experts` gets its stacks from here.
+        is_stack = weight.role == "experts" and len(weight.shape) == 3
+        return self.expert_matrices(weight) if is_stack else super().constant(weight)
+
+    def matrix(self, weight: Weight) -> Any:
+        runs = packed_runs(weight, self.device)
+        return _Quantized(runs) if runs else super().matrix(weight)
+
+    def expert_matrices(self, weight: Weight) -> Any:
+        runs = packed_runs(weight, self.device)
+        return runs[0].matrix if runs else super().expert_matrices(weight)
+
+    def embedding(self, ids: Tensor, matrix: Any) -> Tensor:
+        if not isinstance(matrix, _Quantized):
+            return super().embedding(ids, matrix)
+        (run,) = matrix.runs
+        return dequantize(run.matrix, ids.contiguous(), self.device.dtype)
+
+    def linear(self, x: Tensor, matrix: Any, bias: Tensor | None) -> Tensor:
+        if not isinstance(matrix, _Quantized):
+            return super().linear(x, matrix, bias)
+        if len(matrix.runs) == 1:
+            return self._product(x, matrix.runs[0], bias)
+        out = torch.cat([self._product(x, run, None) for run in matrix.runs], dim=1)
+        return out if bias is None else out.add_(bias)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.rms_norm(x, None, weight, eps)[0]
 
@@ -41,30 +76,38 @@ class TritonOps(sdk.TorchOps):
         self,
         x: Tensor,
         router_logits: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Any,
+        down: Any,
         top_k: int,
         renormalize: bool,
         kind: Activation,
     ) -> Tensor:
-        x, routing = self.dispatch(x, router_logits.float().softmax(-1), top_k)
-        if renormalize:
-            routing.weights.div_(routing.weights.sum(-1, keepdim=True))
+        routing = experts.route(router_logits, top_k, softmax=True, renormalize=renormalize)
         inner = self.gated_activation(self.expert_linear(x, routing, gate_up, None), kind)
         return self.combine(self.expert_linear(inner, routing, down, None), routing)
 
     def dispatch(self, x: Tensor, weights: Tensor, top_k: int) -> tuple[Tensor, Any]:
-        largest, chosen = weights.topk(top_k)
-        experts, order = chosen.flatten().sort()
-        every = torch.arange(weights.shape[1] + 1, device=x.device)
-        starts = torch.searchsorted(experts, every, out_int32=True)
-        return x.repeat(1, top_k).view(-1, x.shape[1]), _Routing(largest, order, starts)
+        # A model may apply any op to these rows, so each needs a copy of its token.
+        return x.repeat(1, top_k).view(-1, x.shape[1]), experts.route(weights, top_k)
 
     def expert_linear(self, x: Tensor, routing: Any, matrices: Any, bias: Tensor | None) -> Tensor:
-        return expert_linear(x, matrices, bias, routing.order, routing.starts)
+        return linear(self.device.architecture, x, matrices, bias, routing)
 
     def combine(self, x: Tensor, routing: Any) -> Tensor:
-        weights: Tensor = routing.weights.unsqueeze(2)
-        weighted: Tensor = x.unflatten(0, weights.shape[:2]) * weights
-        # A token may have fewer than top_k experts. The others may overflow, and 0 * inf is NaN.
-        return weighted.masked_fill_(weights == 0, 0).sum(1).to(x.dtype)
+        return experts.combine(x, routing)
+
+    def _product(self, x: Tensor, run: Run, bias: Tensor | None) -> Tensor:
+        if run.input_order is not None:
+            x = x.index_select(1, run.input_order)
+        if len(x) <= _MOST_FUSED_TOKENS:
+            return linear(self.device.architecture, x, run.matrix, bias)
+        outputs, inputs = run.matrix.shape
+        out = x.new_empty(len(x), outputs)
+        # Whole tiles of BLAS, at aligned addresses.
+        step = max(1, SCRATCH_VALUES // inputs // 128) * 128
+        for start in range(0, outputs, step):
+            stop = min(start + step, outputs)
+            torch.mm(
+                x, dequantized_rows(run.matrix, start, stop, x.dtype).T, out=out[:, start:stop]
+            )
+        return out if bias is None else out.add_(bias)

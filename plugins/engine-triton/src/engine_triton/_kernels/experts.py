@@ -1,9 +1,10 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""Each row times its own expert's matrix, in one launch whose shape the routing does not change.
+"""Brings tokens to their experts and back. The host reads nothing, so a graph can capture it.
 
-A program takes some rows of one expert and some of its outputs. The grid is large enough for any
-routing, and spare programs return at once, so a graph reads only the experts that were chosen.
+In torch this takes some twenty launches a layer, which for one token is longer than the products.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,86 +13,131 @@ from torch import Tensor
 
 from engine_triton._tiles import padded_size
 
-# Rows, outputs and inputs of a tile. With few rows an expert, the time goes to reading its matrix.
-_FEW_ROWS, _MANY_ROWS = (16, 64, 128), (64, 128, 32)
-_FLOAT32 = (16, 64, 32)
+_SCORES_A_PROGRAM = 2048
+# Up to so many rows are sorted by comparing each with each. It is also the experts of a program.
+_FEW_ROWS = 64
+_COMBINED_VALUES = 1024
+
+
+class Routing(NamedTuple):
+    """Row `t * top_k + i` belongs to token t and its i-th expert."""
+
+    weights: Tensor
+    """float32 `[T, top_k]`"""
+    order: Tensor
+    """`[T * top_k]`: the rows, sorted by expert."""
+    starts: Tensor
+    """`[E + 1]`: where in `order` each expert's begin."""
+
+
+@triton.jit(do_not_specialize=["count"])
+def _top_k(
+    weights,
+    chosen,
+    scores,
+    count,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    TOKENS: tl.constexpr,
+):
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    experts, choices = tl.arange(0, PADDED_EXPERTS)[None, :], tl.arange(0, PADDED_K)[None, :]
+    places = tl.minimum(tokens, count - 1) * EXPERTS + experts
+    shares = tl.load(scores + places, experts < EXPERTS, other=float("-inf")).to(tl.float32)
+    if SOFTMAX:
+        shares = tl.exp(shares - tl.max(shares, 1)[:, None])
+        shares /= tl.sum(shares, 1)[:, None]
+    # Compared by their bits, so that a token that is NaN still gets experts that exist.
+    keys = tl.where(experts < EXPERTS, shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    largest = tl.full([TOKENS, PADDED_K], 0.0, tl.float32)
+    indices = tl.full([TOKENS, PADDED_K], 0, tl.int32)
+    for choice in range(TOP_K):
+        key, index = tl.max(keys, 1, return_indices=True)
+        largest = tl.where(choices == choice, key.to(tl.float32, bitcast=True)[:, None], largest)
+        indices = tl.where(choices == choice, index[:, None], indices)
+        keys = tl.where(experts == index[:, None], -1, keys)
+    if RENORMALIZE:
+        largest /= tl.sum(largest, 1)[:, None]
+    stored = (tokens < count) & (choices < TOP_K)
+    tl.store(weights + tokens * TOP_K + choices, largest, stored)
+    tl.store(chosen + tokens * TOP_K + choices, indices, stored)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sort_few(order, starts, chosen, count, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+    """The last program writes `order`, and the others a part of `starts` each."""
+    rows = tl.arange(0, ROWS)
+    keys = tl.load(chosen + rows, rows < count, other=EXPERTS) * ROWS + rows
+    experts = tl.program_id(0) * ROWS + rows
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        places = tl.sum((keys[None, :] < keys[:, None]).to(tl.int32), 1)
+        tl.store(order + places, rows, rows < count)
+    else:
+        earlier = tl.sum((keys[None, :] < experts[:, None] * ROWS).to(tl.int32), 1)
+        tl.store(starts + experts, earlier, experts <= EXPERTS)
 
 
 @triton.jit
-def _expert_linear(
+def _combine(
     out,
     x,
-    matrices,
-    bias,
-    order,
-    starts,
-    EXPERTS: tl.constexpr,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
+    weights,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PADDED_K: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    WIDEN: tl.constexpr,
 ):
-    tile = tl.program_id(1)
-    experts = tl.arange(0, PADDED_EXPERTS)
-    firsts = tl.load(starts + experts, experts < EXPERTS, other=0)
-    ends = tl.load(starts + experts + 1, experts < EXPERTS, other=0)
-    tiles = (ends - firsts + ROWS - 1) // ROWS
-    earlier = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(earlier.to(tl.int32), 0)
-    if expert >= EXPERTS:
-        return
-
-    first = tl.load(starts + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * ROWS
-    end = tl.load(starts + expert + 1)
-    places = first + tl.arange(0, ROWS)
-    # Spare rows and columns repeat others, which needs no mask.
-    rows = tl.load(order + tl.minimum(places, end - 1))
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    matrix_rows = expert.to(tl.int64) * OUT + columns % OUT
-    depth = tl.arange(0, DEPTH)
-    lefts = x + rows[:, None] * IN + depth[None, :]
-    rights = matrices + matrix_rows[None, :] * IN + depth[:, None]
-    result = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
-    for done in range(0, IN, DEPTH):
-        inside = done + depth < IN
-        left = tl.load(lefts + done, inside[None, :], other=0.0)
-        right = tl.load(rights + done, inside[:, None], other=0.0)
-        if WIDEN:
-            left, right = left.to(tl.float32), right.to(tl.float32)
-        result = tl.dot(left, right, result, input_precision="ieee")
-    if bias is not None:
-        result += tl.load(bias + matrix_rows).to(tl.float32)[None, :]
-    stored = (places < end)[:, None] & (columns < OUT)[None, :]
-    tl.store(out + rows[:, None] * OUT + columns[None, :], result.to(out.dtype.element_ty), stored)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    choices = tl.arange(0, PADDED_K)[:, None]
+    rows = token * TOP_K + choices
+    shares = tl.load(weights + rows, choices < TOP_K, other=0.0)
+    # A token may have fewer than top_k experts. The others may overflow, and 0 * inf is NaN.
+    used = (shares != 0) & (columns < WIDTH)[None, :]
+    values = tl.load(x + rows * WIDTH + columns[None, :], used, other=0.0).to(tl.float32)
+    total = tl.sum(values * shares, 0).to(out.dtype.element_ty)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
-def expert_linear(
-    x: Tensor, matrices: Tensor, bias: Tensor | None, order: Tensor, starts: Tensor
-) -> Tensor:
-    """Expert e has the rows `order[starts[e] : starts[e + 1]]`, of `x` and of the result."""
-    experts, outputs, inputs = matrices.shape
-    tile = _FEW_ROWS if len(x) <= _FEW_ROWS[0] * experts else _MANY_ROWS
-    rows, columns, depth = _FLOAT32 if x.dtype == torch.float32 else tile
-    out = x.new_empty(len(x), outputs)
-    # Each expert may end in a tile that is not full.
-    _expert_linear[-(-outputs // columns), min(len(x), len(x) // rows + experts)](
-        out,
-        x.contiguous(),
-        matrices,
-        bias,
-        order,
-        starts,
+def route(scores: Tensor, top_k: int, softmax: bool = False, renormalize: bool = False) -> Routing:
+    """Without `softmax`, the scores `[T, E]` are the weights, and none is negative."""
+    tokens, experts = scores.shape
+    weights = scores.new_empty(tokens, top_k, dtype=torch.float32)
+    chosen = scores.new_empty(tokens * top_k, dtype=torch.int32)
+    together = max(1, _SCORES_A_PROGRAM // padded_size(max(experts, 64)))
+    _top_k[(-(-tokens // together),)](
+        weights,
+        chosen,
+        scores.contiguous(),
+        tokens,
         EXPERTS=experts,
-        OUT=outputs,
-        IN=inputs,
+        TOP_K=top_k,
+        SOFTMAX=softmax,
+        RENORMALIZE=renormalize,
         PADDED_EXPERTS=padded_size(experts),
-        ROWS=rows,
-        COLUMNS=columns,
-        DEPTH=depth,
-        # The interpreter multiplies bfloat16 matrices as if they held integers.
-        WIDEN=x.dtype == torch.bfloat16 and triton.knobs.runtime.interpret,
+        PADDED_K=padded_size(top_k),
+        TOKENS=together,
+    )
+    if len(chosen) > _FEW_ROWS:
+        ascending, order = chosen.sort()
+        every = torch.arange(experts + 1, dtype=torch.int32, device=scores.device)
+        return Routing(weights, order, torch.searchsorted(ascending, every, out_int32=True))
+    order, starts = chosen.new_empty(len(chosen), dtype=torch.int64), chosen.new_empty(experts + 1)
+    programs = experts // _FEW_ROWS + 2
+    _sort_few[(programs,)](order, starts, chosen, len(chosen), experts, _FEW_ROWS)
+    return Routing(weights, order, starts)
+
+
+def combine(x: Tensor, routing: Routing) -> Tensor:
+    """For each token, the sum of its rows times their weights."""
+    (tokens, top_k), width = routing.weights.shape, x.shape[1]
+    out = x.new_empty(tokens, width)
+    columns = min(padded_size(width), _COMBINED_VALUES)
+    _combine[tokens, -(-width // columns)](
+        out, x.contiguous(), routing.weights, width, top_k, padded_size(top_k), columns
     )
     return out
