@@ -36,6 +36,7 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --shutdown-timeout=60
+            # Drop each of these two for a model that calls no tools, or does not reason.
             - --enable-auto-tool-choice
             - --reasoning-parser=auto
           env:

@@ -42,10 +42,10 @@ def test_the_pod_listens_where_it_says_and_has_time_to_drain(server):
 def test_probes_and_the_scraper_need_no_key(server):
     client = TestClient(create_app(server, ServerState()))
     assert client.get("/v1/models").status_code == 401
-    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert client.get(CONTAINER[probe]["httpGet"]["path"]).status_code == 503  # It is loading.
-    scraped = client.get(POD["metadata"]["annotations"]["prometheus.io/path"])
-    assert scraped.status_code in (200, 503)
+    probes = [CONTAINER[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
+    scraped = POD["metadata"]["annotations"]["prometheus.io/path"]
+    for path in (scraped, *(probe["httpGet"]["path"] for probe in probes)):
+        assert client.get(path).status_code == 503  # No model is loaded. A wrong path gives 401.
 
 
 def test_the_image_has_what_the_pod_runs():

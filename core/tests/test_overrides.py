@@ -77,6 +77,7 @@ def test_the_rope_of_one_layer_type_is_overridden():
         ({}, {"hidden_size": "wide"}, "not valid with --hf-overrides"),
         ({}, {"rope_scaling": "yarn"}, "must be a JSON object"),
         ({}, {"rope_scaling": {"rope_type": "yarn"}}, "with --hf-overrides.*factor"),
+        ({}, {"rope_scaling": YARN | {"factor": "4"}}, "factor is the text '4'"),
         ({}, {"quantization_config": None}, "cannot set quantization_config"),
         ({"model_type": "gpt2"}, {"rope_scaling": YARN}, "has no rope"),
         ({"model_type": "gemma3_text"}, {"rope_scaling": YARN}, "a rope for each of"),

@@ -97,6 +97,9 @@ def override_rope(config: Any, overrides: Mapping[str, Any]) -> None:
 def _changed_rope(
     stored: Mapping[str, Any], changes: Mapping[str, Any], in_section: bool
 ) -> dict[str, Any]:
+    for key, value in changes.items():
+        if isinstance(value, str) and key not in ("rope_type", "type"):
+            raise ConfigError(f"In --hf-overrides, {key} is the text {value!r}. Drop the quotes.")
     if (kind := changes.get("rope_type", changes.get("type"))) is None:
         return {**stored, **changes}
     if not (in_section and kind == stored.get("rope_type")):

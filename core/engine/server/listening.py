@@ -34,9 +34,9 @@ def listen(settings: ServerSettings) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket, settings: ServerSettings | None = None) -> str:
+def url_of(listener: socket.socket, settings: ServerSettings) -> str:
     address, port = listener.getsockname()[:2]
-    scheme = "https" if settings and settings.ssl_certfile else "http"
+    scheme = "https" if settings.ssl_certfile else "http"
     return f"{scheme}://[{address}]:{port}" if ":" in address else f"{scheme}://{address}:{port}"
 
 

@@ -82,6 +82,7 @@ def through_transformers(
         raise
     except Exception as error:  # It is any code at all, used in a way that it may not expect.
         detail = " ".join(str(error).split())[:200]
+        detail += " (with --hf-overrides, which may be the cause)" if overrides else ""
         raise _refusal(name, f"{type(error).__name__}: {detail}") from error
     logger.info("%s runs on transformers' code, with the engine's paged attention.", name)
     return TransformersModel(
