@@ -55,7 +55,7 @@ def spelled_out(argv: Sequence[str]) -> list[str]:
 
 def set_dotted(target: dict[str, Any], path: str, text: str) -> None:
     """`a.b` sets a nested key. `a.b+` adds items, with commas between them, to a list."""
-    value = text.split(",") if path.endswith("+") else _value(text)
+    value: Any = text.split(",") if path.endswith("+") else _value(text)
     for key in reversed(path.removesuffix("+").split(".")):
         value = {key: value}
     _merge(target, value)
