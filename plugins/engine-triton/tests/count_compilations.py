@@ -25,7 +25,7 @@ from engine.contract import (
 )
 from engine_rocm import RocmPlatform
 from engine_triton._attention import PagedAttention
-from engine_triton._device import SimulatedGpu
+from engine_triton._device import Gpu, SimulatedGpu
 from engine_triton._graphs import RerunGraph
 from engine_triton._worker import GpuWorker
 
@@ -67,7 +67,7 @@ def count_kernels(compiled, enforce_eager):
     capabilities = RocmPlatform().capabilities(probe, MODEL, asked)
     decided = {"model": MODEL, "probe": probe, "capabilities": capabilities, "cache_dir": Path()}
     device = SimulatedGpu(WorkerConfig(**vars(asked), **decided, max_logit_rows=32))
-    device.select = lambda: None
+    device.select, device.programs = lambda: None, Gpu.programs
     worker = GpuWorker(device, PagedAttention(device), sdk.GraphCompiler(RerunGraph))
     worker.load(ModelSource(spec=MODEL, build=build, fingerprint=""))
     worker.allocate(CachePlan(num_blocks=2))

@@ -59,7 +59,9 @@ def device_of(dtype="float32", layer=None, architecture="gfx942", kv_cache_dtype
         capabilities=Capabilities(dtypes=(dtype,), block_size=BLOCK),
         cache_dir=Path(),
     )
-    return device_for(config)
+    device = device_for(config)
+    device.select()
+    return device
 
 
 def random(device, *shape):

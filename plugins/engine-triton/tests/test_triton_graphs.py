@@ -23,8 +23,6 @@ from engine_triton._worker import GpuWorker
 
 from support.families import FAMILIES, definition_of, plan, published
 
-pytestmark = pytest.mark.slow
-
 # (past, new) for each sequence.
 DECODES = [[(0, 1)], [(255, 1)], [(40, 1), (3, 1)], [(17, 1), (200, 1), (0, 1)]]
 MIXED = [[(0, 10)], [(100, 9), (30, 1)], [(7, 3), (60, 4), (0, 2)]]

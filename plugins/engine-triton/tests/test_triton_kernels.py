@@ -33,7 +33,7 @@ FP8 = {
     "gfx942": "bfloat16:576:32:latent:fp8_e4m3",
     "gfx1100": "bfloat16:256:2:capped:fp8_e4m3",
     "sm_89": "bfloat16:128:4:fp8_e4m3",
-    "sm_90": "bfloat16:256:2:capped:fp8_e4m3",
+    "sm_90": "bfloat16:256:2:capped:fp8_e5m2",
 }
 # On AMD a cache tensor past 2 GiB gets other kernels. The first two GPUs have the same tiles, so
 # between them each tile is compiled both ways.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from subprocess import CalledProcessError
 from typing import Any, TypeVar
@@ -137,6 +138,10 @@ class SimulatedGpu(sdk.TorchDevice):
                 "A simulated GPU needs Triton's interpreter. Set TRITON_INTERPRET=1 before the "
                 "worker's process starts, as `Capabilities.environments` asks."
             )
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # Its checks for integer overflow take a quarter of its time, and it ignores their results.
+        builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def _start_triton() -> None:

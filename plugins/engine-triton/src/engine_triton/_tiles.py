@@ -93,12 +93,8 @@ def tiles_for(architecture: str, layer: LayerSpec, dtype: str, fp8: bool) -> Til
         tiles = family[min(size for size in family if size >= value_size(layer))]
     if fp8 and value_size(layer) > 128:
         # These fill the registers, and converting keys and values takes more.
-        tiles = tiles._replace(prefill=_halved(tiles.prefill))
+        tile = tiles.prefill
+        smaller = tile._replace(keys=16) if tile.keys > 16 else tile._replace(rows=16)
+        tiles = tiles._replace(prefill=smaller)
     group = padded_size(heads_per_program(layer))
     return Tiles(*(tile._replace(rows=max(tile.rows, group)) for tile in tiles))
-
-
-def _halved(tile: Tile) -> Tile:
-    if tile.keys > 16:
-        return tile._replace(keys=tile.keys // 2)
-    return tile._replace(rows=max(16, tile.rows // 2))
