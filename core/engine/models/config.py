@@ -79,7 +79,9 @@ def _parse(settings: dict[str, Any], repository: Repository, trust_remote_code: 
 
 
 @contextmanager
-def blaming_config(name: str, overridden: bool = False) -> Iterator[None]:
+def blaming_config(
+    name: str, overridden: bool = False, file: str = "config.json"
+) -> Iterator[None]:
     try:
         yield
     except EngineError:
@@ -88,6 +90,6 @@ def blaming_config(name: str, overridden: bool = False) -> Iterator[None]:
         detail = " ".join(str(error).split())[:300]
         how, culprit = (" with --hf-overrides", "the flag") if overridden else ("", "the file")
         raise ModelError(
-            f"The config.json of {name} is not valid{how} ({type(error).__name__}: {detail}). "
+            f"The {file} of {name} is not valid{how} ({type(error).__name__}: {detail}). "
             f"Fix {culprit}."
         ) from error

@@ -9,6 +9,8 @@ from typing import Any
 from engine._errors import ModelError
 from engine.contract import Activation, Feature, Forward, LayerSpec, ModelSpec
 from engine.models.layers.parts import Parts
+from engine.models.pooling.heads import Head
+from engine.models.pooling.pooler import Pooler
 from engine.models.sharding import Shard, check_divides
 
 _ACTIVATIONS: Mapping[str, Activation] = {
@@ -37,6 +39,10 @@ class Definition(ABC):
     """How the names of the tensors to pass over begin, after any `model.`."""
     aliases: tuple[tuple[str, str], ...] = ()
     """Parts of tensors' names, each with another spelling that a checkpoint may have."""
+    pooler: Pooler | None = None
+    """Of a model that embeds or classifies, and does not generate."""
+    head: Head | None = None
+    """With a `pooler`: what a decoder ends in."""
 
     def share(self, ranks: int, features: Set[Feature]) -> ModelSpec:
         """The model as any one of the ranks sees it, on a platform with these features."""

@@ -13,6 +13,10 @@ from engine.models.checkpoints.quantized.scheme import CONFIG_KEYS
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
 # These describe the trained model, and hold under any scaling.
 _KEPT_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_POOLING_KEYS = (
+    *("classifier_from_token", "is_original_qwen3_reranker", "method", "is_matryoshka"),
+    "sentence_transformers",
+)
 _WRAPPER_KEYS = ("architectures", "model_type", "auto_map")
 
 
@@ -55,6 +59,7 @@ def check_keys(config: Any, settings: Mapping[str, Any], overrides: Mapping[str,
         config, settings = text, settings["text_config"]
         overrides = {key: value for key, value in nested.items() if key not in on_top}
     known = {*settings, *dir(type(config)), *config.attribute_map, *_ROPE_KEYS, "torch_dtype"}
+    known.update(_POOLING_KEYS)
     for key, value in overrides.items():
         if key not in known and value is not None:
             raise ConfigError(

@@ -11,6 +11,7 @@ from engine.models.checkpoints.repository import Repository
 from engine.models.config import blaming_config
 from engine.models.definition import Definition, refuse, stated_architectures
 from engine.models.families import (
+    bert,
     deepseek,
     gemma,
     glm,
@@ -25,6 +26,10 @@ from engine.models.families import (
     qwen,
     qwen_hybrid,
 )
+from engine.models.layers.decoder import Decoder
+from engine.models.pooling.conversion import Conversion, TokenId, plan_pooling, pools, with_pooler
+from engine.models.pooling.heads import Head
+from engine.models.pooling.sentence_files import SentenceFiles
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +81,14 @@ MULTIMODAL = {
 }
 """Wrappers that do nothing to text but hand it to the family that their `text_config` names."""
 
+ENCODERS = {
+    "bert": "Bert",
+    "camembert": "Camembert",
+    "roberta": "Roberta",
+    "xlm-roberta": "XLMRoberta",
+}
+"""By `model_type`: how transformers' names for the model begin."""
+
 _TOWERS = (
     "audio_tower.",
     "embed_audio.",
@@ -97,11 +110,32 @@ def define(
     repository: Repository,
     trust_remote_code: bool = False,
     overrides: Mapping[str, Any] | None = None,
+    *,
+    conversion: Conversion | None = None,
+    sentence_files: SentenceFiles | None = None,
+    token_id: TokenId = lambda token: None,
 ) -> Definition:
     """`overrides` are those that `config` was read with."""
     text = config.text_config if config.model_type in MULTIMODAL else config
-    refuse(config, is_causal=True)
-    refuse(text, is_causal=True)
+    is_encoder = config.model_type in ENCODERS and not config.is_decoder
+    if not is_encoder:
+        refuse(config, is_causal=True)
+        refuse(text, is_causal=True)
+    conversion, files = conversion or Conversion(), sentence_files or SentenceFiles()
+    if pools(config, is_encoder, conversion, files):
+        if not is_encoder and text.model_type not in FAMILIES:
+            raise ModelError(
+                f"Pooling is not implemented for the model_type {text.model_type}. Use one of "
+                f"{', '.join(ENCODERS)} or a decoder in docs/models.md, or try --runner generate."
+            )
+        what = "config.json or a sentence-transformers file" if files.modules else "config.json"
+        with blaming_config(repository.name, bool(overrides), what):
+            head, pooler = plan_pooling(config, is_encoder, conversion, files, token_id)
+            if is_encoder:
+                definition = _encoder(config, repository.name, head, conversion)
+            else:
+                definition = _our_own(copy.deepcopy(config), repository.name, head)
+            return with_pooler(definition, head, pooler, files)
     if text.model_type not in FAMILIES:
         return _on_transformers(config, repository, trust_remote_code, overrides)
     try:
@@ -118,7 +152,19 @@ def define(
         return definition
 
 
-def _our_own(config: Any, model: str) -> Definition:
+def _encoder(config: Any, model: str, head: Head, conversion: Conversion) -> Definition:
+    kinds = "Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification"
+    stated = stated_architectures(config)
+    if stated and not stated[0].endswith(kinds) and conversion.convert != "embed":
+        raise ModelError(
+            f"The architecture of {model} is {stated[0]}, whose head is not implemented. "
+            "Use another model, or add --convert embed for the encoder without its head."
+        )
+    name = ENCODERS[config.model_type] + (kinds[-1] if head.labels else "Model")
+    return bert.encoder(config, name, head.labels)
+
+
+def _our_own(config: Any, model: str, head: Head | None = None) -> Definition:
     wrapper = MULTIMODAL.get(config.model_type)
     text = config.text_config if wrapper else config
     text_name, family = FAMILIES[text.model_type]
@@ -127,6 +173,8 @@ def _our_own(config: Any, model: str) -> Definition:
     known = {name, text_name, type(config).__name__.replace("Config", "Model")}
     if text.model_type == "ministral":  # transformers' type for a Mistral with layer_types.
         known.add("MistralForCausalLM")
+    if head:
+        known.add(type(config).__name__.replace("Config", "ForSequenceClassification"))
     stated = stated_architectures(config) or [name]
     if not {item.lower() for item in known} & {item.lower() for item in stated}:
         raise ModelError(
@@ -136,6 +184,8 @@ def _our_own(config: Any, model: str) -> Definition:
     text.dtype = text.dtype or config.dtype
     text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
     definition = family(text, name)
+    if head and not head.token_ids and isinstance(definition, Decoder):
+        definition = replace(definition, logit_scale=1.0, logit_softcap=None)
     if config.model_type not in _ALWAYS_OUR_OWN:
         # Release 1.0 did not lengthen these for YaRN, and a cache may be sized for that.
         definition = replace(definition, default_positions=text.max_position_embeddings)

@@ -8,6 +8,7 @@ from engine.contract import Activation, Attend, Forward, LayerSpec
 from engine.models.checkpoints.weights import cut, filled, transposed
 from engine.models.definition import Definition, activation_named, model_spec, refuse
 from engine.models.layers.parts import Parts, Projection
+from engine.models.pooling.heads import vocabulary
 
 Tensor = TypeVar("Tensor")
 
@@ -142,8 +143,13 @@ class _Decoder(Generic[Tensor]):
             model.embedding_size,
             layout.unused_positions,
         )
-        self._embed, self._unembed = parts.vocabulary(
-            f"{root}.{layout.tokens}.weight", model.spec.vocab_size, narrow, model.tied_embeddings
+        self._embed, self._unembed = vocabulary(
+            model.head,
+            parts,
+            f"{root}.{layout.tokens}.weight",
+            model.spec.vocab_size,
+            narrow,
+            model.tied_embeddings,
         )
         positions = parts.checkpoint.take(
             f"{root}.{layout.positions}.weight", first + model.max_positions, hidden

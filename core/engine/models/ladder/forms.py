@@ -30,6 +30,8 @@ def lowered(
     """
     model = definition.share(ranks, features)
     requires = _ops_for(model.requires, features)
+    if model.output_size:
+        requires.add(Feature.POOLING)
     windows = {layer.window for layer in model.layers} - {None}
     if Feature.CACHE_GROUPS in features and any(w and w < max_model_len for w in windows):
         model = replace(model, layers=_grouped(model.layers))

@@ -1,0 +1,1 @@
+"""Models that give a vector for each input: embedders, rerankers and classifiers."""
