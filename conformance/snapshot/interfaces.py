@@ -128,7 +128,9 @@ def _routes(document: dict[str, Any]) -> Entries:
 
 
 def _metrics() -> Entries:
-    for family in Metrics("model", MagicMock(), True).registry.collect():
+    metrics = Metrics("model", [MagicMock()], Settings(model="model"))
+    metrics.count_response("/health", "GET", 200)  # A family has labels only once it has a sample.
+    for family in metrics.registry.collect():
         if not family.name.startswith("process_"):  # Those are prometheus-client's.
             labels = {label for sample in family.samples for label in sample.labels} - {"le"}
             yield f"metric {family.name}", {"type": family.type, "labels": sorted(labels)}
