@@ -26,6 +26,7 @@ add_library(
   csrc/bands.cpp
   csrc/dispatch.cpp
   csrc/linear.cpp
+  csrc/lora.cpp
   csrc/matrix.cpp
   csrc/operations/layers.cpp
   csrc/operations/primitives.cpp

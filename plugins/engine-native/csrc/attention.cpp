@@ -55,13 +55,13 @@ class Attention {
       for (const Sequence& sequence : step.sequences) {
         for (int first = 0; first < sequence.tokens; first += most) {
           const int tokens = std::min(most, sequence.tokens - first);
-          const int position = sequence.past + first;
+          const Visible seen = visible_to(sequence, sequence.first_token + first, tokens);
           blocks_.push_back({.sequence = &sequence,
                              .kv_head = kv_head,
                              .first_token = sequence.first_token + first,
                              .tokens = tokens,
-                             .first_segment = visible_from(position).first / kSegmentTokens,
-                             .end_segment = ceil_div(position + tokens, kSegmentTokens)});
+                             .first_segment = seen.first / kSegmentTokens,
+                             .end_segment = ceil_div(seen.end, kSegmentTokens)});
           block_floats_ = std::max(block_floats_, query_floats * tokens * group_);
         }
       }
@@ -160,9 +160,8 @@ class Attention {
     }
 
     const Sequence& sequence = *block.sequence;
-    const int position = sequence.past + block.first_token - sequence.first_token;
     const PagedHead head = paged_.head(step_, sequence, block.kv_head);
-    const Visible seen{.first = visible_from(position).first, .end = position + block.tokens};
+    const Visible seen = visible_to(sequence, block.first_token, block.tokens);
     const Rows partials = scratch(thread, kPartials);
     for (int segment = block.first_segment; segment < block.end_segment; ++segment) {
       const std::byte* values =
@@ -171,7 +170,7 @@ class Attention {
         const int count = packed.tokens_in_tile(first);
         Visible visible[kMostTileTokens];
         for (int i = 0; i < count; ++i) {
-          visible[i] = visible_from(position + ((first + i) / group_));
+          visible[i] = visible_to(sequence, block.first_token + ((first + i) / group_), 1);
         }
         kernels_.attend_segment(layer_, head, segment, values, packed.slice(first, first + count),
                                 visible, partials);
@@ -207,9 +206,13 @@ class Attention {
     }
   }
 
-  Visible visible_from(int position) const {
+  // What any of so many tokens sees.
+  Visible visible_to(const Sequence& sequence, int first_token, int tokens) const {
+    const int position = sequence.past + first_token - sequence.first_token;
     const int first = layer_.window != 0 ? std::max(0, position + 1 - layer_.window) : 0;
-    return {.first = first, .end = position + 1};
+    const Indices ends = step_.batch.attention_ends;
+    if (!layer_.bidirectional || ends.empty()) return {.first = first, .end = position + tokens};
+    return {.first = first, .end = ends[step_.first_token + first_token + tokens - 1]};
   }
 
   int head_of(const QueryBlock& block, int query) const {

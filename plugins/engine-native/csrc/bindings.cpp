@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -66,8 +67,9 @@ const float* data_or_null(const std::optional<Floats>& values) {
   return values ? values->data() : nullptr;
 }
 
-Indices span_or_empty(const std::optional<Ints>& values) {
-  return values ? span_of(*values) : Indices{};
+template <class T>
+std::span<T> span_or_empty(const std::optional<Array<T>>& values) {
+  return values ? span_of(*values) : std::span<T>{};
 }
 
 const Kernels& kernels_named(const std::string& name) {
@@ -115,8 +117,9 @@ void bind_records(nb::module_& scope) {
   nb::class_<View>(scope, "View").def(nb::init<int, int, int>());
   nb::class_<Broadcast>(scope, "Broadcast").def(nb::init<int, int, bool>());
   nb::class_<AttentionLayer>(scope, "AttentionLayer")
-      .def(nb::init<int, int, int, float, int, float, FloatType, int>(), "heads"_a, "kv_heads"_a,
-           "head_size"_a, "scale"_a, "window"_a, "softcap"_a, "cache_type"_a, "latent_size"_a)
+      .def(nb::init<int, int, int, float, int, float, FloatType, int, bool>(), "heads"_a,
+           "kv_heads"_a, "head_size"_a, "scale"_a, "window"_a, "softcap"_a, "cache_type"_a,
+           "latent_size"_a, "bidirectional"_a)
       .def_prop_ro("block_bytes", &AttentionLayer::block_bytes);
   nb::class_<ConvLayer>(scope, "ConvLayer")
       .def(nb::init<int, int>())
@@ -215,6 +218,29 @@ void bind_backend(nb::module_& scope) {
            "super_offsets"_a, "layout"_a, "out"_a.noconvert(), ReleaseGil());
 }
 
+// Each part is None, or its `a` and `b`.
+void load_lora(LoraTarget& target, Backend& backend, int slot,
+               const std::vector<std::optional<std::pair<Floats, Floats>>>& parts) {
+  if (!parts.empty()) require_size(parts.size(), target.outputs().size());
+  std::vector<LoraMatrices> matrices(parts.size());
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const auto& part = parts[i];
+    if (!part) continue;
+    const auto& [a, b] = *part;
+    const std::size_t rank = a.size() / target.inputs();
+    require_size(a.size(), rank * target.inputs());
+    require_size(b.size(), rank * target.outputs()[i]);
+    matrices[i] = {.rank = static_cast<int>(rank), .a = a.data(), .b = b.data()};
+  }
+  target.load(backend, slot, matrices);
+}
+
+void bind_lora(nb::module_& scope) {
+  nb::class_<LoraTarget>(scope, "LoraTarget")
+      .def(nb::init<int, std::vector<int>, FloatType, int>())
+      .def("load", load_lora, ReleaseGil());
+}
+
 // Arrays that the program keeps pointers into are never converted, since a copy would not last.
 void bind_operations(nb::class_<Program>& program) {
   program.def("embedding", &Program::embedding)
@@ -224,6 +250,7 @@ void bind_operations(nb::class_<Program>& program) {
             self.table_rows(out, index, span_of(table));
           },
           "out"_a, "index"_a, "table"_a.noconvert())
+      .def("input_embeddings", &Program::input_embeddings)
       .def("logit_rows", &Program::logit_rows)
       .def(
           "linear",
@@ -264,6 +291,7 @@ void bind_operations(nb::class_<Program>& program) {
       .def("sum", &Program::sum)
       .def("softmax", &Program::softmax)
       .def("top_k_mask", &Program::top_k_mask)
+      .def("add_lora", &Program::add_lora, nb::keep_alive<1, 5>())
       .def("head_linear", &Program::head_linear)
       .def("route", &Program::route)
       .def("dispatch", &Program::dispatch)
@@ -292,7 +320,7 @@ void bind_operations(nb::class_<Program>& program) {
 void bind_program(nb::module_& scope) {
   nb::class_<Program> program(scope, "Program");
   bind_operations(program);
-  program.def(nb::init<Backend&, int, int>(), nb::keep_alive<1, 2>())
+  program.def(nb::init<Backend&, int, int, int>(), nb::keep_alive<1, 2>())
       .def("add_buffer", &Program::add_buffer)
       .def("add_layer", &Program::add_layer)
       .def("add_state", &Program::add_state)
@@ -313,7 +341,10 @@ void bind_program(nb::module_& scope) {
           [](Program& self, const Ints& token_ids, const Ints& positions,
              const Ints& rope_positions, const Ints& logit_rows, const Ints& query_start,
              const Ints& past_lens, const std::vector<Ints>& block_tables,
-             const std::optional<Ints>& read_slots, const std::optional<Ints>& write_slots) {
+             const std::optional<Ints>& read_slots, const std::optional<Ints>& write_slots,
+             const std::optional<Ints>& attention_ends,
+             const std::optional<Floats>& input_embeddings,
+             const std::optional<Ints>& embedding_rows, const std::optional<Ints>& lora_slots) {
             Batch batch{.token_ids = span_of(token_ids),
                         .positions = span_of(positions),
                         .rope_positions = span_of(rope_positions),
@@ -322,13 +353,18 @@ void bind_program(nb::module_& scope) {
                         .past_lens = span_of(past_lens),
                         .block_tables = {},
                         .read_slots = span_or_empty(read_slots),
-                        .write_slots = span_or_empty(write_slots)};
+                        .write_slots = span_or_empty(write_slots),
+                        .attention_ends = span_or_empty(attention_ends),
+                        .input_embeddings = span_or_empty(input_embeddings),
+                        .embedding_rows = span_or_empty(embedding_rows),
+                        .lora_slots = span_or_empty(lora_slots)};
             for (const Ints& tables : block_tables) batch.block_tables.push_back(span_of(tables));
             self.run(batch);
           },
           "token_ids"_a, "positions"_a, "rope_positions"_a, "logit_rows"_a, "query_start"_a,
           "past_lens"_a, "block_tables"_a, "read_slots"_a.none(), "write_slots"_a.none(),
-          ReleaseGil())
+          "attention_ends"_a.none(), "input_embeddings"_a.none(), "embedding_rows"_a.none(),
+          "lora_slots"_a.none(), ReleaseGil())
       .def(
           "result",
           [](const Program& self, View view, std::size_t count) {
@@ -348,5 +384,6 @@ NB_MODULE(_kernels, scope) {
   bind_records(scope);
   bind_matrices(scope);
   bind_backend(scope);
+  bind_lora(scope);
   bind_program(scope);
 }

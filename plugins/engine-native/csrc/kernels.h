@@ -107,6 +107,8 @@ struct AttentionLayer {
   FloatType cache_type = FloatType::float32;
   // If not 0, a value is the first so many channels of its key.
   int latent_size = 0;
+  // Whether a query sees up to its entry of `Batch::attention_ends`.
+  bool bidirectional = false;
 
   bool is_latent() const { return latent_size != 0; }
   int value_size() const { return is_latent() ? latent_size : head_size; }
@@ -176,6 +178,9 @@ struct Kernels {
   // `scratch` holds `scratch_floats`.
   void (*multiply_panel)(const Matrix& matrix, int panel, const PackedInput& input,
                          const float* bias, Rows out, float* scratch) = nullptr;
+  // `out[row] += x[row] @ matrix.T` for each of the rows, in the columns of those panels.
+  void (*add_thin_product)(const ThinMatrix& matrix, int first_panel, int end_panel,
+                           std::span<const int> rows, Rows x, Rows out) = nullptr;
 
   // `is_last` says that the next position is not being written.
   void (*write_kv)(const AttentionLayer& layer, const PagedHead& head, int position, bool is_last,

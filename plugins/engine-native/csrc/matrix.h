@@ -117,6 +117,23 @@ constexpr int float_offset(FloatType type, int panel_rows, int row, int column) 
   return size_of(type) * (column * panel_rows + row);
 }
 
+// Panels of floats whose columns are padded only to a pair, since an adapter's rank is often less
+// than a chunk.
+struct ThinMatrix {
+  int rows = 0;
+  int columns = 0;
+  int panel_rows = 1;
+  FloatType type = FloatType::float32;
+  std::byte* data = nullptr;
+
+  int panels() const { return ceil_div(rows, panel_rows); }
+  std::size_t panel_bytes() const {
+    return static_cast<std::size_t>(panel_rows) * round_up(columns, 2) * size_of(type);
+  }
+  std::size_t bytes() const { return panel_bytes() * panels(); }
+  std::byte* panel(int index) const { return data + (index * panel_bytes()); }
+};
+
 // Quantized rows, one after another, as in `engine.contract.PackedValues`. A row has a code for
 // each column of its groups. What the layout has no place for is not read.
 struct QuantizedRows {

@@ -20,15 +20,21 @@ bool all_below(Indices values, std::size_t limit) {
       values, [&](std::int32_t value) { return static_cast<std::uint32_t>(value) < limit; });
 }
 
+bool are_ascending_rows(Indices rows, const Batch& batch) {
+  return all_below(rows, batch.token_ids.size()) &&
+         std::ranges::adjacent_find(rows, std::greater_equal{}) == rows.end();
+}
+
 }  // namespace
 
-Program::Program(Backend& backend, int max_logit_rows, int max_top_k)
+Program::Program(Backend& backend, int max_logit_rows, int max_top_k, int max_span)
     : backend_(backend),
       kernels_(backend.kernels),
       max_logit_rows_(max_logit_rows),
       max_top_k_(max_top_k),
       step_tokens_(max_top_k == 0 ? kStepTokens : kStepTokensWithExperts),
-      routing_(step_tokens_, max_top_k) {}
+      most_step_tokens_(step_tokens_ + max_span),
+      routing_(most_step_tokens_, max_top_k) {}
 
 void Program::add_buffer(int width, Axis axis) {
   const int stride = row_stride(width);
@@ -53,11 +59,11 @@ void Program::set_slots(int state, std::span<float> memory) { states_.at(state).
 
 void Program::run(const Batch& batch) {
   check(batch);
-  const int tokens = static_cast<int>(batch.token_ids.size());
-  // Equal parts: a short last one would read all the weights for a few tokens.
-  const int part = round_up(ceil_div(tokens, ceil_div(tokens, step_tokens_)), kMostTileTokens);
-  for (int first = 0; first < tokens; first += part) {
-    const Step step(batch, first, std::min(tokens, first + part));
+  const bool is_causal = most_step_tokens_ == step_tokens_;
+  int first = 0;
+  for (const int end : step_ends(batch, step_tokens_, kMostTileTokens, is_causal)) {
+    require(end - first <= most_step_tokens_, "Too many tokens of a sequence see each other.");
+    const Step step(batch, std::exchange(first, end), end);
     for (const Stage& stage : stages_) {
       if (count_of(stage.origin, step) == 0) continue;
       const int count = count_of(stage.axis, step);
@@ -80,7 +86,7 @@ int Program::count_of(Axis axis, const Step& step) const {
 }
 
 std::size_t Program::most_rows(Axis axis) const {
-  return static_cast<std::size_t>(step_tokens_) * (axis == Axis::pairs ? max_top_k_ : 1);
+  return static_cast<std::size_t>(most_step_tokens_) * (axis == Axis::pairs ? max_top_k_ : 1);
 }
 
 Program::Stage& Program::open_stage(Axis axis) {
@@ -120,9 +126,7 @@ void Program::check(const Batch& batch) const {
   require(is_in_tables(Index::positions) && is_in_tables(Index::rope_positions),
           "A position is past the model's length.");
   require(std::cmp_less_equal(batch.logit_rows.size(), max_logit_rows_) &&
-              all_below(batch.logit_rows, tokens) &&
-              std::ranges::adjacent_find(batch.logit_rows, std::greater_equal{}) ==
-                  batch.logit_rows.end(),
+              are_ascending_rows(batch.logit_rows, batch),
           "The logit rows are too many, out of order, or outside the batch.");
   for (std::size_t index = 0; index < sequences; ++index) {
     require(batch.query_start[index + 1] > batch.query_start[index] && batch.past_lens[index] >= 0,
@@ -130,6 +134,33 @@ void Program::check(const Batch& batch) const {
   }
   check_blocks(batch);
   check_slots(batch);
+  check_attention_ends(batch);
+  check_input_embeddings(batch);
+  require(batch.lora_slots.empty() ||
+              (batch.lora_slots.size() == sequences && all_below(batch.lora_slots, lora_slots_)),
+          "A sequence has no LoRA slot, or one that does not exist.");
+}
+
+void Program::check_attention_ends(const Batch& batch) {
+  const Indices ends = batch.attention_ends;
+  if (ends.empty()) return;
+  require(ends.size() == batch.token_ids.size(), "The attention ends are not one for each token.");
+  for (std::size_t index = 0; index < batch.past_lens.size(); ++index) {
+    const int first = batch.query_start[index];
+    const Indices own = ends.subspan(first, batch.query_start[index + 1] - first);
+    std::int64_t seen = batch.past_lens[index];
+    require(std::ranges::is_sorted(own) &&
+                std::ranges::all_of(own, [&](int end) { return end >= ++seen; }) &&
+                own.back() == seen,
+            "An attention end falls, hides its own token, or is past its sequence.");
+  }
+}
+
+void Program::check_input_embeddings(const Batch& batch) const {
+  const Indices rows = batch.embedding_rows;
+  require(are_ascending_rows(rows, batch) &&
+              (input_size_ == 0 || batch.input_embeddings.size() == rows.size() * input_size_),
+          "The input embeddings are of another size, out of order, or outside the batch.");
 }
 
 void Program::check_blocks(const Batch& batch) const {

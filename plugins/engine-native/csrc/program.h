@@ -12,6 +12,7 @@
 #include "attention.h"
 #include "backend.h"
 #include "bands.h"
+#include "lora.h"
 #include "recurrent.h"
 #include "routing.h"
 #include "step.h"
@@ -46,11 +47,12 @@ struct Broadcast {
 
 // The operations are those of `engine.contract`, and stand in the folder `operations`. Each writes
 // to `out`: a buffer of its own or, for a norm or an elementwise operation, its first input.
-// Weights stay the caller's, and must outlive the program.
+// Weights and LoRA targets stay the caller's, and must outlive the program.
 class Program {
  public:
   // `max_top_k` is the most experts that a token chooses in a layer: 0 if the model has none.
-  Program(Backend& backend, int max_logit_rows, int max_top_k);
+  // `max_span` is the most tokens that must run together, since they see each other.
+  Program(Backend& backend, int max_logit_rows, int max_top_k, int max_span = 0);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
@@ -61,6 +63,7 @@ class Program {
 
   void embedding(View out, Index index, const FusedMatrix& matrix);
   void table_rows(View out, Index index, std::span<const float> table);
+  void input_embeddings(View out);
   void logit_rows(View out, View x);
   // Of each run of `weight.size()` columns.
   void rms_norm(View out, View x, std::span<const float> weight, float eps);
@@ -84,6 +87,7 @@ class Program {
   void top_k_mask(View out, View x, int run, int k);
 
   void linear(View out, View x, const FusedMatrix& matrix, const float* bias);
+  void add_lora(View out, View y, View x, const LoraTarget& target);
   void head_linear(View out, View x, const Stack& matrices);
   // Chooses each token's experts, and gives their weights. The three below go by the last `route`.
   void route(View out, View weights);
@@ -143,6 +147,8 @@ class Program {
   void reserve_input(const Band& band, std::size_t rows);
   TokenRange packed_rows(int first, int count) const;
   void check(const Batch& batch) const;
+  static void check_attention_ends(const Batch& batch);
+  void check_input_embeddings(const Batch& batch) const;
   void check_blocks(const Batch& batch) const;
   void check_slots(const Batch& batch) const;
 
@@ -151,6 +157,7 @@ class Program {
   int max_logit_rows_;
   int max_top_k_;
   int step_tokens_;
+  int most_step_tokens_;
   Routing routing_;
   // While the program is built: the rows of the last `route`.
   Axis routed_axis_ = Axis::tokens;
@@ -161,7 +168,10 @@ class Program {
   std::vector<PagedLayer> layers_;
   std::vector<State> states_;
   std::size_t index_limits_[3] = {kNoLimit, kNoLimit, kNoLimit};
+  std::size_t lora_slots_ = kNoLimit;
+  int input_size_ = 0;
   Scratch packed_input_;
+  Scratch lora_shrunk_;
   Scratch attention_partials_;
 };
 

@@ -22,6 +22,23 @@ struct Batch {
   // Empty for a model without recurrent state.
   Indices read_slots;
   Indices write_slots;
+  // Each of these is empty where the contract's is None.
+  // NOLINTBEGIN(*-member-init): GCC wants them.
+  Indices attention_ends = {};
+  std::span<const float> input_embeddings = {};
+  Indices embedding_rows = {};
+  Indices lora_slots = {};
+  // NOLINTEND(*-member-init)
+};
+
+// Where to end each step of a batch, so that it has about `wanted` tokens. A step is longer only
+// where tokens see later ones, since those must run with them.
+std::vector<int> step_ends(const Batch& batch, int wanted, int multiple, bool is_causal);
+
+// A few rows, in ascending order, that have the same adapter.
+struct LoraGroup {
+  int slot = 0;
+  std::vector<int> rows;
 };
 
 struct Sequence {
@@ -46,6 +63,8 @@ struct Step {
   std::vector<int> sequence_of_token;
   std::vector<int> logit_tokens;
   int earlier_logit_rows = 0;
+  std::vector<LoraGroup> adapted_tokens;
+  std::vector<LoraGroup> adapted_logit_rows;
 };
 
 }  // namespace native

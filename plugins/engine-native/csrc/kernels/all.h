@@ -5,6 +5,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/input.h"
 #include "kernels/latent.h"
+#include "kernels/lora.h"
 #include "kernels/matmul.h"
 #include "kernels/primitives.h"
 #include "kernels/recurrence.h"
@@ -19,6 +20,7 @@ Kernels make_kernels(const char* name) {
           .integer_tile_tokens = kIntTile,
           .pack_input = pack_input,
           .multiply_panel = multiply_panel,
+          .add_thin_product = add_thin_product,
           .write_kv = write_kv,
           .keys_to_values = keys_to_values,
           .attend_segment = attend_segment,

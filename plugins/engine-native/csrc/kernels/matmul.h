@@ -6,9 +6,6 @@
 namespace native {
 namespace {
 
-// How far ahead a single tile, which is bound by memory, asks for its weights.
-constexpr std::size_t kPrefetchDistance = 4096;
-
 // Where a tile's results go: the first `rows` of the panel, for each of its tokens.
 struct TileOutput {
   Rows out;

@@ -6,6 +6,9 @@
 namespace native {
 namespace {
 
+// How far ahead a single tile, which is bound by memory, asks for its weights.
+constexpr std::size_t kPrefetchDistance = 4096;
+
 struct Prefetcher {
   std::uintptr_t address;  // Not a pointer, since it may run past the end of a matrix.
   std::uintptr_t stride;   // For each cache line that the loop reads.

@@ -81,6 +81,11 @@ inline Row linear(Values x, const std::vector<Row>& matrix, Values bias = {}) {
   });
 }
 
+// add_thin_product, twice: what an adapter adds to one part.
+inline Row lora(Values x, const std::vector<Row>& a, const std::vector<Row>& b) {
+  return linear(linear(x, a), b);
+}
+
 inline Row rms_norm(Values x, Values weight, double eps) {
   const double root = std::sqrt((dot(x, x) / static_cast<double>(x.size())) + eps);
   return generate(x.size(), [&](std::size_t i) { return x[i] / root * weight[i]; });
@@ -181,13 +186,13 @@ inline Row recur(Recurrence kind, std::vector<Row>& state, Values q, Values k, V
 }
 
 // attend_segment and merge_partial, over all segments: one head of the query at `position`. The
-// values of a latent layer are its keys.
+// values of a latent layer are its keys. `end` is for a bidirectional layer.
 inline Row attention(const AttentionLayer& layer, Values query, const std::vector<Row>& keys,
                      const std::vector<Row>& values, int position,
-                     double sink = -std::numeric_limits<double>::infinity()) {
+                     double sink = -std::numeric_limits<double>::infinity(), int end = 0) {
   const int first = layer.window != 0 ? std::max(0, position + 1 - layer.window) : 0;
   std::vector<double> weights;
-  for (int seen = first; seen <= position; ++seen) {
+  for (int seen = first; seen < std::max(end, position + 1); ++seen) {
     const double score = layer.scale * dot(query, keys[seen]);
     weights.push_back(layer.softcap != 0 ? softcap(score, layer.softcap) : score);
   }

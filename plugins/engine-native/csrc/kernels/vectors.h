@@ -143,9 +143,21 @@ struct Span {
     }
   }
 
+  NATIVE_INLINE void add(float* row, Floats values) const {
+    if (count >= kLanes) {
+      store(row + first, load<Floats>(row + first) + values);
+    } else if (count > 0) {
+      add_part(row + first, values, count);
+    }
+  }
+
   // Apart, so that whole vectors never pass through the stack.
   __attribute__((noinline)) static void store_part(float* to, Floats values, int lanes) {
     std::memcpy(to, &values, sizeof(float) * lanes);
+  }
+
+  __attribute__((noinline)) static void add_part(float* to, Floats values, int lanes) {
+    for (int lane = 0; lane < lanes; ++lane) to[lane] += values[lane];
   }
 };
 

@@ -1,4 +1,4 @@
-// Matrix products: with one matrix, with one for each head, and with each token's own experts.
+// Matrix products: with one matrix, with one for each head, and with a token's adapter or experts.
 #include "linear.h"
 #include "program.h"
 
@@ -28,6 +28,16 @@ void Program::linear(View out, View x, const FusedMatrix& matrix, const float* b
       multiply(backend_, {&product, 1});
     };
   }
+}
+
+void Program::add_lora(View out, View y, View x, const LoraTarget& target) {
+  lora_slots_ = std::min<std::size_t>(lora_slots_, target.slots());
+  if (out.buffer != y.buffer) narrow(out, y, y.width, 0);
+  const Axis axis = axis_of(out);
+  open_stage(axis).last = [=, this, &target](const Step& step) {
+    target.add(backend_, axis == Axis::tokens ? step.adapted_tokens : step.adapted_logit_rows,
+               rows(x, step), rows(out, step), lora_shrunk_);
+  };
 }
 
 void Program::head_linear(View out, View x, const Stack& matrices) {

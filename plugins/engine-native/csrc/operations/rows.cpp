@@ -25,6 +25,21 @@ void Program::table_rows(View out, Index index, std::span<const float> table) {
   });
 }
 
+void Program::input_embeddings(View out) {
+  input_size_ = out.width;
+  for_each_row(out, [=, this](const Step& step, int row) {
+    const Indices tokens = step.batch.embedding_rows;
+    const auto found = std::ranges::equal_range(tokens, step.first_token + row);
+    float* to = rows(out, step)[row];
+    if (found.empty()) {
+      std::fill_n(to, out.width, 0.0F);
+    } else {
+      const std::size_t source = found.begin() - tokens.begin();
+      std::copy_n(&step.batch.input_embeddings[source * out.width], out.width, to);
+    }
+  });
+}
+
 void Program::logit_rows(View out, View x) {
   for_each_row(out, [=, this](const Step& step, int row) {
     std::copy_n(rows(x, step)[step.logit_tokens[row]], out.width, rows(out, step)[row]);

@@ -45,6 +45,10 @@ _FEATURES = frozenset(
         Feature.CAUSAL_CONV,
         Feature.GATED_DELTA_RULE,
         Feature.SELECTIVE_SCAN,
+        Feature.POOLING,
+        Feature.BIDIRECTIONAL_ATTENTION,
+        Feature.INPUT_EMBEDDINGS,
+        Feature.LORA,
     }
 )
 # The kernels take so many columns at a time: see `Layout` in csrc/matrix.h.

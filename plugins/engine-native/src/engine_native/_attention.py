@@ -79,4 +79,5 @@ def kernel_layer(layer: LayerSpec, config: WorkerConfig) -> _kernels.AttentionLa
         softcap=layer.softcap or 0,
         cache_type=_kernels.FloatType[config.kv_cache_dtype or config.dtype],
         latent_size=layer.latent_size or 0,
+        bidirectional=layer.bidirectional,
     )

@@ -23,6 +23,13 @@ def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
     )
 
 
+def max_span(config: WorkerConfig) -> int:
+    """The most tokens that see each other, and so go through a layer together."""
+    if not any(layer.bidirectional for layer in config.model.layers):
+        return 0
+    return min(config.max_model_len, config.max_num_batched_tokens)
+
+
 def _bits(weight: WeightSize, config: WorkerConfig) -> float:
     """As `_packing.Packer` writes it."""
     if not weight.is_matrix:

@@ -110,6 +110,7 @@ class AttentionLayer:
         softcap: float,
         cache_type: FloatType,
         latent_size: int,
+        bidirectional: bool,
     ) -> None: ...
     @property
     def block_bytes(self) -> int: ...
@@ -148,10 +149,22 @@ class Backend:
         out: NDArray[np.uint8],
     ) -> None: ...
 
+class LoraTarget:
+    def __init__(self, inputs: int, outputs: list[int], type: FloatType, slots: int, /) -> None: ...
+    def load(
+        self,
+        backend: Backend,
+        slot: int,
+        parts: list[tuple[NDArray[np.float32], NDArray[np.float32]] | None],
+        /,
+    ) -> None: ...
+
 class Program:
     """It also has a method for each operation, which a plan calls by name."""
 
-    def __init__(self, backend: Backend, max_logit_rows: int, max_top_k: int, /) -> None: ...
+    def __init__(
+        self, backend: Backend, max_logit_rows: int, max_top_k: int, max_span: int, /
+    ) -> None: ...
     def add_buffer(self, width: int, axis: Axis, /) -> None: ...
     def add_layer(self, layer: AttentionLayer, cache_group: int, /) -> None: ...
     def add_state(self, layer: ConvLayer | RecurrenceLayer, /) -> None: ...
@@ -168,5 +181,9 @@ class Program:
         block_tables: list[NDArray[np.int32]],
         read_slots: NDArray[np.int32] | None,
         write_slots: NDArray[np.int32] | None,
+        attention_ends: NDArray[np.int32] | None,
+        input_embeddings: NDArray[np.float32] | None,
+        embedding_rows: NDArray[np.int32] | None,
+        lora_slots: NDArray[np.int32] | None,
     ) -> None: ...
     def result(self, view: View, rows: int, /) -> NDArray[np.float32]: ...

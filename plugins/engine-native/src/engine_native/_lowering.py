@@ -6,14 +6,15 @@ from typing import Any, NotRequired, TypedDict
 
 from engine_native._graph import Broadcast, Node, Parameter, Value, nodes_behind, require
 from engine_native._kernels import Axis
+from engine_native._lora import Target
 
 Argument = list[Any]
-"""A kind, and then its fields: `view`, `parameter`, `broadcast`, `plain`, or an enum's name."""
+"""A kind, and then its fields: `view`, `parameter`, `broadcast`, `target`, `plain` or an enum."""
 
 # These may overwrite their first argument, a value whose row is in the cache just then.
 _IN_PLACE = {
     *("activation", "add", "gated_activation", "layer_norm", "rms_norm", "scale", "softcap"),
-    *("binary", "binary_constant", "binary_number", "softmax", "unary"),
+    *("binary", "binary_constant", "binary_number", "softmax", "unary", "add_lora"),
 }
 
 
@@ -43,6 +44,8 @@ def lower(result: Value) -> tuple[Plan, list[Parameter]]:
             return ["parameter", parameters.setdefault(argument, len(parameters))]
         if isinstance(argument, Broadcast):
             return ["broadcast", *argument]
+        if isinstance(argument, Target):
+            return ["target", *argument]
         if isinstance(argument, Enum):
             return [type(argument).__name__, argument.name]
         return ["plain", argument]
@@ -82,5 +85,7 @@ def _assign_buffers(nodes: list[Node]) -> tuple[dict[Node, int], list[tuple[int,
 
 def _may_overwrite_first(node: Node) -> bool:
     """Not if it has yet to read other columns of the same buffer."""
-    first = node.arguments[0]
-    return node.op in _IN_PLACE and first.offset == 0 and node.inputs.count(first.node) == 1
+    if node.op not in _IN_PLACE:
+        return False
+    first: Value = node.arguments[0]
+    return first.offset == 0 and node.inputs.count(first.node) == 1

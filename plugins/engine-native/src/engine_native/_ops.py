@@ -10,10 +10,11 @@ from engine_native._estimate import SENSITIVE_ROLES
 from engine_native._experts import RecordingExperts
 from engine_native._graph import Parameter, Role, Value, record, record_like, record_on, require
 from engine_native._kernels import Axis, Index
+from engine_native._lora import RecordingLora, Slots
 from engine_native._primitives import RecordingPrimitives
 
 
-class RecordingOps(RecordingPrimitives, RecordingExperts):
+class RecordingOps(RecordingPrimitives, RecordingExperts, RecordingLora):
     """A step's token ids and positions are an `Index`, and its logit rows `Axis.logit_rows`."""
 
     def constant(self, weight: Weight) -> Parameter:
@@ -83,7 +84,10 @@ class RecordingOps(RecordingPrimitives, RecordingExperts):
     def softcap(self, x: Value, cap: float) -> Value:
         return record_like(x, "softcap", float(cap))
 
-    def take_rows(self, x: Value | Parameter, rows: Index | Axis) -> Value:
+    def take_rows(self, x: Value | Parameter | Slots, rows: Index | Axis) -> Value | Slots:
+        if isinstance(x, Slots):
+            require(rows is Axis.logit_rows, "take_rows of LoRA slots at other than the logit rows")
+            return Slots(Axis.logit_rows)
         if isinstance(x, Parameter):
             require(isinstance(rows, Index), "take_rows of a table at the logit rows")
             return record("table_rows", x.weight.shape[1], rows, x)

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from engine.contract import Batch, WorkerConfig
 from engine_native import _kernels
 from engine_native._attention import Meta, kernel_layer
+from engine_native._estimate import max_span
 from engine_native._layouts import kernel_matrices
+from engine_native._lora import Adapters
 from engine_native._lowering import Argument, Plan
 from engine_native._recurrence import kernel_state
 
@@ -29,8 +31,9 @@ class CompiledStep:
         self.file_bytes = 0 if plan.get("is_in_memory") else weights.nbytes
         self._memory: object = None
         self._program = program = _kernels.Program(
-            backend, config.max_logit_rows, plan["max_top_k"]
+            backend, config.max_logit_rows, plan["max_top_k"], max_span(config)
         )
+        self.adapters = adapters = Adapters(config, backend)
         parameters = [_parameter(place, weights) for place in plan["parameters"]]
         for width, axis in plan["buffers"]:
             program.add_buffer(width, _kernels.Axis[axis])
@@ -39,8 +42,8 @@ class CompiledStep:
         for state in config.model.states:
             program.add_state(kernel_state(state))
         for op, arguments in plan["calls"]:
-            getattr(program, op)(*(_decoded(argument, parameters) for argument in arguments))
-        self._logits = program.result(_decoded(plan["result"], ()), config.max_logit_rows)
+            getattr(program, op)(*(_decoded(x, parameters, adapters) for x in arguments))
+        self._logits = program.result(_decoded(plan["result"], (), adapters), config.max_logit_rows)
 
     def attach(
         self, caches: Sequence[NDArray[np.uint8]], slots: Sequence[NDArray[np.float32]]
@@ -64,6 +67,10 @@ class CompiledStep:
             *meta,
             batch.read_slots,
             batch.write_slots,
+            batch.attention_ends,
+            batch.input_embeddings,
+            batch.embedding_rows,
+            batch.lora_slots,
         )
         return self._logits[: len(batch.logit_rows)]
 
@@ -76,7 +83,7 @@ def _parameter(place: Mapping[str, Any], weights: NDArray[np.uint8]) -> object:
     return matrices if place["is_stack"] else matrices[0]
 
 
-def _decoded(argument: Argument, parameters: Sequence[object]) -> Any:
+def _decoded(argument: Argument, parameters: Sequence[object], adapters: Adapters) -> Any:
     match argument:
         case ["view", buffer, offset, width]:
             return _kernels.View(buffer, offset, width)
@@ -84,6 +91,8 @@ def _decoded(argument: Argument, parameters: Sequence[object]) -> Any:
             return parameters[index]
         case ["broadcast", *fields]:
             return _kernels.Broadcast(*fields)
+        case ["target", *fields]:
+            return adapters.target(*fields)
         case ["plain", value]:
             return value
     enum, name = argument

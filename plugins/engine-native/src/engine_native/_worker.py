@@ -1,10 +1,12 @@
 """Runs a model as one compiled step, and samples from its logits."""
 
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine import sdk
 from engine.contract import (
@@ -13,6 +15,7 @@ from engine.contract import (
     CacheBudget,
     CachePlan,
     Compiler,
+    LoraMatrices,
     ModelInputs,
     ModelSource,
     Sampling,
@@ -21,7 +24,9 @@ from engine.contract import (
     WorkerConfig,
 )
 from engine_native import _recurrence
+from engine_native._graph import record
 from engine_native._kernels import Axis, Index
+from engine_native._lora import Slots
 from engine_native._ops import RecordingOps
 from engine_native._program import CompiledStep
 
@@ -56,7 +61,8 @@ class NativeWorker(Worker):
         free_bytes = sdk.host_cache_bytes(
             config,
             block_bytes,
-            mapped_bytes=step.file_bytes,
+            # Neither the file nor the adapters to come count as used yet.
+            mapped_bytes=step.file_bytes + step.adapters.most_bytes,
             group_block_bytes=group_block_bytes,
             slot_bytes=slot_bytes,
         )
@@ -85,6 +91,15 @@ class NativeWorker(Worker):
     def sample(self, sampling: Sampling) -> Future[StepResult]:
         return self._sampler.sample(self._logits, sampling)
 
+    def read_outputs(self) -> Future[NDArray[np.float32]]:
+        outputs: Future[NDArray[np.float32]] = Future()
+        outputs.set_result(self._logits.copy())  # The next step overwrites them.
+        return outputs
+
+    def load_lora(self, slot: int, adapter: Mapping[str, Sequence[LoraMatrices | None]]) -> None:
+        assert self._step is not None, "load comes first"
+        self._step.adapters.load(slot, adapter)
+
     def close(self) -> None:
         self._logits = _NO_LOGITS
         self._step = None
@@ -93,7 +108,7 @@ class NativeWorker(Worker):
         """Only this reads the checkpoint, and it is not called if the plan is on disk."""
         attention: Any = self._attention
         ops: Any = RecordingOps()
-        layers = model.spec.layers
+        layers, input_size = model.spec.layers, model.spec.input_size
 
         def attend(layer: int, q: Any, k: Any, v: Any, sinks: Any = None) -> Any:
             return attention.attend_with_sinks(layers[layer], q, k, v, sinks, layer, None)
@@ -106,5 +121,7 @@ class NativeWorker(Worker):
             attend=attend,
             attend_with_sinks=attend,
             recur=_recurrence.RecordingRecur(model.spec.states),
+            input_embeddings=record("input_embeddings", input_size) if input_size else None,
+            lora_slots=Slots(Axis.tokens) if model.spec.lora else None,
         )
         return model.build_step(ops)(inputs).logits

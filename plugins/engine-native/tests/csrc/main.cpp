@@ -1,6 +1,7 @@
 #include <cmath>
 #include <iostream>
 #include <random>
+#include <stdexcept>
 #include <utility>
 
 #include "packing.h"
@@ -30,6 +31,15 @@ void expect_near(Values found, Values expected, double tolerance, const std::str
                                std::to_string(expected[i]) + " at " + std::to_string(i));
     }
   }
+}
+
+void expect_refused(const std::function<void()>& run, const std::string& what) {
+  try {
+    run();
+  } catch (const std::invalid_argument&) {
+    return;
+  }
+  expect(false, what + " was not refused");
 }
 
 Row random_row(std::size_t size, float deviation) {
@@ -96,8 +106,9 @@ int main() {  // NOLINT(bugprone-exception-escape)
     for (const auto test :
          {test_elementwise, test_float_types, test_float_matrices, test_stored_integer_formats,
           test_stored_two_level_formats, test_stored_float_formats, test_quantization,
-          test_attention, test_primitives, test_causal_conv, test_recurrence, test_head_linear,
-          test_experts, test_experts_on_logit_rows, test_program, test_thread_pool}) {
+          test_attention, test_bidirectional_attention, test_lora, test_primitives,
+          test_causal_conv, test_recurrence, test_head_linear, test_experts,
+          test_experts_on_logit_rows, test_program, test_encoder_program, test_thread_pool}) {
       test(kernels);
     }
     std::cout << kernels.name << (failures == before ? ": passed" : ": failed") << '\n';

@@ -14,7 +14,8 @@ constexpr int kBlocks = ceil_div(kLength, kBlockTokens);
 
 struct Text {
   std::vector<Row> q, k, v;
-  Row sinks;  // Empty if there are none.
+  Row sinks;                                 // Empty if there are none.
+  std::vector<std::int32_t> attention_ends;  // Likewise.
 };
 
 // Values that every type of cache holds exactly.
@@ -44,7 +45,9 @@ Row attended(Backend& backend, const AttentionLayer& layer, const Text& text,
     // Blocks before the window are freed. This one is far outside the cache.
     const int freed = layer.window != 0 ? (past + 1 - layer.window) / kBlockTokens : 0;
     std::fill_n(sequence.block_table.begin(), std::max(0, freed), 1 << 30);
-    const Batch batch = sequence.batch();
+    Batch batch = sequence.batch();
+    if (!text.attention_ends.empty())
+      batch.attention_ends = Indices(text.attention_ends).subspan(past, end - past);
     const Step step(batch, 0, end - past);
     // Backwards, since threads write tokens in any order.
     for (int at = end - 1; at >= past; --at) {
@@ -75,16 +78,38 @@ Row expected(const AttentionLayer& layer, const Text& text) {
     const auto v = layer.is_latent() ? k : head_of(text.v, kv_head);
     const float sink = text.sinks.empty() ? -INFINITY : text.sinks[head];
     for (int at = 0; at < kLength; ++at) {
-      out[(at * layer.heads) + head] = reference::attention(layer, q[at], k, v, at, sink);
+      const int end = layer.bidirectional ? text.attention_ends[at] : 0;
+      out[(at * layer.heads) + head] = reference::attention(layer, q[at], k, v, at, sink, end);
     }
   }
   return flattened(out);
 }
 
+// In one step on one thread, and in those `steps` on several.
+void check(const Kernels& kernels, AttentionLayer layer, const std::vector<int>& steps,
+           const std::vector<std::int32_t>& attention_ends = {}) {
+  const Text text{.q = coarse_rows(layer.heads * layer.head_size),
+                  .k = coarse_rows(layer.kv_heads * layer.head_size),
+                  .v = coarse_rows(layer.kv_heads * layer.head_size),
+                  .sinks = random_row(layer.kv_heads == 2 ? layer.heads : 0, 3),
+                  .attention_ends = attention_ends};
+  const Row wanted = expected(layer, text);
+  for (const FloatType type : {float32, float16, bfloat16}) {
+    layer.cache_type = type;
+    const std::string what = "attention with " + std::to_string(layer.heads) + " heads";
+    Backend alone(kernels, 1, true);
+    const Row whole = attended(alone, layer, text, {kLength});
+    const bool rounds = type == bfloat16 && kernels.multiplies_bfloat16;
+    expect_near(whole, wanted, rounds ? 8e-3 : 2e-5, what);
+    Backend shared(kernels, 3, true);
+    expect(attended(shared, layer, text, steps) == whole, what + " depends on the steps");
+  }
+}
+
 }  // namespace
 
 void test_attention(const Kernels& kernels) {
-  for (AttentionLayer layer : std::initializer_list<AttentionLayer>{
+  for (const AttentionLayer& layer : std::initializer_list<AttentionLayer>{
            {.heads = 3, .kv_heads = 1, .head_size = 35, .scale = 0.3F},
            {.heads = 2, .kv_heads = 2, .head_size = 6, .scale = 9, .window = 37},
            {.heads = 11, .kv_heads = 1, .head_size = 3, .scale = 1, .window = 1},
@@ -97,23 +122,25 @@ void test_attention(const Kernels& kernels) {
             .scale = 1,
             .window = 40,
             .latent_size = 9}}) {
-    const Text text{.q = coarse_rows(layer.heads * layer.head_size),
-                    .k = coarse_rows(layer.kv_heads * layer.head_size),
-                    .v = coarse_rows(layer.kv_heads * layer.head_size),
-                    .sinks = random_row(layer.kv_heads == 2 ? layer.heads : 0, 3)};
-    const Row wanted = expected(layer, text);
-    for (const FloatType type : {float32, float16, bfloat16}) {
-      layer.cache_type = type;
-      const std::string what = "attention with " + std::to_string(layer.heads) + " heads";
-      Backend alone(kernels, 1, true);
-      const Row whole = attended(alone, layer, text, {kLength});
-      const bool rounds = type == bfloat16 && kernels.multiplies_bfloat16;
-      expect_near(whole, wanted, rounds ? 8e-3 : 2e-5, what);
-      // The last steps are short enough to be split among the threads.
-      Backend shared(kernels, 3, true);
-      const std::vector<int> ends{1, 2, 5, 31, 32, 33, 250, 259, 260, 262, kLength - 1, kLength};
-      expect(attended(shared, layer, text, ends) == whole, what + " depends on the steps");
-    }
+    // The last steps are short enough to be split among the threads.
+    check(kernels, layer, {1, 2, 5, 31, 32, 33, 250, 259, 260, 262, kLength - 1, kLength});
+  }
+}
+
+void test_bidirectional_attention(const Kernels& kernels) {
+  // Text with pictures, one of them across two segments.
+  std::vector<std::int32_t> pictures(kLength);
+  std::iota(pictures.begin(), pictures.end(), 1);
+  for (const auto& [first, end] : {std::pair{3, 70}, {70, 73}, {251, 262}}) {
+    std::fill(pictures.begin() + first, pictures.begin() + end, end);
+  }
+  for (const AttentionLayer& layer : std::initializer_list<AttentionLayer>{
+           {.heads = 2, .kv_heads = 2, .head_size = 32, .scale = 0.3F, .bidirectional = true},
+           {.heads = 3, .kv_heads = 1, .head_size = 7, .window = 37, .bidirectional = true},
+           {.heads = 1, .kv_heads = 1, .head_size = 9, .latent_size = 5, .bidirectional = true},
+           {.heads = 1, .kv_heads = 1, .head_size = 5}}) {
+    check(kernels, layer, {1, 3, 70, 73, 251, 262, kLength}, pictures);
+    check(kernels, layer, {kLength}, std::vector<std::int32_t>(kLength, kLength));
   }
 }
 

@@ -1,7 +1,6 @@
 #include <atomic>
 #include <chrono>
 #include <numeric>
-#include <stdexcept>
 #include <thread>
 #include <utility>
 
@@ -91,12 +90,85 @@ void test_program(const Kernels& kernels) {
                                      {&query_start[1], 0},
                                      {&query_start[2], 600}}) {
     const std::int32_t right = std::exchange(*place, wrong);
-    try {
-      program.run(batch);
-      expect(false, "a batch with " + std::to_string(wrong) + " out of range was run");
-    } catch (const std::invalid_argument&) {
-      *place = right;
+    expect_refused([&] { program.run(batch); }, "a batch with " + std::to_string(wrong));
+    *place = right;
+  }
+}
+
+// Input embeddings under bidirectional attention. The second sequence lies across the place where
+// a causal batch would be cut, and is longer than such a step.
+void test_encoder_program(const Kernels& kernels) {
+  constexpr int kWidth = 10;
+  constexpr int kSequences = 3;
+  constexpr int kBlocks = 10;
+  constexpr int kTokens = 420;
+  const std::vector<std::int32_t> query_start{0, 100, 400, kTokens};
+  Backend backend(kernels, 3, false);
+  const AttentionLayer layer{
+      .heads = 1, .kv_heads = 1, .head_size = kWidth, .scale = 0.5F, .bidirectional = true};
+  Program program(backend, kTokens, 0, 300);
+  program.add_layer(layer, 0);
+  program.add_buffer(kWidth, Axis::tokens);
+  program.add_buffer(kWidth, Axis::tokens);
+  program.add_buffer(kWidth, Axis::logit_rows);
+  const View x{.buffer = 0, .width = kWidth};
+  const View attended{.buffer = 1, .width = kWidth};
+  const View result{.buffer = 2, .width = kWidth};
+  program.input_embeddings(x);
+  program.attention(attended, x, x, x, nullptr, 0);
+  program.logit_rows(result, attended);
+  std::vector<std::byte> cache(kSequences * kBlocks * layer.block_bytes(), std::byte{0xff});
+  program.set_cache(0, cache);
+
+  std::vector<Row> inputs = random_rows(kTokens, kWidth);
+  std::vector<std::int32_t> given;
+  std::vector<std::int32_t> ends;
+  Row embeddings;
+  for (int index = 0; index < kSequences; ++index) {
+    ends.resize(query_start[index + 1], query_start[index + 1] - query_start[index]);
+  }
+  for (int token = 0; token < kTokens; ++token) {
+    if (token % 5 == 1) {
+      inputs[token] = Row(kWidth);
+      continue;
     }
+    given.push_back(token);
+    embeddings.insert(embeddings.end(), inputs[token].begin(), inputs[token].end());
+  }
+  const std::vector<std::int32_t> all = counted(kTokens);
+  const std::vector<std::int32_t> past(kSequences);
+  const std::vector<std::int32_t> blocks = counted(kSequences * kBlocks);
+  const Batch batch{.token_ids = all,
+                    .positions = all,
+                    .rope_positions = all,
+                    .logit_rows = all,
+                    .query_start = query_start,
+                    .past_lens = past,
+                    .block_tables = {blocks},
+                    .read_slots = {},
+                    .write_slots = {},
+                    .attention_ends = ends,
+                    .input_embeddings = embeddings,
+                    .embedding_rows = given};
+  program.run(batch);
+  for (int index = 0; index < kSequences; ++index) {
+    const int first = query_start[index];
+    const std::vector<Row> own(inputs.begin() + first, inputs.begin() + query_start[index + 1]);
+    for (int at = 0; at < ends[first]; at += 3) {
+      expect_near({program.all_rows(result)[first + at], kWidth},
+                  reference::attention(layer, own[at], own, own, at, -INFINITY, ends[first]), 2e-5,
+                  "an encoder's program");
+    }
+  }
+
+  for (const auto& [place, wrong] : {std::pair{&ends[99], 101},
+                                     {&ends[100], 0},
+                                     {&ends[101], 200},
+                                     {&given[1], 0},
+                                     {&given.back(), kTokens}}) {
+    const std::int32_t right = std::exchange(*place, wrong);
+    expect_refused([&] { program.run(batch); }, "an encoder's batch with " + std::to_string(wrong));
+    *place = right;
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,8 @@ void test_stored_two_level_formats(const Kernels& kernels);
 void test_stored_float_formats(const Kernels& kernels);
 void test_quantization(const Kernels& kernels);
 void test_attention(const Kernels& kernels);
+void test_bidirectional_attention(const Kernels& kernels);
+void test_lora(const Kernels& kernels);
 void test_primitives(const Kernels& kernels);
 void test_causal_conv(const Kernels& kernels);
 void test_recurrence(const Kernels& kernels);
@@ -29,11 +32,13 @@ void test_head_linear(const Kernels& kernels);
 void test_experts(const Kernels& kernels);
 void test_experts_on_logit_rows(const Kernels& kernels);
 void test_program(const Kernels& kernels);
+void test_encoder_program(const Kernels& kernels);
 void test_thread_pool(const Kernels& kernels);
 
 void expect(bool holds, const std::string& what);
 // Each error may be `tolerance` times 1 plus the value's size.
 void expect_near(Values found, Values expected, double tolerance, const std::string& what);
+void expect_refused(const std::function<void()>& run, const std::string& what);
 
 // From one seeded generator.
 Row random_row(std::size_t size, float deviation = 1);
