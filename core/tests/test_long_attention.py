@@ -16,7 +16,8 @@ BLOCK = 16
 
 def attend(layer, pasts, news, dtype="float32"):
     """Returns a call that attends, over a cache that holds NaN wherever nothing was written."""
-    capabilities, model = SimpleNamespace(block_size=BLOCK), SimpleNamespace(layers=(layer,))
+    capabilities = SimpleNamespace(block_size=BLOCK)
+    model = SimpleNamespace(layers=(layer,), output_size=None)
     device = sdk.TorchDevice(SimpleNamespace(dtype=dtype, capabilities=capabilities, model=model))
     attention, rng = sdk.ReferenceAttention(device), np.random.default_rng(0)
     pasts, ends = np.int32(pasts), np.int32(pasts) + np.int32(news)

@@ -52,7 +52,8 @@ class CpuPlatform(PlatformInterface):
         )
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-        sampler = _SAMPLER_COPIES * config.max_logit_rows * config.model.vocab_size * 4
+        width = config.model.output_size or config.model.vocab_size
+        sampler = _SAMPLER_COPIES * config.max_logit_rows * width * 4
         return replace(plain, working_bytes=plain.working_bytes + sampler + _RUNTIME_BYTES)
 
     def create_worker(self, config: WorkerConfig) -> Worker:

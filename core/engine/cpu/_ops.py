@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from engine.contract import Activation
 from engine.sdk import TorchDevice, TorchOps
+from engine.sdk._lora import LoraTarget
 
 # Up to this many tokens, reading a matrix takes longer than multiplying by it.
 _FEW_TOKENS = 48
@@ -18,6 +19,11 @@ _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY":
 
 
 class CpuOps(TorchOps):
+    def __init__(self, device: TorchDevice) -> None:
+        super().__init__(device)
+        self._slots: Tensor | None = None
+        self._rows_by_slot: dict[int, Tensor] = {}
+
     def linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         if x.shape[0] > _FEW_TOKENS or matrix.shape[0] % _SLAB_ROWS:
             many: Tensor = torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
@@ -35,6 +41,25 @@ class CpuOps(TorchOps):
     def gated_activation(self, x: Tensor, kind: Activation) -> Tensor:
         gate, up = x.chunk(2, dim=-1)
         return self.activation(gate, kind).mul_(up)
+
+    def add_lora(self, y: Tensor, x: Tensor, target: LoraTarget, slots: Tensor) -> Tensor:
+        """Each row meets only its own slot, at that adapter's rank."""
+        if slots is not self._slots:  # A step's layers all get the same.
+            used = filter(None, slots.unique().tolist())
+            self._rows_by_slot = {slot: (slots == slot).nonzero().flatten() for slot in used}
+            self._slots = slots
+        for slot, rows in self._rows_by_slot.items():
+            index, whole = slot - 1, len(rows) == len(x)
+            if not any(target.ranks[index]):
+                continue
+            own_x, own_y = (x, y) if whole else (x.index_select(0, rows), y.index_select(0, rows))
+            for a, columns, rank in zip(target.a, target.parts, target.ranks[index], strict=True):
+                if rank:
+                    low = functional.linear(own_x, a[index, :rank])
+                    own_y[:, columns].addmm_(low, target.b[index, :rank, columns])
+            if not whole:
+                y.index_copy_(0, rows, own_y)
+        return y
 
 
 def ops_for(device: TorchDevice) -> TorchOps:

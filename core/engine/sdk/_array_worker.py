@@ -1,6 +1,6 @@
 """A worker for any type of tensor. It loads no torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
@@ -16,14 +16,16 @@ from engine.contract import (
     CachePlan,
     Compiler,
     EngineError,
+    LoraMatrices,
     ModelSource,
     Ops,
     Sampling,
     StepResult,
+    SupportsLora,
     Worker,
     WorkerConfig,
 )
-from engine.sdk._batches import padded, smallest_bucket
+from engine.sdk._batches import padded, smallest_bucket, token_embeddings
 from engine.sdk._compile_cache import compile_cache_dir
 from engine.sdk._host_memory import host_cache_bytes
 from engine.sdk._model_step import Recurrence, inputs_after_token_ids, with_cache
@@ -50,12 +52,14 @@ class ArrayWorker(Worker, Generic[Tensor]):
     Where arrays are immutable, a layer's cache is a list or a dict of them, and `attend` writes in
     place by replacing its items.
 
-    It supports `Feature.OVERLAP` and rope positions, and cache groups and sinks if the attention
-    backend does. Recurrent layers need a `recurrence` with the methods of `TorchRecurrence`:
+    It supports `Feature.OVERLAP`, rope positions, pooling and input embeddings, and cache groups,
+    sinks and bidirectional attention if the attention backend does. For LoRA the ops also need
+    `load_lora`, which writes to their targets in the same way; those are among `weights`.
+    Recurrent layers need a `recurrence` with the methods of `TorchRecurrence`:
     `slot_bytes`, `allocate`, `plan`, and one for each layer whose feature is declared. Its slots
     follow the attention layers in `caches`. It cannot have `Feature.TORCH_MODULES`.
 
-    `upload`, `download` and `cache_bytes` suit arrays in the host's memory. A plugin overrides
+    The uploads, `download` and `cache_bytes` suit arrays in the host's memory. A plugin overrides
     those that differ on its device, and extends `load` and `close` to take and release it.
     """
 
@@ -89,6 +93,10 @@ class ArrayWorker(Worker, Generic[Tensor]):
 
     def upload(self, array: NDArray[np.int32]) -> Tensor:
         """A vector of the batch, as the compiled function takes it. This one leaves it as it is."""
+        return cast(Tensor, array)
+
+    def upload_embeddings(self, array: NDArray[np.float32]) -> Tensor:
+        """`ModelInputs.input_embeddings`, in the activations' precision. This one keeps float32."""
         return cast(Tensor, array)
 
     def download(self, logits: Tensor) -> NDArray[np.float32]:
@@ -141,6 +149,17 @@ class ArrayWorker(Worker, Generic[Tensor]):
         # Padding is cut off on the host: on the device, each number of rows is a shape to compile.
         return self.__sampler.sample(self.download(self.__logits)[: self.__rows], sampling)
 
+    def read_outputs(self) -> Future[NDArray[np.float32]]:
+        """`SupportsPooling`"""
+        assert self.__logits is not None, "forward comes before read_outputs"
+        future: Future[NDArray[np.float32]] = Future()
+        future.set_result(self.download(self.__logits)[: self.__rows].copy())
+        return future
+
+    def load_lora(self, slot: int, adapter: Mapping[str, Sequence[LoraMatrices | None]]) -> None:
+        """`SupportsLora`"""
+        cast(SupportsLora, self.__ops).load_lora(slot, adapter)
+
     def close(self) -> None:
         self.__loaded = self.__logits = None
         self.__weights, self.__caches, self.__steps = [], [], {}
@@ -153,9 +172,11 @@ class ArrayWorker(Worker, Generic[Tensor]):
         token_ids = batch.token_ids
         if batch.carried_rows is not None:
             token_ids = self.__sampler.carry(token_ids, batch.carried_rows)
+        parts = self.config.model, self.__attention, self.__recurrence
         return (
             self.upload(padded(token_ids, bucket.tokens if bucket else len(token_ids))),
-            *inputs_after_token_ids(
-                self.config.model, self.__attention, self.__recurrence, self.upload, batch, bucket
-            ),
+            *inputs_after_token_ids(*parts, self.upload, self.__embeddings, batch, bucket),
         )
+
+    def __embeddings(self, batch: Batch, tokens: int, width: int) -> Tensor:
+        return self.upload_embeddings(token_embeddings(batch, tokens, width))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ class _Group(NamedTuple):
     """G sequences with Q new tokens each and contexts of about L, attended in one call."""
 
     tokens: Tensor
-    """[G * Q]"""
+    """[G * Q]. A sequence with fewer repeats its last."""
     slots: Tensor
     """[G * L]"""
     mask: Tensor
@@ -35,20 +36,26 @@ class _Group(NamedTuple):
 class _Meta(NamedTuple):
     write_slots: Tensor
     groups: dict[int | None, list[_Group | LongSequence]]
-    """By the layer's window."""
+    """For causal layers, by their window."""
+    bidirectional_groups: dict[int | None, list[_Group | LongSequence]]
 
 
 class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta]):
     """Gathers each sequence's keys and values, then attends. It takes no buckets.
 
     A layer's cache is keys and values, each `[blocks, block_size, kv_heads, head_size]`. A latent
-    layer's values are a view of its keys. Nothing before a window is read.
+    layer's values are a view of its keys. Nothing before a window is read. Since 1.1 it has
+    `Feature.BIDIRECTIONAL_ATTENTION`.
     """
 
     def __init__(self, device: TorchDevice) -> None:
         self._device = device
         self._block_size = device.config.capabilities.block_size
-        self._windows = {layer.window for layer in device.config.model.layers}
+        model = device.config.model
+        self._windows = {layer.window for layer in model.layers if not layer.bidirectional}
+        self.__bidirectional_windows = {one.window for one in model.layers if one.bidirectional}
+        # A pooling model's step has hundreds of prompts, of nearly as many lengths.
+        self.__pad_queries = model.output_size is not None
 
     def block_bytes(self, layer: LayerSpec) -> int:
         numbers = self._block_size * layer.kv_heads * layer.head_size
@@ -65,13 +72,16 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
             raise Unsupported(
                 "ReferenceAttention has no static shapes. Declare no buckets with it."
             )
-        similar = list(_similar_sequences(batch))
+        similar = list(_similar_sequences(batch, self.__pad_queries))
+
+        def groups(batch: Batch, window: int | None) -> list[_Group | LongSequence]:
+            return [group for members in similar for group in self.__groups(batch, members, window)]
+
+        causal = batch if batch.attention_ends is None else replace(batch, attention_ends=None)
         return _Meta(
             write_slots=self._device.upload(token_slots(batch, self._block_size).astype(np.int64)),
-            groups={
-                window: [g for members in similar for g in self.__groups(batch, members, window)]
-                for window in self._windows
-            },
+            groups={window: groups(causal, window) for window in self._windows},
+            bidirectional_groups={w: groups(batch, w) for w in self.__bidirectional_windows},
         )
 
     def attend(
@@ -101,43 +111,55 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
     def __groups(
         self, batch: Batch, members: NDArray[np.intp], window: int | None
     ) -> Iterator[_Group | LongSequence]:
-        query_len, past = int(batch.query_lens[members[0]]), int(batch.past_lens[members].max())
+        query_len, past = int(batch.query_lens[members].max()), int(batch.past_lens[members].max())
         seen = query_len + (min(past, window - 1) if window else past)
         if seen <= (_LONGEST_FOR_DECODE if query_len == 1 else _LONGEST_FOR_PREFILL):
             yield self._group(batch, members, window)
             return
         for index in members:
+            tokens = slice(*batch.query_start[index : index + 2].tolist())
+            ends = _attention_ends(batch)[tokens]
             yield LongSequence(
-                tokens=slice(*batch.query_start[index : index + 2].tolist()),
+                tokens=tokens,
                 past_len=int(batch.past_lens[index]),
                 blocks=self._device.upload(batch.block_tables[index]),
+                ends=self._device.upload(ends[:, None]),
+                first_end=int(ends[0]),
             )
 
     def _group(self, batch: Batch, members: NDArray[np.intp], window: int | None) -> _Group:
-        new = np.arange(batch.query_lens[members[0]])
+        query_lens = batch.query_lens[members, None]
+        new = np.minimum(np.arange(query_lens.max()), query_lens - 1)
+        tokens = batch.query_start[members, None] + new
         queries = batch.past_lens[members, None] + new
         first = np.maximum(queries[:, :1] - window + 1, 0) if window else 0 * queries[:, :1]
         last = queries[:, -1:]
         seen = first + np.arange((last - first).max() + 1)
-        distance = queries[:, :, None] - seen[:, None, :]
-        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        visible = seen[:, None, :] < _attention_ends(batch)[tokens, None]
+        if window:
+            visible &= seen[:, None, :] > queries[:, :, None] - window
         # Past its end a sequence rereads its last token: a mask alone would let a stale NaN in.
         blocks, offsets = np.divmod(np.minimum(seen, last), self._block_size)
         slots = batch.block_tables[members[:, None], blocks] * self._block_size + offsets
         mask = np.where(visible[:, None], np.float32(0), np.float32(-np.inf))
         return _Group(
-            tokens=self._device.upload((batch.query_start[members, None] + new).ravel()),
+            tokens=self._device.upload(tokens.ravel()),
             slots=self._device.upload(slots.ravel()),
             mask=self._device.upload(mask).to(self._device.dtype),
         )
 
 
-def _similar_sequences(batch: Batch) -> Iterator[NDArray[np.intp]]:
-    """Sequences with equal query lengths, and contexts within a factor of two."""
+def _attention_ends(batch: Batch) -> NDArray[np.int32]:
+    return batch.positions + 1 if batch.attention_ends is None else batch.attention_ends
+
+
+def _similar_sequences(batch: Batch, pad_queries: bool) -> Iterator[NDArray[np.intp]]:
+    """Sequences with equal or nearly equal query lengths, and contexts within a factor of two."""
     by_shape = defaultdict(list)
     lengths = zip(batch.query_lens.tolist(), batch.context_lens.tolist(), strict=True)
     for index, (query_len, context_len) in enumerate(lengths):
-        by_shape[query_len, max(context_len, 64).bit_length()].append(index)
+        step = max(8, 1 << query_len.bit_length() >> 3) if pad_queries else 1
+        by_shape[-(-query_len // step) * step, max(context_len, 64).bit_length()].append(index)
     for (_, context_bits), members in by_shape.items():
         size = max(1, _GATHERED_TOKENS >> context_bits)
         for start in range(0, len(members), size):
@@ -163,13 +185,17 @@ def _write_and_attend(
             return attend_in_tiles(layer, q, keys, values, sinks, group)
         return _attend_group(layer, q, keys, values, sinks, group)
 
-    groups = meta.groups[layer.window]
-    if len(groups) == 1:
+    groups = (meta.bidirectional_groups if layer.bidirectional else meta.groups)[layer.window]
+    if len(groups) == 1 and not _is_padded(groups[0], len(q)):
         return attend(q, groups[0])
     out = q.new_empty(len(q), layer.heads * values.shape[-1])
     for group in groups:
         out[group.tokens] = attend(q[group.tokens], group)
     return out
+
+
+def _is_padded(group: _Group | LongSequence, tokens: int) -> bool:
+    return isinstance(group, _Group) and len(group.tokens) > tokens
 
 
 def _attend_group(

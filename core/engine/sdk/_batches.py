@@ -21,6 +21,21 @@ def padded(array: NDArray[np.int32], *shape: int, fill: int = 0) -> NDArray[np.i
     return result
 
 
+def token_embeddings(batch: Batch, tokens: int, width: int) -> NDArray[np.float32]:
+    """`ModelInputs.input_embeddings` on the host."""
+    result = np.zeros((tokens, width), np.float32)
+    if batch.input_embeddings is not None:
+        result[batch.embedding_rows] = batch.input_embeddings
+    return result
+
+
+def token_lora_slots(batch: Batch, tokens: int) -> NDArray[np.int32]:
+    """`ModelInputs.lora_slots` on the host."""
+    if batch.lora_slots is None:
+        return np.zeros(tokens, np.int32)
+    return padded(np.repeat(batch.lora_slots, batch.query_lens), tokens)
+
+
 def token_slots(batch: Batch, block_size: int, bucket: Bucket | None = None) -> NDArray[np.int32]:
     """Where each token's key and value go, as `block * block_size + offset`.
 

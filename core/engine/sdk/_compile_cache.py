@@ -30,6 +30,7 @@ def compile_cache_dir(
         compiler.fingerprint(),
         model.fingerprint,
         (model.spec.layers, model.spec.states, sorted(model.spec.requires)),
+        (model.spec.output_size, model.spec.input_size, model.spec.lora),
         (config.dtype, config.quantization, config.kv_cache_dtype),
         config.max_model_len,
         config.simulate,

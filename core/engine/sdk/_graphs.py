@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engine.contract import Bucket, Compiler
+from engine.sdk._model_step import MoreInputs
 
 
 class Graph(Protocol):
@@ -30,7 +31,7 @@ class GraphCompiler(Compiler):
 
     def __init__(self, new_graph: Callable[[], Graph]) -> None:
         self._new_graph = new_graph
-        self._results: Tensor | None = None
+        self.__results, self.__embeddings = _SharedMemory(), _SharedMemory()
 
     def compile(
         self,
@@ -41,10 +42,18 @@ class GraphCompiler(Compiler):
     ) -> Callable[..., Any]:
         if bucket is None:
             return fn
-        recorded = tree_map_only(Tensor, Tensor.clone, example_inputs)
+        more = (value for value in example_inputs if isinstance(value, MoreInputs))
+        embeddings = next((value.input_embeddings for value in more), None)
+
+        def own(tensor: Tensor) -> Tensor:
+            if tensor is embeddings:
+                return self.__embeddings.place_for(tensor).copy_(tensor)
+            return tensor.clone()
+
+        recorded = tree_map_only(Tensor, own, example_inputs)
         buffers = _tensors(recorded)
         # Kernels that are built or tuned on first use cannot be while recording.
-        result = self._place_for(fn(*recorded))
+        result = self.__results.place_for(fn(*recorded))
         graph = self._new_graph()
         output = graph.capture(lambda: result.copy_(fn(*recorded)))
 
@@ -60,12 +69,19 @@ class GraphCompiler(Compiler):
     def fingerprint(self) -> str:
         return "graphs last as long as their process"
 
-    def _place_for(self, result: Tensor) -> Tensor:
-        """Logits kept for each bucket would add up to a gigabyte. The largest comes first."""
-        size, kept = result.numel(), self._results
-        if kept is None or len(kept) < size or kept.dtype != result.dtype:
-            kept = self._results = result.new_empty(size)
-        return kept[:size].view(result.shape)
+
+class _SharedMemory:
+    """Logits or input embeddings for each bucket would add up to a gigabyte."""
+
+    def __init__(self) -> None:
+        self._kept: Tensor | None = None
+
+    def place_for(self, tensor: Tensor) -> Tensor:
+        """The largest comes first."""
+        size, kept = tensor.numel(), self._kept
+        if kept is None or len(kept) < size or kept.dtype != tensor.dtype:
+            kept = self._kept = tensor.new_empty(size)
+        return kept[:size].view(tensor.shape)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -19,7 +19,7 @@ from engine.contract import (
     ModelSpec,
     RecurrenceSpec,
 )
-from engine.sdk._batches import padded
+from engine.sdk._batches import padded, token_lora_slots
 
 Model = Callable[[ModelInputs[Any]], ModelOutputs[Any]]
 
@@ -41,6 +41,8 @@ class MoreInputs(NamedTuple):
     group_metas: tuple[Any, ...]
     """For the cache groups from 1 on."""
     recurrence_meta: Any
+    input_embeddings: Any | None = None
+    lora_slots: Any | None = None
 
 
 def group_count(spec: ModelSpec) -> int:
@@ -48,7 +50,11 @@ def group_count(spec: ModelSpec) -> int:
 
 
 def takes_more_inputs(spec: ModelSpec) -> bool:
-    return group_count(spec) > 1 or bool(spec.states) or Feature.ROPE_POSITIONS in spec.requires
+    return (
+        group_count(spec) > 1
+        or Feature.ROPE_POSITIONS in spec.requires
+        or bool(spec.states or spec.input_size or spec.lora)
+    )
 
 
 def inputs_after_token_ids(
@@ -56,10 +62,14 @@ def inputs_after_token_ids(
     attention: AttentionBackend[Any, Any, Any],
     recurrence: Recurrence,
     upload: Callable[[NDArray[np.int32]], Any],
+    upload_embeddings: Callable[[Batch, int, int], Any],
     batch: Batch,
     bucket: Bucket | None,
 ) -> tuple[Any, ...]:
-    """The other arguments of the function that `with_cache` returns, padded to the bucket."""
+    """The other arguments of the function that `with_cache` returns, padded to the bucket.
+
+    `upload_embeddings` takes the arguments of `token_embeddings`.
+    """
     tokens = bucket.tokens if bucket else len(batch.token_ids)
     rows = bucket.logit_rows if bucket else len(batch.logit_rows)
     vectors = upload(padded(batch.positions, tokens)), upload(padded(batch.logit_rows, rows))
@@ -74,8 +84,14 @@ def inputs_after_token_ids(
     if Feature.ROPE_POSITIONS in spec.requires:
         given = batch.positions if batch.rope_positions is None else batch.rope_positions
         rope_positions = upload(padded(given, tokens))
-    recurrence_meta = recurrence.plan(batch, bucket) if spec.states else None
-    return *vectors, MoreInputs(rope_positions, tuple(others), recurrence_meta), meta
+    more = MoreInputs(
+        rope_positions,
+        tuple(others),
+        recurrence.plan(batch, bucket) if spec.states else None,
+        upload_embeddings(batch, tokens, spec.input_size) if spec.input_size else None,
+        upload(token_lora_slots(batch, tokens)) if spec.lora else None,
+    )
+    return *vectors, more, meta
 
 
 def with_cache(
@@ -110,6 +126,8 @@ def with_cache(
             attend_with_sinks=attend_with_sinks,
             rope_positions=positions if more.rope_positions is None else more.rope_positions,
             recur=_Recur(recurrence, slots, more.recurrence_meta) if slots else None,
+            input_embeddings=more.input_embeddings,
+            lora_slots=more.lora_slots,
         )
         return model(inputs).logits
 

@@ -18,6 +18,9 @@ class LongSequence(NamedTuple):
     tokens: slice
     past_len: int
     blocks: Tensor
+    ends: Tensor
+    """[T, 1]: each token sees the positions before this one."""
+    first_end: int
 
 
 def attend_in_tiles(
@@ -48,8 +51,10 @@ def attend_in_tiles(
         slots = sequence.blocks[seen // block_size] * block_size + seen % block_size
         k, v = (part.transpose(0, 1).unsqueeze(1) for part in gather(layer, keys, values, slots))
         mask = None
-        if stop - 1 > past or (window and start < end - window):
-            hidden = (seen > queries) | (seen <= queries - window) if window else seen > queries
+        if stop > sequence.first_end or (window and start < end - window):
+            hidden = seen >= sequence.ends
+            if window:
+                hidden |= seen <= queries - window
             mask = hidden.to(q.dtype).mul_(_HIDDEN)
         part, log_sum = attend_with_log_sum(layer, q, k, v, mask)
         log_total = torch.logaddexp(log_total, log_sum)

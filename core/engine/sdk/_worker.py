@@ -1,10 +1,13 @@
 """A worker for any torch device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.contract import (
@@ -14,13 +17,15 @@ from engine.contract import (
     CacheBudget,
     CachePlan,
     Compiler,
+    LoraMatrices,
     ModelSource,
     Ops,
     Sampling,
     StepResult,
+    SupportsLora,
     Worker,
 )
-from engine.sdk._batches import padded, scratch_batch, smallest_bucket
+from engine.sdk._batches import padded, scratch_batch, smallest_bucket, token_embeddings
 from engine.sdk._compile_cache import compile_cache_dir
 from engine.sdk._device import TorchDevice
 from engine.sdk._model_step import Model, group_count, inputs_after_token_ids, with_cache
@@ -37,9 +42,11 @@ class TorchWorker(Worker):
     weights and the cache, once for each bucket, largest first, and once for None unless shapes
     are static. Everything runs under `torch.no_grad`.
 
-    Since 1.1 it supports rope positions, the recurrent layers, and cache groups and sinks if the
-    attention backend does. For a model with rope positions, states or several groups, `fn` takes
-    one more argument before `meta`, which is group 0's: a tuple in which tensors are nested.
+    Since 1.1 it supports rope positions, the recurrent layers, pooling and input embeddings; cache
+    groups, sinks and bidirectional attention if the attention backend does; and LoRA if the ops
+    have `load_lora`, as `TorchOps` does. For a model with rope positions, states, input embeddings,
+    LoRA or several groups, `fn` takes one more argument before `meta`, which is group 0's: a tuple
+    in which tensors are nested.
 
     Pass `sampler=Sampler(TorchDevice(config))` if the compiled function returns its logits on the
     CPU, as on a device that would have to compile for each way of sampling.
@@ -108,6 +115,17 @@ class TorchWorker(Worker):
     def sample(self, sampling: Sampling) -> Future[StepResult]:
         return self._sampler.sample(self._logits, sampling)
 
+    def read_outputs(self) -> Future[NDArray[np.float32]]:
+        """`SupportsPooling`. Since 1.1."""
+        # A copy, since the next step may write its result to the same memory.
+        rows = self._logits.to(torch.float32, copy=True)
+        return self._device.download({"rows": rows}, lambda rows: rows)
+
+    @torch.no_grad()
+    def load_lora(self, slot: int, adapter: Mapping[str, Sequence[LoraMatrices | None]]) -> None:
+        """`SupportsLora`. Since 1.1."""
+        cast(SupportsLora, self._ops).load_lora(slot, adapter)
+
     def close(self) -> None:
         self._loaded = None
         self._steps.clear()
@@ -126,7 +144,19 @@ class TorchWorker(Worker):
         if batch.carried_rows is not None:
             token_ids = self._sampler.carry(token_ids, padded(batch.carried_rows, tokens, fill=-1))
         parts = self._config.model, self._attention, self.__recurrence
-        return token_ids, *inputs_after_token_ids(*parts, self._device.upload, batch, bucket)
+        uploads = self._device.upload, self.__upload_embeddings
+        return token_ids, *inputs_after_token_ids(*parts, *uploads, batch, bucket)
+
+    def __upload_embeddings(self, batch: Batch, tokens: int, width: int) -> Tensor:
+        device = self._device
+        if self._config.capabilities.static_shapes:  # Each number of rows would be a new shape.
+            return device.upload(token_embeddings(batch, tokens, width)).to(device.dtype)
+        # Most steps have no rows, and zeros need not cross the bus.
+        result = torch.zeros(tokens, width, dtype=device.dtype, device=device.torch_device)
+        if batch.input_embeddings is not None and batch.embedding_rows is not None:
+            rows = device.upload(batch.embedding_rows.astype(np.int64))
+            result.index_copy_(0, rows, device.upload(batch.input_embeddings).to(device.dtype))
+        return result
 
     def _run_largest_step(self, forward: Model) -> None:
         config = self._config
@@ -135,9 +165,14 @@ class TorchWorker(Worker):
         batch = scratch_batch(
             query_lens, config.capabilities.block_size, logit_rows=config.max_logit_rows
         )
+        if width := config.model.input_size:
+            rows = np.arange(len(batch.token_ids), dtype=np.int32)
+            embeddings = np.zeros((len(rows), width), np.float32)
+            batch = replace(batch, input_embeddings=embeddings, embedding_rows=rows)
         others = (1,) * (group_count(config.model) - 1)
         scratch = CachePlan(num_blocks=1, group_blocks=others, num_slots=1)
         logits = self._with_cache(forward, scratch)(*self._inputs(batch, None))
         # Stands for the sampler's working copies: adjusted logits, masks, weights and logprobs.
-        logits.float().repeat(6, 1)
+        # A pooling model's rows are copied once.
+        logits.float().repeat(1 if config.model.output_size else 6, 1)
         self._device.synchronize()
