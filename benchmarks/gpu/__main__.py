@@ -1,15 +1,17 @@
 """The conformance kit's device tier and the GPU benchmark: `python benchmarks/gpu`.
 
-It downloads nothing. It exits with 1 if the device tier fails, or a target is missed.
+It downloads nothing. `experts` needs a GPU of 80 GB, and the other parts one of 40 GB.
+It exits with 1 if the device tier fails, or a target is missed.
 """
 
 import argparse
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-PARTS = ("conformance", "attention", "generation")
+PARTS = ("conformance", "attention", "generation", "experts", "quantized", "prefill", "sampling")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,6 +34,7 @@ def main() -> int:
     from attention import report_attention
     from generation import report_generation
     from measuring import Bench
+    from workloads import report_experts, report_prefill, report_quantized, report_sampling
 
     if not (simulate or torch.cuda.is_available()):
         sys.exit(f"torch {torch.__version__} finds no GPU. Run `engine doctor`, or add --simulate.")
@@ -39,20 +42,31 @@ def main() -> int:
         arguments.platform or ("rocm" if torch.version.hip else "cuda"), simulate, arguments.rounds
     )
 
-    conforms = True
+    passed = True
     if "conformance" in arguments.only:
         plugin = Path(__file__).resolve().parents[2] / "plugins" / f"engine-{bench.platform}"
         tier = "simulated" if simulate else "device"
         command = [sys.executable, "-m", "engine_conformance", "check", plugin, "--tier", tier]
-        conforms = subprocess.run(command).returncode == 0
-        print(f"\nThe {tier} tier {'passed' if conforms else 'FAILED'}.\n", flush=True)
+        passed = subprocess.run(command).returncode == 0
+        print(f"\nThe {tier} tier {'passed' if passed else 'FAILED'}.\n", flush=True)
 
     print(bench.heading(), flush=True)
-    if "attention" in arguments.only:
-        report_attention(bench)
-    if "generation" in arguments.only:
-        report_generation(bench)
-    return 0 if bench.report_targets() and conforms else 1
+    reports = {
+        "attention": report_attention,
+        "generation": report_generation,
+        "experts": report_experts,
+        "quantized": report_quantized,
+        "prefill": report_prefill,
+        "sampling": report_sampling,
+    }
+    for part, report in reports.items():
+        if part in arguments.only:
+            print(f"\n## {part}{', SIMULATED' * simulate}", flush=True)
+            start = time.monotonic()
+            report(bench)
+            passed &= bench.report_targets()
+            print(f"\nThis part took {time.monotonic() - start:.0f} s.", flush=True)
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

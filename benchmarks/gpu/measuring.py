@@ -1,4 +1,4 @@
-"""Clocks, the memory's bandwidth, and the targets."""
+"""Clocks, the GPU's bandwidth and matrix rate, and the targets."""
 
 import statistics
 import time
@@ -34,6 +34,13 @@ class Bench:
         copying = self.kernel_seconds(lambda: torch.neg(source, out=target))
         return source.nbytes / min(self.kernel_seconds(source.sum), copying / 2)
 
+    @cached_property
+    def matrix_rate(self) -> float:
+        """FLOP a second, of BLAS on large bfloat16 matrices. Zeros would run cooler and faster."""
+        size = 64 if self.simulate else 8192
+        a, b, out = torch.randn(3, size, size, device=self.device, dtype=torch.bfloat16)
+        return 2 * size**3 / self.kernel_seconds(lambda: torch.mm(a, b.T, out=out))
+
     def seconds(self, run: Callable[[], object]) -> float:
         """The median time of a call that waits for its own result."""
         times = []
@@ -67,9 +74,10 @@ class Bench:
         self._targets.append((name, found, wanted))
 
     def report_targets(self) -> bool:
-        """Whether none was missed."""
+        """Those since the last call. Returns whether none was missed."""
+        targets, self._targets = self._targets, []
         print("\n| Target | Wanted | Found | Verdict |\n|---|---|---|---|")
-        for name, found, wanted in self._targets:
+        for name, found, wanted in targets:
             verdict = "simulated" if self.simulate else "met" if found >= wanted else "MISSED"
             print(f"| {name} | {wanted:.2f} | {found:.2f} | {verdict} |")
-        return self.simulate or all(found >= wanted for _, found, wanted in self._targets)
+        return self.simulate or all(found >= wanted for _, found, wanted in targets)

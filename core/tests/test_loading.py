@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLM, ModelError, SamplingParams
+from engine.models.checkpoints.checkpoint import DummyCheckpoint
 
 from support.families import save_family
 from support.models import assert_matches, load_reference, save_tiny_model
@@ -289,3 +290,10 @@ def test_infinity_as_transformers_writes_it(tmp_path):
     save_tiny_model(tmp_path, rope_parameters=rope)
     assert '"__float__": "Infinity"' in (tmp_path / "config.json").read_text()
     assert_runs_like_transformers(tmp_path)
+
+
+def test_large_dummy_matrices_differ_by_name_and_in_each_row():
+    first, again, other = (DummyCheckpoint().take(name, 600, 4096).read() for name in "aab")
+    assert first.equal(again) and not first.equal(other)
+    assert len(first[:, :16].float().unique(dim=0)) == 600
+    assert first.float().std() == pytest.approx(0.04 / 12**0.5, rel=0.01)

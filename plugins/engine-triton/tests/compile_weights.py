@@ -7,6 +7,7 @@ The tensors' memory is never touched.
 
 import json
 import math
+import re
 import sys
 
 import torch
@@ -64,13 +65,20 @@ def launch_routing():
     experts.combine(torch.empty(16, 2048).bfloat16(), routing)
 
 
+def flushes(kernel):
+    """Whether products take subnormal float32 as 0, which would spoil the dequantization."""
+    if "amdgcn" in kernel.asm:
+        return not re.search(r"float_denorm_mode_32 3", kernel.asm["amdgcn"])
+    return bool(re.search(r"(mul|fma)\S*\.ftz", kernel.asm["ptx"]))
+
+
 def main(architecture, *cases):
     compiled = compile_only(architecture)
     for case in cases:
         before = len(compiled)
         launch_routing() if case == "routing" else launch_product(architecture, *case.split(":"))
         for kernel in compiled[before:]:
-            print(json.dumps({"case": case, **describe(kernel)}), flush=True)
+            print(json.dumps({"case": case, **describe(kernel), "ftz": flushes(kernel)}))
 
 
 if __name__ == "__main__":

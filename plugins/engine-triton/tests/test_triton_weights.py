@@ -22,7 +22,7 @@ SHARED_BYTES = {
 TILES = ["awq:bfloat16:8b:1", "nvfp4:float16:30b:256", "int8:bfloat16:deepseek:8192"]
 TILES += ["plain:bfloat16:30b:1", "plain:float16:gpt-oss:256", "plain:bfloat16:deepseek:8192"]
 CASES = {name: [*TILES, "routing"] for name in SHARED_BYTES}
-CASES["gfx90a"] = ["mxfp4:bfloat16:gpt-oss:8192", "fp8:float16:8b:0"]
+CASES["gfx90a"] = ["mxfp4:bfloat16:gpt-oss:8192", "fp8:float16:8b:0", "routing"]
 CASES["sm_90"].append("awq32:bfloat16:8b:0")
 QUICK = "each_format or reads_each_chosen"
 
@@ -71,5 +71,16 @@ def test_the_kernels_compile_and_fit(architecture, tmp_path):
     assert {kernel["case"] for kernel in kernels} == set(cases)
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[architecture], kernel
-        assert kernel["spills"] == 0, kernel
+        assert kernel["spills"] == 0 and not kernel["ftz"], kernel
         assert kernel["matrix"] == (kernel["kernel"] == "_linear"), kernel
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_in_simulation():
+    benchmark = HERE.parents[2] / "benchmarks" / "gpu"
+    parts = "attention", "generation", "experts", "quantized", "prefill", "sampling"
+    output = python(benchmark, "--simulate", "--rounds", "1", "--only", *parts)
+    assert output.count("SIMULATED") == 1 + len(parts)
+    assert "(flash)" in output
+    assert output.count("| simulated |") == 7
+    assert "| met |" not in output

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Protocol
 
 from engine._errors import ModelError
@@ -21,6 +21,9 @@ _COMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bi
 # Heads that were trained beside the language model's. They read its output, and change no logit.
 OTHER_HEADS = ("v_head.", "value_head.", "score.", "multiple_choice_head.", "medusa_head.")
 _COMPARED_VALUES = 1 << 22
+# Drawing 8 billion numbers takes minutes, so larger dummy tensors repeat a pool of them. Its size
+# is a prime, which starts each row of a matrix at another place in it.
+_MOST_DRAWN_VALUES, _POOL_VALUES = 1 << 18, 1_048_573
 
 
 class Checkpoint(Protocol):
@@ -71,7 +74,8 @@ class StoredCheckpoint:
         } - set(map(_text_name, spare))
         if not quiet:
             dequantizer.log_expected_cost()
-        bar = partial(tqdm, disable=True) if quiet else tqdm
+        # None leaves it out unless there is a terminal.
+        bar = partial(tqdm, disable=quiet or None)
         self._progress = bar(total=len(self._untaken), desc="Loading", unit="tensor")
         try:
             yield
@@ -151,11 +155,9 @@ class DummyCheckpoint:
 
     def take(self, name: str, *shape: int) -> Weight:
         def read() -> "torch.Tensor":
-            import torch
-
-            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            values = torch.empty(shape, dtype=torch.bfloat16)
-            values.uniform_(-0.02, 0.02, generator=generator)
+            seed = zlib.crc32(name.encode())
+            is_small = math.prod(shape) <= _MOST_DRAWN_VALUES
+            values = _drawn(shape, seed) if is_small else _from_pool(shape, seed)
             is_factor = len(shape) == 1 and name.endswith((".weight", "scale", "scalar"))
             return values + 1 if is_factor else values
 
@@ -163,3 +165,23 @@ class DummyCheckpoint:
 
     def discard(self, name: str) -> None:
         pass
+
+
+def _drawn(shape: tuple[int, ...], seed: int) -> "torch.Tensor":
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    return torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.02, 0.02, generator=generator)
+
+
+@cache
+def _pool_twice() -> "torch.Tensor":
+    return _drawn((_POOL_VALUES,), 0).repeat(2)
+
+
+def _from_pool(shape: tuple[int, ...], seed: int) -> "torch.Tensor":
+    pool = _pool_twice()[seed % _POOL_VALUES :]
+    values = pool.new_empty(shape)
+    for part in values.view(-1).split(_POOL_VALUES):
+        part.copy_(pool[: len(part)])
+    return values
