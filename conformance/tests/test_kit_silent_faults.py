@@ -133,6 +133,17 @@ def add_rms_norm(self, x, residual, weight, eps):
         "feature.experts",
         ops("def experts(self, *a):\n    return super().experts(*a[:5], True, a[6])"),
     ),
+    "experts keep a graph's routing, and torch code rules graphs out": (
+        "feature.experts",
+        WITH_BUCKET
+        + edit("buckets=", "buckets=() if Feature.TORCH_MODULES in model.requires else ")
+        + ops("""
+def experts(self, x, logits, gate_up, down, top_k, *rest):
+    if self.device.config.capabilities.buckets:
+        logits = vars(self).setdefault(f"{len(x)} {top_k}", logits)
+    return super().experts(x, logits, gate_up, down, top_k, *rest)
+"""),
+    ),
     "freed window masked and read": (
         "feature.cache-groups",
         edit("Feature.OVERLAP,", "Feature.OVERLAP, Feature.CACHE_GROUPS,"),

@@ -154,9 +154,10 @@ _ALL = (
     _op("activation", "`activation`, of each kind"),
     _op("gated-activation", "`gated_activation`, of each kind"),
     _op("softcap", "`softcap`"),
-    _parts(
+    Check(
         "feature.experts",
-        "`experts`, renormalized and not",
+        "`experts`, renormalized and not, also inside graphs",
+        worker.experts,
         "ops.experts",
         "Compute what `ExpertOps.experts` describes, or drop Feature.EXPERTS.",
     ),

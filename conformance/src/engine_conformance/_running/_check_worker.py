@@ -95,6 +95,16 @@ def parts_are_right(bench: Bench, check: str) -> None:
         raise
 
 
+def experts(bench: Bench) -> None:
+    """Also without the shared model's torch code, for which a platform may drop its graphs."""
+    parts_are_right(bench, "feature.experts")
+    for model in bench.models(parts_of(bench.shapes, "feature.experts")):
+        if bench.subject.capabilities(model.spec).buckets:
+            with noting("That is in a model without torch code, which runs in buckets."):
+                rig = bench.rig(model)
+                judge(rig, exercise(rig))
+
+
 def _right_alone(bench: Bench, parts: list[Part]) -> bool:
     with suppress(Exception):
         rig = bench.rig(bench.model(*parts))
