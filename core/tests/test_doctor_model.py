@@ -125,7 +125,6 @@ def check_command(machine, doctor, words, size, gibibytes):
         ("1 x MI300X", "8B", 1),
         ("1 x MI300X", "70B", 1),
         ("1 x H100", "8B", 1),
-        ("1 x H100", "70B", None),
         ("8 x H100", "70B", 4),
     ],
 )
@@ -139,6 +138,22 @@ def test_the_printed_command_passes_the_plugins_planning(machine, doctor, model,
         return
     words = [model(size)] if ranks == 1 else flags_of(found["command"])
     assert check_command(machine, doctor, words, size, gibibytes)["tensor_parallel_size"] == ranks
+
+
+def test_a_70b_fits_one_h100_in_4_bits(machine, doctor, model):
+    HOSTS["1 x H100"][0](machine)
+    status, found = doctor(model("70B"))
+    assert status == 1 and "--quantization int4" in found["command"]
+    awq = {"quant_method": "awq", "version": "GEMM"}
+    vocabulary = 2 * 128256 * 8192
+    for words, changes, bits in [
+        (["-q", "int4"], {}, 8.25),
+        ([], {"quantization_config": awq}, 16),
+    ]:
+        status, found = doctor(model("70B", **changes), "--max-model-len", "4096", *words)
+        expected = ((PARAMETERS["70B"] - vocabulary) * 4.25 + vocabulary * bits) / 8
+        assert status == 0
+        assert found["estimate"]["weight_bytes"] == pytest.approx(expected, rel=0.001)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from engine.models.checkpoints.repository import Repository
 from engine.models.checkpoints.stored import stored_files, stored_weights
 
 from support.hub import OLD
-from support.models import assert_matches, load_reference
+from support.models import assert_matches, load_reference, save_tiny_model
 from support.packed import EVERY_FORMAT, from_packed
 
 SCORED = SamplingParams(temperature=0, max_tokens=4, logprobs=1, prompt_logprobs=1, ignore_eos=True)
@@ -193,6 +193,28 @@ def test_a_model_with_layers_left_unquantized(tiny_model, tmp_path, name, flag):
     save(folder, tensors, quantization_config=config)
     with LLM(folder, platform="cpu", dtype="float32", quantization=flag) as llm:
         assert_matches(reference, llm.generate("Hello there", SCORED)[0], tolerance=1e-3)
+
+
+@pytest.mark.slow
+def test_awq_experts_stay_packed_on_two_simulated_gpus(tmp_path, capfd):
+    sizes = {"num_hidden_layers": 1, "num_experts": 3, "num_experts_per_tok": 2, "head_dim": 16}
+    save_tiny_model(tmp_path, "qwen3_moe", moe_intermediate_size=32, **sizes)
+    (packed := tmp_path / "awq").mkdir()
+    for path in tmp_path.glob("*.json"):
+        shutil.copy(path, packed)
+    dense = load_file(tmp_path / "model.safetensors")
+    tensors = dict(dense)
+    for name in [name for name in dense if name.endswith("_proj.weight")]:
+        dense[name], parts = awq(*tensors.pop(name).shape)
+        tensors |= {name.removesuffix("weight") + end: part for end, part in parts.items()}
+    assert sum(".experts." in name and "qweight" in name for name in tensors) == 9
+    save(tmp_path, dense)
+    save(packed, tensors, quantization_config=FORMATS["awq"][0])
+    limits = {"max_model_len": 16, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+    where = {"platform": "cuda", "simulate": True, "tensor_parallel_size": 2}
+    with LLM(packed, dtype="float32", **where, **limits) as llm:
+        assert_matches(load_reference(tmp_path), llm.generate("Hi", SCORED)[0], tolerance=1e-3)
+    assert "Dequantized" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

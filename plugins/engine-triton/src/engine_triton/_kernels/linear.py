@@ -148,6 +148,8 @@ def linear(
     if isinstance(matrix, PackedMatrix):
         weights = matrix.kernel_arguments()
     tile = tile_for(architecture, x.dtype == torch.float32, packed, count, experts)
+    if triton.knobs.runtime.interpret and outputs > 256:
+        tile = tile._replace(columns=1024)  # The interpreter's time goes with the programs.
     # Each expert may end in a tile that is not full.
     row_tiles = min(count, (count - 1) // tile.rows + experts)
 

@@ -1,4 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+# mypy: disable-error-code="assignment, misc"
 """How a quantized matrix lies in memory, and how a tile of it is dequantized.
 
 Inputs come in blocks of 128, and all rows of a block lie together, so a tile is one stretch of
@@ -19,6 +20,9 @@ from engine_triton._formats import BLOCK_INPUTS
 
 _BLOCK = tl.constexpr(BLOCK_INPUTS)
 _DEQUANTIZED_ROWS = 64
+# Only some GPUs convert FP4 or FP8. So a code's sign, exponent and mantissa go to these bits of a
+# float32, which is then too small by the difference of the exponents' biases.
+_E2M1_BITS, _E4M3_BITS = tl.constexpr(0x81C00000 - (1 << 32)), tl.constexpr(0x87F00000 - (1 << 32))
 
 
 class Layout(NamedTuple):
@@ -39,7 +43,7 @@ class PackedMatrix(NamedTuple):
     words: Tensor
     """int32 `[blocks, R, W]`"""
     scales: Tensor
-    """int32 `[blocks, S, R]`: S words hold a block's scales, and then a byte for each zero point."""
+    """int32 `[blocks, S, R]`: a block's scales, and then a byte for each zero point."""
     row_scales: Tensor | None
     """float32 `[R]`: a second factor, as in NVFP4."""
 
@@ -78,7 +82,7 @@ def dequantized_tile(
         if SCALE_TYPE == "float16":
             scale = scale.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         elif SCALE_TYPE == "e4m3":
-            scale = _small_floats(scale << 24, 4, 3)
+            scale = (scale << 24 >> 4 & _E4M3_BITS).to(tl.float32, bitcast=True) * 2.0**120
         elif SCALE_TYPE == "e8m0":
             scale = tl.maximum((scale & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
         else:
@@ -89,9 +93,12 @@ def dequantized_tile(
         else:
             offset = scale * (1 << (BITS - 1))
         for field in tl.static_range(32 * group // GROUPS, 32 * (group + 1) // GROUPS, BITS):
-            if CODES == "e2m1" or CODES == "e4m3":
-                levels = _small_floats(words << (32 - BITS - field), BITS // 2, BITS // 2 - 1)
-                planes += (levels * scale,)
+            if CODES == "e2m1":
+                tiny = (words << (28 - field) >> 6 & _E2M1_BITS).to(tl.float32, bitcast=True)
+                planes += (tiny * 2.0**126 * scale,)
+            elif CODES == "e4m3":
+                tiny = (words << (24 - field) >> 4 & _E4M3_BITS).to(tl.float32, bitcast=True)
+                planes += (tiny * 2.0**120 * scale,)
             else:
                 # Read as a subnormal float, a code that stays in its place is a multiple of itself.
                 half = words if field < 16 else words >> 16
@@ -107,14 +114,6 @@ def dequantized_tile(
     joined = tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
     by_word = tl.reshape(joined, [rows.shape[0], _BLOCK // PLANES, PLANES])
     return tl.reshape(tl.permute(by_word, [0, 2, 1]), [rows.shape[0], _BLOCK])
-
-
-@triton.jit
-def _small_floats(codes, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr):
-    """From the highest bits of each int32. Only some GPUs have an instruction for this."""
-    KEPT: tl.constexpr = -(1 << 31) | ((1 << (EXPONENT + MANTISSA)) - 1) << (23 - MANTISSA)
-    tiny = (codes >> (8 - EXPONENT) & KEPT).to(tl.float32, bitcast=True)
-    return tiny * 2.0 ** (128 - (1 << (EXPONENT - 1)))
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["ids"])
