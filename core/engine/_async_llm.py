@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from engine._errors import EngineDeadError, RequestError
+from engine._lora_request import LoRARequest
 from engine._outputs import RequestOutput
 from engine._params import RequestOutputKind, SamplingParams
 from engine._prompts import Prompt
@@ -48,6 +49,7 @@ class AsyncLLM:
         sampling_params: SamplingParams,
         request_id: str,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         data_parallel_rank: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
@@ -63,10 +65,13 @@ class AsyncLLM:
             raise RequestError(
                 f"data_parallel_rank must be from 0 to {count - 1}, not {data_parallel_rank!r}."
             )
+        engine = self._engine
         with self._open_stream(request_id) as stream:
             # On a thread, so that a long prompt or a grammar holds up no other stream.
             request = await asyncio.to_thread(
-                self._engine.request, prompt, sampling_params, priority
+                lambda: engine.request(
+                    prompt, sampling_params, priority, engine.adapter(lora_request)
+                )
             )
             request.pinned_replica = data_parallel_rank
             results, params = Results(request, request_id), request.params

@@ -9,19 +9,31 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from engine._errors import RequestError
+from engine._lora_request import LoRARequest
 from engine._outputs import RequestOutput
 from engine._params import SamplingParams
-from engine._prompts import Prompt
+from engine._pooling import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingParams,
+    PoolingRequestOutput,
+    ScoringOutput,
+)
+from engine._prompts import Prompt, content_and_salt
 from engine._settings import Settings
 from engine.runtime.blocking import updates
 from engine.runtime.embedded import EmbeddedEngine
-from engine.text.chat import Message, read_chat_template, render_chat
+from engine.text.chat import Message, read_chat_template, render_chat_with_images
 from engine.text.output import OutputFormat
 
 if TYPE_CHECKING:
+    from engine.runtime.embedded_pooling import PoolingCall
     from engine.runtime.request import Request
+    from engine.scheduling.prompt import Adapter
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
+Pooling = PoolingParams | Sequence[PoolingParams] | None
 Priority = int | Sequence[int] | None
 UseTqdm = bool | Callable[..., Any]
 """Whether to show a progress bar on a terminal, or its maker, as `partial(tqdm, leave=False)`."""
@@ -42,6 +54,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: UseTqdm = True,
+        lora_request: Loras = None,
         priority: Priority = None,
     ) -> list[RequestOutput]:
         """Complete each prompt, given as text or as `{"prompt_token_ids": [...]}`.
@@ -49,8 +62,8 @@ class LLM:
         Results come in the order of the prompts. If one prompt is wrong, none is run.
         """
         self._engine.check_process()
-        listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        each = self._for_each(len(listed), sampling_params, priority)
+        listed = _listed(prompts)
+        each = self._for_each(len(listed), sampling_params, priority, lora_request)
         requests = [
             self._engine.request(prompt, *own) for prompt, own in zip(listed, each, strict=True)
         ]
@@ -61,6 +74,7 @@ class LLM:
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
         use_tqdm: UseTqdm = True,
+        lora_request: Loras = None,
         *,
         priority: Priority = None,
         chat_template: str | None = None,
@@ -78,12 +92,13 @@ class LLM:
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Sequence[Message]], messages if several else [messages])
         intake, requests = self._engine.intake, []
-        each = self._for_each(len(conversations), sampling_params, priority)
+        each = self._for_each(len(conversations), sampling_params, priority, lora_request)
         form = OutputFormat(new_message=not continue_final_message)
-        for conversation, (params, own_priority) in zip(conversations, each, strict=True):
-            text = render_chat(
+        for conversation, (params, own_priority, adapter) in zip(conversations, each, strict=True):
+            text, images = render_chat_with_images(
                 intake.tokenizer,
                 conversation,
+                intake.images.placeholder,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
@@ -92,10 +107,70 @@ class LLM:
             )
             requests.append(
                 intake.request(
-                    text, params, add_special_tokens=False, form=form, priority=own_priority
+                    text,
+                    params,
+                    add_special_tokens=False,
+                    form=form,
+                    priority=own_priority,
+                    adapter=adapter,
+                    images=images,
                 )
             )
         return self._run(requests, use_tqdm)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: UseTqdm = True,
+        pooling_params: Pooling = None,
+        lora_request: Loras = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """An embedding for each prompt, in `outputs.embedding`."""
+        call = self._pooling_call(truncate_prompt_tokens, tokenization_kwargs)
+        call.add_each(call.inputs.embed, *self._to_pool(prompts, pooling_params, lora_request))
+        self._run(call.requests, use_tqdm, "Embedding")
+        return list(call.results(EmbeddingOutput))
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: UseTqdm = True,
+        pooling_params: Pooling = None,
+        lora_request: Loras = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """The probability of each class for each prompt, in `outputs.probs`."""
+        call = self._pooling_call(truncate_prompt_tokens, tokenization_kwargs)
+        call.add_each(call.inputs.classify, *self._to_pool(prompts, pooling_params, lora_request))
+        self._run(call.requests, use_tqdm, "Classifying")
+        return list(call.results(ClassificationOutput))
+
+    def score(
+        self,
+        queries: Prompt | Sequence[Prompt],
+        documents: Prompt | Sequence[Prompt],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: UseTqdm = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """For one query with each document, or each with its own: `outputs.score`.
+
+        It is a reranker's score, or else the cosine of the two embeddings.
+        """
+        call = self._pooling_call(truncate_prompt_tokens, tokenization_kwargs)
+        adapter = self._engine.adapter(lora_request)
+        call.add_pairs(_contents(queries), _contents(documents), pooling_params, adapter)
+        self._run(call.requests, use_tqdm, "Scoring")
+        return list(call.results(ScoringOutput))
 
     def get_tokenizer(self) -> Any:
         """A copy of the tokenizer, as transformers loaded it."""
@@ -115,20 +190,46 @@ class LLM:
         self.close()
 
     def _for_each(
-        self, count: int, params: Params, priority: Priority
-    ) -> list[tuple[SamplingParams, int]]:
+        self, count: int, params: Params, priority: Priority, loras: Loras
+    ) -> list[tuple[SamplingParams, int, Adapter | None]]:
+        self._engine.intake.check_generates()
         params = self.get_default_sampling_params() if params is None else params
         all_params = _one_each("SamplingParams", count, params)
         priorities = _one_each("priorities", count, 0 if priority is None else priority)
-        return list(zip(all_params, priorities, strict=True))
+        adapters = self._engine.adapters(_one_each("LoRARequests", count, loras))
+        return list(zip(all_params, priorities, adapters, strict=True))
 
-    def _run(self, requests: list[Request], use_tqdm: UseTqdm) -> list[RequestOutput]:
+    def _pooling_call(self, truncate: int | None, given: Mapping[str, Any] | None) -> PoolingCall:
+        from engine.runtime.embedded_pooling import PoolingCall  # Once the runtime is loaded.
+
+        self._engine.check_process()
+        tokenization = {"truncate_prompt_tokens": truncate, **(given or {})}
+        return PoolingCall(self._engine.intake, tokenization)
+
+    def _to_pool(
+        self, prompts: Prompt | Sequence[Prompt], params: Pooling, loras: Loras
+    ) -> tuple[list[Any], list[PoolingParams | None], list[Adapter | None]]:
+        count = len(contents := _contents(prompts))
+        adapters = self._engine.adapters(_one_each("LoRARequests", count, loras))
+        return contents, _one_each("PoolingParams", count, params), adapters
+
+    def _run(
+        self, requests: list[Request], use_tqdm: UseTqdm, doing: str = "Generating"
+    ) -> list[RequestOutput]:
         total = sum(len(request.choices) for request in requests)
-        with _progress_bar(use_tqdm, total) as bar:
+        with _progress_bar(use_tqdm, total, doing) as bar:
             for _ in updates(self._engine.loop, requests, only_last=True):
                 if bar is not None:
                     bar.update(1)
         return [request.output for request in requests]
+
+
+def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+
+
+def _contents(prompts: Prompt | Sequence[Prompt]) -> list[tuple[Any, str | None]]:
+    return list(map(content_and_salt, _listed(prompts)))
 
 
 def _read_template(given: str) -> str:
@@ -150,10 +251,10 @@ def _one_each(name: str, count: int, given: Any) -> list[Any]:
     return listed
 
 
-def _progress_bar(use_tqdm: UseTqdm, total: int) -> AbstractContextManager[Any]:
+def _progress_bar(use_tqdm: UseTqdm, total: int, doing: str) -> AbstractContextManager[Any]:
     if not use_tqdm:
         return nullcontext()
     from tqdm.auto import tqdm  # It is slow to import.
 
     make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=None)
-    return closing(make_bar(total=total, desc="Generating", unit="output"))
+    return closing(make_bar(total=total, desc=doing, unit="output"))

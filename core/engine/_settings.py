@@ -4,8 +4,9 @@ import json
 import os
 import warnings
 from argparse import ArgumentTypeError
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from math import inf
 from typing import Any, Self, cast
 
 from engine._errors import ConfigError
@@ -24,8 +25,22 @@ STORED_FORMATS = {
 """Values of --quantization that only confirm a format. Some are vLLM's names for its kernels."""
 LONGEST_THAT_FITS = -1
 """The value of --max-model-len for which `auto` stands."""
-_PATHS = ("model", "tokenizer", "download_dir", "generation_config", "chat_template")
-_JSON_OBJECTS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
+_PATHS = (
+    "model",
+    "tokenizer",
+    "download_dir",
+    "generation_config",
+    "chat_template",
+    "allowed_local_media_path",
+)
+_JSON_OBJECTS = (
+    "hf_overrides",
+    "override_generation_config",
+    "default_chat_template_kwargs",
+    "pooler_config",
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+)
 
 
 def setting(default: Any, help: str, **flag: Any) -> Any:
@@ -191,6 +206,47 @@ class Settings:
     max_logprobs: int = setting(20, "the most logprobs a request may ask for a token", type=int)
     seed: int | None = setting(None, "seeds the requests that bring no seed", type=int)
 
+    runner: str = setting(
+        "auto",
+        "whether the model generates text, or embeds and classifies (pooling)",
+        choices=("auto", "generate", "pooling"),
+    )
+    convert: str = setting(
+        "auto",
+        "what a model that generates is used for with --runner pooling",
+        choices=("auto", "none", "embed", "classify"),
+    )
+    pooler_config: Mapping[str, Any] | None = setting(
+        None, 'changes to the pooling, as in \'{"pooling_type": "MEAN"}\'', metavar="JSON"
+    )
+
+    enable_lora: bool = setting(False, "let a request choose a LoRA adapter")
+    lora_modules: Sequence[str | Mapping[str, Any]] | None = setting(
+        None, "adapters, which a request's `model` names", nargs="+", metavar="NAME=PATH"
+    )
+    max_loras: int = setting(1, "the most adapters in a step", type=int)
+    max_lora_rank: int = setting(16, "the highest rank of an adapter", type=int)
+    max_cpu_loras: int | None = setting(
+        None, "the adapters to keep in host memory (default: --max-loras)", type=int
+    )
+
+    language_model_only: bool = setting(False, "take no images, and load no vision tower")
+    limit_mm_per_prompt: Mapping[str, Any] | None = setting(
+        None, "the most images in a prompt, as in '{\"image\": 4}' (default: 999)", metavar="JSON"
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = setting(
+        None, "settings for the model's image processor, such as its max_pixels", metavar="JSON"
+    )
+    mm_processor_cache_gb: float = setting(4, "the GiB of encoded images to keep", type=float)
+    allowed_media_domains: Sequence[str] | None = setting(
+        None, "the hosts from which image URLs are fetched (default: none)", nargs="+"
+    )
+    allowed_local_media_path: str | None = setting(
+        None, "the folder from which file: URLs are read (default: none)"
+    )
+    max_image_bytes: int = setting(32 * 2**20, "the largest image file", type=size_in_units)
+    max_image_pixels: int = setting(100_000_000, "the most pixels in an image", type=size_in_units)
+
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
         keywords, warning = without_vllm_flags(keywords)
@@ -237,6 +293,7 @@ class Settings:
             if isinstance(path := getattr(self, name), str):
                 object.__setattr__(self, name, os.path.expanduser(path))
         self.speculation()
+        self._check_lora_and_images()
 
     def fixed_length(self) -> int | None:
         """The context that was asked for by number, which the engine never shortens."""
@@ -250,6 +307,20 @@ class Settings:
         config = self.speculative_config
         return None if config is None else Speculation.parse(config)
 
+    def _check_lora_and_images(self) -> None:
+        for name, kinds in ("lora_modules", str | Mapping), ("allowed_media_domains", str):
+            listed = getattr(self, name) or ()
+            if not isinstance(listed, list | tuple) or not all(
+                isinstance(i, kinds) for i in listed
+            ):
+                self._refuse(name, "a list of strings")
+        if self.lora_modules and not self.enable_lora:
+            raise ConfigError("--lora-modules needs --enable-lora. Add it.")
+        if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
+            self._refuse("max_cpu_loras", f"at least --max-loras, which is {self.max_loras}")
+        if not isinstance(size := self.mm_processor_cache_gb, int | float) or not 0 <= size < inf:
+            self._refuse("mm_processor_cache_gb", "a number of at least 0")
+
     def _refuse(self, name: str, wanted: str) -> None:
         raise ConfigError(f"{flag_name(name)} must be {wanted}, not {getattr(self, name)!r}.")
 
@@ -262,6 +333,11 @@ _INTEGER_MINIMA = {
     "kv_cache_memory_bytes": 1,
     "max_logprobs": 0,
     "seed": 0,
+    "max_loras": 1,
+    "max_lora_rank": 1,
+    "max_cpu_loras": 1,
+    "max_image_bytes": 1,
+    "max_image_pixels": 1,
 }
 
 

@@ -102,7 +102,7 @@ def test_output_ends_with_the_context(tiny_llm):
         ("\ud800", {}, "Unicode"),
         ({"prompt_token_ids": [VOCAB_SIZE]}, {}, "no token id"),
         ({"prompt_token_ids": [-1]}, {}, "no token id"),
-        ({"prompt": "x", "multi_modal_data": {}}, {}, "must be text"),
+        ({"prompt": "x", "prompt_embeds": []}, {}, "must be text"),
         ("x", {"logit_bias": {VOCAB_SIZE: 1}}, "logit_bias"),
         ("x", {"top_k": 0.01}, "top_k must be an integer"),
         ("x", {"temperature": float("nan")}, "temperature"),
@@ -120,7 +120,7 @@ def test_a_bad_request_is_refused_and_the_next_is_served(tiny_llm, prompt, chang
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"enable_lora": True}, "enable_lora is not implemented"),
+        ({"enable_sleep_mode": True}, "enable_sleep_mode is not implemented"),
         ({"dtype": "int3"}, "--dtype must be one of"),
         ({"max_num_seqs": 0}, "--max-num-seqs must be"),
         ({"max_model_len": 513}, "past the 512 positions"),

@@ -2,19 +2,17 @@
 
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
 from engine import EngineDeadError, EngineError, RequestError, SamplingParams
-from engine._settings import Settings
-from engine.runtime.intake import Intake
 from engine.runtime.prefix_index import prefixes_of
 from engine.runtime.request import Delta
 from engine.runtime.router import Router
 
-_CONFIG = SimpleNamespace(max_model_len=1 << 18, model=SimpleNamespace(vocab_size=1 << 17))
-_INTAKE = Intake(Settings(model="any"), _CONFIG, None, SimpleNamespace(sampling={}, end_ids=()))
+from support.intakes import bare_intake
+
+_INTAKE = bare_intake(vocab_size=1 << 17, max_model_len=1 << 18)
 
 
 class FakeLoop:

@@ -31,13 +31,13 @@ def serve(monkeypatch, tmp_path):
     ("words", "config"),
     [
         (
-            "--swap_space 4 -pp 1 -O3 -cc.mode=3 --no-enable-lora --cudagraph-capture-sizes 1 2",
+            "--swap_space 4 -pp 1 -O3 -cc.mode=3 --no-headless --cudagraph-capture-sizes 1 2",
             None,
         ),
         (
             "",
             "swap_space: 4\npipeline-parallel-size: 1\noptimization-level: 3\n"
-            "compilation-config: {mode: 3}\nenable-lora: false\ncudagraph-capture-sizes: [1, 2]",
+            "compilation-config: {mode: 3}\nheadless: false\ncudagraph-capture-sizes: [1, 2]",
         ),
     ],
 )
@@ -56,10 +56,10 @@ def test_another_loader_or_drafter_has_no_effect(serve, capsys):
 
 def test_each_flag_that_would_matter_is_refused_with_its_reason(serve, capsys):
     with pytest.raises(SystemExit, match="2"):
-        serve("m --enable-lora --hf-token=secret -pp 2 -ac.use_non_causal true --frobnicate")
+        serve("m --enable-sleep-mode --hf-token=secret -pp 2 -ac.use_non_causal true --frobnicate")
     error = capsys.readouterr().err
     for message in (
-        "--enable-lora is not implemented: there are no LoRA",
+        "--enable-sleep-mode is not implemented: weights are loaded once",
         "--hf-token is not implemented: set HF_TOKEN",
         "--pipeline-parallel-size is implemented only as 1",
         "--attention-config is implemented only with the keys backend",
@@ -185,7 +185,7 @@ def test_the_command_line_wins_over_the_file(serve):
         ("--step-timeout nan", None, "--step-timeout must be at least 1"),
         ("--allowed-origins example.com", None, "such as https://example.com"),
         ("--config /no/such.yaml", None, "No such file"),
-        ("", "port: 1\nenable-lora: true", "line 2: --enable-lora is not implemented"),
+        ("", "port: 1\nheadless: true", "line 2: --headless is not implemented"),
         ("", "port: eighty", "line 1: argument --port: invalid int value"),
         ("", "max-model-len: 1\nmax_model_len: 2", "line 2: --max-model-len is set twice"),
         ("", "enforce-eager: maybe", "must be true or false"),

@@ -16,11 +16,12 @@ from engine._params import SamplingParams
 from engine.cli.batch_files import COPIED_KEYS, Record, input_hash, parse_line
 from engine.contract import EngineError
 from engine.runtime.request import Request, Update
-from engine.text.chat import render_chat
+from engine.text.chat import render_chat_with_images
 from engine.text.output import NEW_MESSAGE
 
 if TYPE_CHECKING:
     from engine.runtime.engine import Engine
+    from engine.scheduling.prompt import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +80,7 @@ class BatchRun:
         intake = self._engine.intake
         prompts = [(key, given.pop(key)) for key in _PROMPT_KEYS if key in given]
         priority = given.pop("priority", None) or 0
+        adapter = self._adapter(given.pop("model", self._engine.model))
         if unknown := given.keys() - _SAMPLING_KEYS:
             raise RequestError(
                 f"The key {min(unknown)!r} is not known. A line has one of "
@@ -87,14 +89,33 @@ class BatchRun:
         params = intake.params(**{**self._sampling, **given})
         match prompts:
             case [("prompt", str(prompt)) | ("prompt" | "prompt_token_ids", list(prompt))]:
-                return intake.request(prompt, params, priority=priority)
+                return intake.request(prompt, params, priority=priority, adapter=adapter)
             case [("messages", list(messages))]:
-                text = render_chat(intake.tokenizer, messages)
+                text, images = render_chat_with_images(
+                    intake.tokenizer, messages, intake.images.placeholder
+                )
                 return intake.request(
-                    text, params, add_special_tokens=False, form=NEW_MESSAGE, priority=priority
+                    text,
+                    params,
+                    add_special_tokens=False,
+                    form=NEW_MESSAGE,
+                    priority=priority,
+                    adapter=adapter,
+                    images=images,
                 )
         raise RequestError(
             "A line needs one of: prompt (text), prompt_token_ids or messages (lists)."
+        )
+
+    def _adapter(self, model: object) -> "Adapter | None":
+        if model == self._engine.model:
+            return None
+        adapters = self._engine.intake.adapters
+        if isinstance(model, str) and (adapter := adapters.named(model)):
+            return adapter
+        raise RequestError(
+            f"The model {model!r:.200} does not exist here. Add it to --lora-modules, "
+            f"or use one of: {', '.join([self._engine.model, *adapters.names])}."
         )
 
     def _listen(self, request: Request, update: Update) -> None:

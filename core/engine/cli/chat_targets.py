@@ -37,6 +37,7 @@ class ChatTarget(Protocol):
 
 class LocalModel:
     def __init__(self, engine: "Engine", sampling: Mapping[str, Any]) -> None:
+        engine.intake.check_generates()
         self._intake, self._loop = engine.intake, engine.loop
         self._params = engine.intake.params(usual_max_tokens=None, **sampling)
         self.context: int | None = engine.intake.max_model_len

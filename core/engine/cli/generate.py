@@ -77,6 +77,7 @@ def _run_file(
             return 0
         engine = start_engine(settings)
         stack.callback(engine.loop.close)
+        engine.intake.check_generates()
         with _writing(target):
             if target and not resuming:
                 set_aside(target)

@@ -47,8 +47,9 @@ class Batch:
     writes it. If it is not the sequence's read slot, that one must stay as it is."""
     attention_ends: NDArray[np.int32] | None = None
     """[T], with `Feature.BIDIRECTIONAL_ATTENTION`: in a `bidirectional` layer a token sees the
-    positions before this one. It is past the token's own, at most its sequence's context length,
-    and never falls within a sequence. None is `positions + 1`, which is causal."""
+    positions before this one. For the tokens of a span, which all see each other, it is the span's
+    end; for any other, its position + 1. A span lies within the step, and two spans of one sequence
+    have a token between them. None is causal."""
     input_embeddings: NDArray[np.float32] | None = None
     """[N, `ModelSpec.input_size`], with `Feature.INPUT_EMBEDDINGS`. None is no rows."""
     embedding_rows: NDArray[np.int32] | None = None

@@ -4,17 +4,19 @@ That needs neither the weights nor torch, and follows every cut, copy and fusion
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
-from engine.contract import Feature, Ops, PackedFormat, Weight, WeightSize, WorkerConfig
+from engine.contract import Feature, LoraSpec, Ops, PackedFormat, Weight, WeightSize, WorkerConfig
+from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.described import DescribedCheckpoint
 from engine.models.checkpoints.repository import Repository
 from engine.models.definition import Definition
 from engine.models.layers.parts import Parts
 from engine.models.layers.rope import Rope, RopeTables
+from engine.models.lora.merging import with_adapter
 from engine.models.sharding import Shard
 
 _MATRIX_OPS = ("matrix", "expert_matrices", "head_matrices")
@@ -26,11 +28,17 @@ _SCALE_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "e4m3": 8, "e8m0": 
 class WeightSizes:
     stored: tuple[WeightSize, ...]
     rope_widths: tuple[int, ...] = ()
+    lora_width: int = 0
+    """The values that an adapter on every target has for each of its rank."""
 
-    def for_context(self, max_model_len: int) -> tuple[WeightSize, ...]:
-        """With each rope's cosines and sines."""
+    def for_context(
+        self, max_model_len: int, lora: LoraSpec | None = None
+    ) -> tuple[WeightSize, ...]:
+        """With each rope's cosines and sines, and the slots for adapters."""
         tables = (WeightSize(shape=(max_model_len, n), is_matrix=False) for n in self.rope_widths)
-        return (*self.stored, *tuple(tables) * 2)
+        shapes = [(lora.max_loras, lora.max_rank, self.lora_width)] if lora else []
+        slots = (WeightSize(shape=shape, is_matrix=False) for shape in shapes)
+        return (*self.stored, *tuple(tables) * 2, *slots)
 
 
 def weight_sizes(
@@ -43,11 +51,17 @@ def weight_sizes(
 
         shapes = parameter_shapes(cast(TransformersModel, definition))
         return WeightSizes(tuple(WeightSize(shape=shape, is_matrix=False) for shape in shapes))
-    ops = _CountingOps()
+    described = DescribedCheckpoint(repository, config.capabilities.packed)
+    parts = dry_build(definition, with_adapter(described, definition, config), config)
+    ops, rope_widths = cast(_CountingOps, parts.ops), tuple(r.width for r in parts.ropes.used)
+    return WeightSizes(tuple(ops.sizes), rope_widths, ops.lora_width)
+
+
+def dry_build(definition: Definition, checkpoint: Checkpoint, config: WorkerConfig) -> "_Parts":
     parts = _Parts(
-        ops=cast("Ops[Any]", ops),
-        checkpoint=DescribedCheckpoint(repository, config.capabilities.packed),
-        shard=Shard(0, config.world_size),
+        ops=cast("Ops[Any]", _CountingOps()),
+        checkpoint=checkpoint,
+        shard=Shard(config.rank, config.world_size),
         width=config.model.hidden_size,
         # One count serves every context. It leaves out learned positions and second rope tables.
         max_model_len=1,
@@ -56,12 +70,17 @@ def weight_sizes(
         aliases=definition.aliases,
     )
     definition.build(parts)
-    return WeightSizes(tuple(ops.sizes), tuple(rope.width for rope in parts.ropes.used))
+    return parts
 
 
 class _CountingOps:
     def __init__(self) -> None:
         self.sizes: list[WeightSize] = []
+        self.lora_width = 0
+
+    def lora_target(self, name: str, inputs: int, outputs: Sequence[int]) -> object:
+        self.lora_width += inputs * len(outputs) + sum(outputs)
+        return object()
 
     def __getattr__(self, op: str) -> Callable[..., object]:
         def count(*arguments: object) -> object:

@@ -54,7 +54,7 @@ def split(
     # The rest goes to group 0, where long contexts need it.
     num_blocks = plan.num_blocks + (size - bytes_of(plan, budget)) // budget.block_bytes
     if requested_bytes is None:
-        num_blocks = min(num_blocks, 1 + _request_blocks(config) * config.max_num_seqs)
+        num_blocks = min(num_blocks, 1 + _most_blocks(config, prefix_caching))
     return replace(plan, num_blocks=num_blocks)
 
 
@@ -127,7 +127,7 @@ def _plan_for(conversations: int, config: WorkerConfig, prefix_caching: bool = T
         # A conversation keeps a window at the end of its prompt and of its answer.
         return min(request, prefill) + conversations * min(usual, 2 * (window // size + 2))
 
-    most = request * config.max_num_seqs
+    most = _most_blocks(config, prefix_caching)
     # Each count has one more, for scratch.
     first, *others = (1 + min(most, usable_blocks(w)) for w in group_windows(config.model))
     slots = _SLOTS_A_CONVERSATION * max(1, conversations)
@@ -151,6 +151,17 @@ def too_small(budget: CacheBudget, config: WorkerConfig, requested_bytes: int | 
         f"The KV cache has {requested_bytes or max(0, budget.free_bytes):,} bytes, too few for one "
         f"request of {config.max_model_len} tokens{state}, which takes {least:,}. {remedy}"
     )
+
+
+def _most_blocks(config: WorkerConfig, prefix_caching: bool) -> int:
+    """More than so many of a group would never be used."""
+    request = _request_blocks(config)
+    most = request * config.max_num_seqs
+    if prefix_caching or not config.model.output_size:
+        return most
+    # A pooled input gives its blocks back after its last step, and two steps are in flight.
+    two_steps = 2 * config.max_num_batched_tokens // config.capabilities.block_size
+    return min(most, request + two_steps + config.max_num_seqs)
 
 
 def _request_blocks(config: WorkerConfig) -> int:

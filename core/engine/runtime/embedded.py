@@ -10,16 +10,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from engine._errors import EngineDeadError, RequestError
+from engine._lora_request import LoRARequest
 from engine._params import SamplingParams
-from engine._prompts import Prompt
+from engine._prompts import Prompt, content_and_salt
 from engine._settings import Settings
 from engine.runtime.start import start_engine
 
 if TYPE_CHECKING:
     from engine.runtime.request import Request
     from engine.runtime.router import Loop
-
-_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+    from engine.scheduling.prompt import Adapter
 
 
 class EmbeddedEngine:
@@ -43,17 +43,31 @@ class EmbeddedEngine:
                 "parent. Use it there, or make one in each process, with the spawn start method."
             )
 
-    def request(self, prompt: Prompt, params: SamplingParams, priority: int) -> Request:
-        match prompt:
-            case str(text):
-                return self.intake.request(text, params, priority=priority)
-            case {"prompt_token_ids": Iterable() as content} | {"prompt": str(content)} if (
-                prompt.keys() <= _KEYS
-            ):
-                if not isinstance(salt := prompt.get("cache_salt"), str | None):
-                    raise RequestError(f"cache_salt must be a string, not {type(salt).__name__}.")
-                return self.intake.request(content, params, cache_salt=salt, priority=priority)
-        raise RequestError('A prompt must be text, or {"prompt_token_ids": [...]}.')
+    def adapter(self, lora_request: LoRARequest | None) -> Adapter | None:
+        if lora_request is None:
+            return None
+        if not isinstance(lora_request, LoRARequest):
+            kind = type(lora_request).__name__
+            raise RequestError(f"lora_request must be a LoRARequest, not {kind}.")
+        return self.intake.adapters.at(lora_request.lora_name, os.fspath(lora_request.lora_path))
+
+    def adapters(self, lora_requests: Iterable[LoRARequest | None]) -> list[Adapter | None]:
+        """Each one's files are looked at once."""
+        listed = list(lora_requests)
+        distinct = {id(request): request for request in listed}
+        found = {key: self.adapter(request) for key, request in distinct.items()}
+        return [found[id(request)] for request in listed]
+
+    def request(
+        self, prompt: Prompt, params: SamplingParams, priority: int, adapter: Adapter | None
+    ) -> Request:
+        from engine.runtime.images.inputs import images_of  # Once the runtime is loaded.
+
+        content, salt = content_and_salt(prompt, also={"multi_modal_data"})
+        images = [] if isinstance(prompt, str) else images_of(prompt.get("multi_modal_data"))
+        return self.intake.request(
+            content, params, cache_salt=salt, priority=priority, adapter=adapter, images=images
+        )
 
 
 def _close(loop: Loop, pid: int) -> None:

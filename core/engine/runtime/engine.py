@@ -1,32 +1,38 @@
 """A running engine. `LLM`, the command line and the server all go through it."""
 
 import threading
-from collections.abc import Iterator
 from contextlib import ExitStack
 
 from engine._settings import Settings
-from engine.contract import CachePlan, Host, WorkerConfig
+from engine._speculation import Speculation
+from engine.contract import Host, WorkerConfig
 from engine.models.definition import Definition
 from engine.models.generation import generation_defaults
 from engine.models.memory import allocating
 from engine.platforms.host_memory import HostMemory, host_memory
 from engine.platforms.selection import Selection
+from engine.runtime.adapters import Adapters
 from engine.runtime.cache_plan import plan_cache
 from engine.runtime.executors.executor import Executor
 from engine.runtime.executors.launch import Launcher
 from engine.runtime.executors.rank import SMALLER_CACHE, Job
 from engine.runtime.executors.replica import allocate, load
+from engine.runtime.images.inputs import ImageInputs
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
 from engine.runtime.memory.checks import check_before_loading, with_context_that_fits
 from engine.runtime.memory.planner import Plan, Planner
 from engine.runtime.model_reader import ModelReader
-from engine.runtime.planning import long_rope_after, plan_speculation
+from engine.runtime.planning import long_rope_after, plan_speculation, step_limits
 from engine.runtime.platform_choice import log_choice
+from engine.runtime.pooling_loop import PoolingLoop
 from engine.runtime.router import Loop, Router
+from engine.scheduling.adapters import AdapterSlots
 from engine.scheduling.cache import Cache
+from engine.scheduling.embeddings import ImageEmbeddings
 from engine.scheduling.groups import group_windows
-from engine.scheduling.room import Limits
+from engine.scheduling.pooling import PoolingScheduler
+from engine.scheduling.prerequisites import Prerequisite, Prerequisites
 from engine.scheduling.scheduler import Scheduler
 
 
@@ -37,17 +43,19 @@ class Engine:
     """
 
     def __init__(self, settings: Settings, host: Host, selection: Selection) -> None:
+        self.model = settings.model
         with ExitStack() as unless_started:
             launcher = Launcher(settings, selection, unless_started)
             memory = host_memory(host)  # Before imports take some, which estimates include.
             reader = ModelReader(settings, host.packages, launcher.import_torch, preview=True)
             plan = _plan(settings, selection, reader, memory)
-            self._start(settings, plan, launcher, reader)
+            self._start(plan.settings, plan, launcher, reader)
             unless_started.pop_all()
 
     def prepare_for_chat(self) -> None:
         """Begin to load what a chat template needs, and return at once."""
-        if tokenizer := self.intake.optional_tokenizer:
+        pooler, tokenizer = self.intake.pooler, self.intake.optional_tokenizer
+        if tokenizer and (pooler is None or pooler.text_format.endswith("chat")):
             threading.Thread(target=lambda: tokenizer.pretrained, name="engine-tokenizer").start()
 
     def _start(
@@ -56,12 +64,24 @@ class Engine:
         repository, selection, config = reader.repository, plan.choice.selection, plan.choice.config
         definition, eos_token_id = reader.definition()
         weights = None if settings.load_format == "dummy" else repository
-        job = Job(platform=selection.name, config=config, definition=definition, weights=weights)
+        adapters = Adapters(settings, definition, config, weights)
+        job = Job(
+            platform=selection.name,
+            config=config,
+            definition=definition,
+            weights=weights,
+            max_cpu_loras=settings.max_cpu_loras or settings.max_loras,
+        )
         replicas = launcher.launch(job, selection.platform)
 
-        defaults = generation_defaults(repository, eos_token_id, settings.generation_config)
+        advisor = reader.holder_of("generation_config.json")
+        defaults = generation_defaults(advisor, eos_token_id, settings.generation_config)
         tokenizer = None if settings.skip_tokenizer_init else reader.tokenizer()
-        self.intake = Intake(settings, config, tokenizer, defaults)
+        images = ImageInputs(settings, definition, config, repository, tokenizer)
+        launcher.shared.callback(images.close)
+        self.intake = Intake(
+            settings, config, tokenizer, defaults, definition.pooler, images, adapters
+        )
         prefix_caching = settings.enable_prefix_caching
         budgets = load(replicas, plan.estimate.memory.on_host or not selection.platform.accelerator)
         config = with_context_that_fits(settings, config, budgets)
@@ -70,15 +90,22 @@ class Engine:
         cache = plan_cache(budgets, config, settings.kv_cache_memory_bytes, prefix_caching)
         allocate(replicas, cache)
 
-        schedulers = list(_schedulers(settings, config, definition, cache))
+        block_size, windows = config.capabilities.block_size, group_windows(config.model)
+        with allocating("the list of KV blocks", SMALLER_CACHE):
+            caches = [
+                Cache(cache, block_size, windows, prefix_caching=prefix_caching) for _ in replicas
+            ]
+        speculation = plan_speculation(settings, config)
         executors = [
             Executor([rank.handle for rank in ranks], None if number else launcher.shared)
             for number, ranks in enumerate(replicas)
         ]
-        self.replicas = list(map(StepLoop, schedulers, executors))
+        self.replicas = [
+            _step_loop(config, definition, *own, speculation)
+            for own in zip(caches, executors, strict=True)
+        ]
         self.loop: Loop = self.replicas[0]
         if len(replicas) > 1:
-            block_size = config.capabilities.block_size
             self.loop = Router(
                 self.replicas,
                 block_size=block_size,
@@ -87,28 +114,39 @@ class Engine:
             )
 
 
-def _schedulers(
-    settings: Settings, config: WorkerConfig, definition: Definition, plan: CachePlan
-) -> Iterator[Scheduler]:
-    """One for each replica."""
-    limits = Limits(
-        max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=config.max_num_batched_tokens,
-        max_logit_rows=config.max_logit_rows,
-    )
-    block_size, windows = config.capabilities.block_size, group_windows(config.model)
-    speculation = plan_speculation(settings, config)
-    for _ in range(settings.data_parallel_size):
-        with allocating("the list of KV blocks", SMALLER_CACHE):
-            cache = Cache(plan, block_size, windows, prefix_caching=settings.enable_prefix_caching)
-        yield Scheduler(
+def _step_loop(
+    config: WorkerConfig,
+    definition: Definition,
+    cache: Cache,
+    executor: Executor,
+    speculation: Speculation | None,
+) -> StepLoop:
+    model, limits, capabilities = config.model, step_limits(config), config.capabilities
+    needs: list[Prerequisite] = [ImageEmbeddings()] if model.input_size else []
+    if model.lora:
+        needs.append(AdapterSlots(model.lora.max_loras, executor.load_lora))
+    prerequisites = Prerequisites(*needs) if needs else None
+    if pooler := definition.pooler:
+        pooling = PoolingScheduler(
             limits,
-            config.capabilities,
+            capabilities,
             cache,
-            vocab_size=config.model.vocab_size,
-            speculation=speculation,
+            bidirectional=pooler.bidirectional,
+            second_segment_at=pooler.second_segment_at,
             long_rope_after=long_rope_after(definition, config),
+            prerequisites=prerequisites,
         )
+        return PoolingLoop(pooling, executor)
+    scheduler = Scheduler(
+        limits,
+        capabilities,
+        cache,
+        vocab_size=model.vocab_size,
+        speculation=speculation,
+        long_rope_after=long_rope_after(definition, config),
+        prerequisites=prerequisites,
+    )
+    return StepLoop(scheduler, executor)
 
 
 def _plan(

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import logging
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from numbers import Integral
@@ -16,8 +16,14 @@ from engine._params import SamplingParams
 from engine._settings import Settings
 from engine.contract import WorkerConfig
 from engine.models.generation import GenerationDefaults
+from engine.models.pooling.pooler import Pooler
+from engine.runtime.adapters import Adapters
+from engine.runtime.images.inputs import ImageInputs
+from engine.runtime.planning import step_limits
+from engine.runtime.pooling_inputs import PoolingInput, PoolingInputs
+from engine.runtime.pooling_loop import pooling_request
 from engine.runtime.request import Choice, Request
-from engine.scheduling.prompt import Prompt
+from engine.scheduling.prompt import Adapter, Prompt
 from engine.scheduling.sequence import Sequence
 from engine.text.chat import use_chat_template
 from engine.text.grammar import Constraint, Grammars
@@ -43,7 +49,11 @@ class Intake:
         config: WorkerConfig,
         tokenizer: Tokenizer | None,
         defaults: GenerationDefaults,
+        pooler: Pooler | None,
+        images: ImageInputs,
+        adapters: Adapters,
     ) -> None:
+        self.pooler, self.images, self.adapters, self._config = pooler, images, adapters, config
         self._vocab_size = config.model.vocab_size
         self._max_logprobs = settings.max_logprobs
         self._uses_priority = settings.scheduling_policy == "priority"
@@ -61,6 +71,9 @@ class Intake:
         end_ids = {*defaults.end_ids, tokenizer and tokenizer.eos_token_id}
         self._end_ids = {i for i in end_ids if isinstance(i, int) and 0 <= i < self._vocab_size}
         self._grammars = Grammars(tokenizer, self._vocab_size, self._end_ids) if tokenizer else None
+        self._pooling = pooler and PoolingInputs(
+            pooler, tokenizer, self._vocab_size, has_score_template=bool(settings.chat_template)
+        )
         self.limit_context(config.max_model_len)
         if settings.chat_template:
             use_chat_template(self.tokenizer, settings.chat_template)
@@ -73,6 +86,25 @@ class Intake:
         self.max_model_len = max_model_len
         if self.optional_tokenizer is not None:
             self.optional_tokenizer.context_len = max_model_len
+        if self._pooling is not None:
+            self._pooling.max_model_len = max_model_len
+
+    @property
+    def pooling(self) -> PoolingInputs:
+        if self._pooling is None:
+            raise RequestError(
+                "This model generates text, and gives no embeddings, scores or classes. "
+                "Use a model that does, or start this one with --runner pooling."
+            )
+        return self._pooling
+
+    def check_generates(self) -> None:
+        if pooler := self.pooler:
+            use = "Embed" if pooler.task == "embed" else "Score or classify"
+            other = "use another model" if pooler.bidirectional else "start with --runner generate"
+            raise RequestError(
+                f"This is a pooling model, which generates no text. {use} with it, or {other}."
+            )
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -102,6 +134,8 @@ class Intake:
         form: OutputFormat = CONTINUATION,
         alternative: str | None = None,
         priority: int = 0,
+        adapter: Adapter | None = None,
+        images: Collection[object] = (),
     ) -> Request:
         (request,) = self.requests(
             [prompt],
@@ -111,6 +145,8 @@ class Intake:
             form=form,
             alternative=alternative,
             priority=priority,
+            adapter=adapter,
+            images=images,
         )
         return request
 
@@ -124,11 +160,14 @@ class Intake:
         form: OutputFormat = CONTINUATION,
         alternative: str | None = None,
         priority: int = 0,
+        adapter: Adapter | None = None,
+        images: Collection[object] = (),
     ) -> Iterator[Request]:
         """One for each prompt. They share the parameters, and a grammar with its time budget.
 
         `alternative` is a Lark grammar that a structured output may follow instead of its own.
         """
+        self.check_generates()
         params = replace(params)  # Checked again, and safe from the caller's later changes.
         self._check_params(params)
         priority, token_filter = self._priority(priority), None
@@ -144,9 +183,17 @@ class Intake:
                 params.structured_outputs, count, form.thinking, alternative
             )
         for given in prompts:
-            text, ids = self._tokenized(given, params, add_special_tokens)
+            if images and params.truncate_prompt_tokens:
+                raise RequestError("truncate_prompt_tokens could cut an image. Drop it.")
+            expanded = self.images.expand(given, list(images)) if images else None
+            text, ids = self._tokenized(
+                expanded.prompt if expanded else given, params, add_special_tokens
+            )
             max_tokens = self._output_room(len(ids), params)
-            prompt = Prompt(self._checked_ids("The prompt", ids), cache_salt or "")
+            ids = self._checked_ids("The prompt", ids)
+            prompt = Prompt(ids, cache_salt or "", expanded and expanded.locate(ids), adapter)
+            if prompt.spans:
+                self._check_spans(prompt, params)
             output = RequestOutput(
                 request_id=str(next(self._request_ids)),
                 prompt=text,
@@ -167,6 +214,39 @@ class Intake:
                 constraint = constraints.pop() if constraints else None
                 request.choices.append(Choice(request, sequence, constraint, form, token_filter))
             yield request
+
+    def pooling_requests(
+        self,
+        inputs: Iterable[PoolingInput],
+        priority: int = 0,
+        cache_salt: str | None = None,
+        adapter: Adapter | None = None,
+    ) -> list[Request]:
+        """The inputs are those of a job that `pooling` has made."""
+        pooler, priority = self.pooling.pooler, self._priority(priority)
+        return [
+            pooling_request(
+                str(next(self._request_ids)),
+                pooler,
+                given,
+                Prompt(given.token_ids, cache_salt or "", None, adapter),
+                priority,
+            )
+            for given in inputs
+        ]
+
+    def _check_spans(self, prompt: Prompt, params: SamplingParams) -> None:
+        limits, capabilities = step_limits(self._config), self._config.capabilities
+        longest, context = max(map(len, prompt.spans)), len(prompt.tokens)
+        problem = f"An image's {longest} tokens have to run in one step, which"
+        if longest > (most := limits.longest_chunk(capabilities, context, 1)):
+            remedy = "Raise --max-num-batched-tokens"
+            if most < limits.max_num_batched_tokens:
+                remedy = "Use a platform with larger buckets"
+            raise RequestError(f"{problem} takes {most} at most. {remedy}.")
+        scored = limits.longest_chunk(capabilities, context, None)
+        if params.prompt_logprobs is not None and longest > scored:
+            raise RequestError(f"{problem} scores {scored} at most. Drop prompt_logprobs.")
 
     def _priority(self, priority: object) -> int:
         if self._uses_priority:

@@ -48,6 +48,8 @@ class StepLoop:
         self._open: dict[Sequence, _Open] = {}
         self._in_flight: deque[tuple[Step, Pending]] = deque()
         self._undelivered: deque[tuple[_Open, Update]] = deque()
+        if scheduler.prerequisites:
+            scheduler.prerequisites.wake = self._wake
         self._thread = threading.Thread(target=self._run, name="engine-loop", daemon=True)
         self._thread.start()
 
@@ -69,10 +71,13 @@ class StepLoop:
 
     def close(self) -> None:
         self._die(EngineDeadError("The engine is closed. Start a new one."))
-        self._commands.put(lambda: None)
+        self._wake()
         self._executor.close()
         if threading.current_thread() is not self._thread:
             self._thread.join(_IDLE_SECONDS * 10)
+
+    def _wake(self, *_: object) -> None:
+        self._commands.put(lambda: None)
 
     def _run(self) -> None:
         failed = False
@@ -98,6 +103,11 @@ class StepLoop:
         step = None if result_is_ready else self.scheduler.schedule()
         if step:
             self._launch(step)
+        if prerequisites := self.scheduler.prerequisites:
+            while prerequisites.failures:
+                sequence, error = prerequisites.failures.pop()
+                if entry := self._open.get(sequence):
+                    self._undelivered.append((entry, self._fail(entry.request, error)))
         # Only now, so that callers do their work while the worker does its own.
         self._deliver()
         if step:
@@ -173,7 +183,7 @@ class StepLoop:
                 with suppress(Exception):
                     listener(request, failure)
 
-    def _fail(self, request: Request, error: Exception) -> EngineError:
+    def _fail(self, request: Request, error: BaseException) -> EngineError:
         """End one request. Returns what to tell its listener."""
         self._drop([request])
         if isinstance(error, EngineError):

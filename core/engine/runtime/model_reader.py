@@ -5,12 +5,13 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from engine._errors import ConfigError
+from engine._errors import ConfigError, ModelError
 from engine._settings import STORED_FORMATS, Settings
 from engine.contract import Feature, WorkerConfig
 from engine.models.checkpoints.gguf.repository import (
@@ -23,8 +24,15 @@ from engine.models.checkpoints.quantized.scheme import find_config
 from engine.models.checkpoints.repository import DownloadError, Repository
 from engine.models.checkpoints.stored import stored_format
 from engine.models.definition import Definition
+from engine.models.lora.adapter import Adapter, find_adapter
+from engine.models.lora.base_model import base_name, is_adapter, with_vocabulary
+from engine.models.lora.config import CONFIG_FILE
+from engine.models.pooling.conversion import Conversion
+from engine.models.pooling.sentence_files import read_sentence_files
 from engine.models.weight_sizes import WeightSizes, weight_sizes
+from engine.runtime.images.setup import with_images
 from engine.runtime.start_cache import load_record, store_record
+from engine.text.chat import use_chat_template
 from engine.text.tokenizer import Tokenizer
 
 # These take part in reading a configuration or in converting a tokenizer.
@@ -45,6 +53,7 @@ _OPTIONAL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
 class ModelReader:
@@ -61,13 +70,21 @@ class ModelReader:
         """
         self._settings, self._on_miss = settings, on_miss
         self._sizes: dict[object, WeightSizes] = {}
-        self.repository = self._repository(settings.model, settings.revision, "config.json")
+        self.repository, self._adapter = self._model()
+        if self._adapter:
+            stated = self._config_json or {}
+            overrides = with_vocabulary(self._adapter, stated, settings.hf_overrides)
+            self._settings = replace(settings, hf_overrides=overrides)
         if not preview:
             self.download_previewed()
         if not isinstance(self.repository, GgufRepository) and settings.load_format != "dummy":
             check_not_only_gguf(self.repository)
         self._format = stored_format(self.repository)
         _check_format(self.repository, self._format, settings.quantization)
+        self._sentence_files = read_sentence_files(self.holder_of("modules.json"))
+        self._conversion = Conversion(
+            runner=settings.runner, convert=settings.convert, pooler_config=settings.pooler_config
+        )
         package = Path(__file__).parents[1]
         code = (path.read_bytes() for pattern in _CODE for path in sorted(package.glob(pattern)))
         self._software = (
@@ -80,6 +97,12 @@ class ModelReader:
     def can_plan(self) -> bool:
         """Whether the configuration can be read without downloading weights."""
         return not isinstance(self.repository, GgufPreview) or self.repository.headers is not None
+
+    def holder_of(self, *filenames: str) -> Repository:
+        """The adapter's repository if it has any of these, and else the model's."""
+        if self._adapter and any(map(self._adapter.repository.find, filenames)):
+            return self._adapter.repository
+        return self.repository
 
     def download_previewed(self) -> None:
         if isinstance(self.repository, GgufPreview):
@@ -97,18 +120,28 @@ class ModelReader:
 
     @cached_property
     def _definition(self) -> tuple[Definition, Any]:
-        key = self._key("definition", self._config_json)
+        key = self._model_key("definition")
         if (record := load_record(key)) is None:
             config = self._config
             from engine.models.registry import define
 
-            trusted, overrides = self._settings.trust_remote_code, self._settings.hf_overrides
-            definition = define(config, self.repository, trusted, overrides)
+            definition = define(
+                config,
+                self.repository,
+                self._settings.trust_remote_code,
+                self._settings.hf_overrides,
+                conversion=self._conversion,
+                sentence_files=self._sentence_files,
+                token_id=lambda token: self.tokenizer().backend.token_to_id(token),
+            )
             record = definition, getattr(config, "eos_token_id", None)
             # Any other runs on transformers' code, or on its own.
-            if Feature.TORCH_MODULES not in definition.spec.requires:
+            # The key does not cover the tokenizer, from which a head's tokens may come.
+            from_tokenizer = definition.head and definition.head.token_ids
+            if Feature.TORCH_MODULES not in definition.spec.requires and not from_tokenizer:
                 store_record(key, record)
-        return record[0], record[1]
+        definition = replace(record[0], adapter=self._adapter)
+        return with_images(definition, self._settings), record[1]
 
     def weight_sizes(self, definition: Definition, config: WorkerConfig) -> WeightSizes:
         """Kept, since counting takes seconds for a model with thousands of experts."""
@@ -125,7 +158,7 @@ class ModelReader:
             return weight_sizes(definition, stored, config)
         is_gguf = isinstance(stored, GgufRepository)
         formats = stored and (stored.digests() if is_gguf else self._format and find_config(stored))
-        key = self._key("weights", self._config_json, formats, form)
+        key = self._model_key("weights", formats, form, self._adapter and self._adapter.digest)
         sizes: WeightSizes | None = load_record(key)
         if sizes is None:
             store_record(key, sizes := weight_sizes(definition, stored, config))
@@ -133,6 +166,11 @@ class ModelReader:
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = self._load_tokenizer()
+        if self._adapter and not self._settings.tokenizer:
+            # An adapter may bring a template and no tokenizer.
+            template = self._adapter.repository.find("chat_template.jinja")
+            if template and self.holder_of(*_VOCABULARY_FILES) is self.repository:
+                use_chat_template(tokenizer, str(template))
         if variables := self._settings.default_chat_template_kwargs:
             # transformers would take these for itself, and every chat request would fail.
             own = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
@@ -145,9 +183,10 @@ class ModelReader:
 
     def _load_tokenizer(self) -> Tokenizer:
         other = self._settings.tokenizer
-        source = (
-            self._repository(other, None, "tokenizer_config.json") if other else self.repository
-        )
+        if other:
+            source = self._repository(other, None, "tokenizer_config.json")
+        else:
+            source = self.holder_of(*_VOCABULARY_FILES)
         if isinstance(source, GgufPreview):
             source = source.downloaded()
         before = source.digests()
@@ -188,22 +227,49 @@ class ModelReader:
         trusted, overrides = self._settings.trust_remote_code, self._settings.hf_overrides
         return parse_config(self._config_json, self.repository, trusted, overrides)
 
+    def _model(self) -> tuple[Repository, Adapter | None]:
+        """Where the settings name a LoRA adapter: its base, and the adapter."""
+        name, revision = self._settings.model, self._settings.revision
+        try:
+            repository = self._repository(name, revision, "config.json")
+        except ModelError:  # Offline or on a mirror, a missing config.json reads as no model.
+            if not is_adapter(repository := self._named(name, revision)):
+                raise
+        else:
+            if isinstance(repository, GgufRepository) or not is_adapter(repository):
+                return repository, None
+        adapter = find_adapter(name, repository)
+        base = base_name(adapter)
+        try:
+            return self._repository(base, adapter.config.base_revision, "config.json"), adapter
+        except ModelError as error:
+            raise ModelError(
+                f"{error} It is the base of the adapter {name}: to use another, change "
+                f"base_model_name_or_path in its {CONFIG_FILE}."
+            ) from error
+
     def _repository(self, name: str, revision: str | None, first_file: str) -> Repository:
+        named = self._named(name, revision)
+        return gguf_repository(named) or named.pinned(first_file)
+
+    def _named(self, name: str, revision: str | None) -> Repository:
         settings = self._settings
         # Absolute, since a worker on a cluster has another working directory.
-        named = Repository(
+        return Repository(
             os.path.abspath(name) if os.path.isdir(name) else name,
             revision,
             settings.download_dir and os.path.abspath(settings.download_dir),
             safetensors_only=settings.load_format == "safetensors",
         )
-        return gguf_repository(named) or named.pinned(first_file)
 
     def _tokenizer_key(self, source: Repository, digests: Mapping[str, str]) -> str:
         # transformers also goes by the name. Offline, a file that is not here counts as absent.
         config = None if self._settings.tokenizer else self._config_json
         origin = source.name, source.revision, source.is_offline()
         return self._key("tokenizer", origin, digests, config, self._settings.trust_remote_code)
+
+    def _model_key(self, *inputs: object) -> str:
+        return self._key(*inputs, self._config_json, self._sentence_files, self._conversion)
 
     def _key(self, *inputs: object) -> str:
         key = self._software, self._settings.hf_overrides, inputs

@@ -12,17 +12,20 @@ from engine.contract import (
     Config,
     DType,
     Feature,
+    LoraSpec,
     ModelSpec,
     Unsupported,
     WorkerConfig,
 )
 from engine.models.definition import Definition
 from engine.models.ladder.forms import CACHE_AND_ROPE_FEATURES, EVERY_FEATURE, lowered
+from engine.models.pooling.pooler import Pooler
 from engine.models.sharding import check_divides
 from engine.platforms.cores import allowed_cpus
 from engine.platforms.selection import Selection
 from engine.runtime.executors.devices import parallel_flags
 from engine.runtime.start_cache import cache_root
+from engine.scheduling.room import Limits
 
 logger = logging.getLogger(__name__)
 
@@ -38,24 +41,27 @@ def plan_worker(settings: Settings, selection: Selection, definition: Definition
             f"--max-model-len {max_model_len} is past the {definition.max_positions} positions "
             "that this model has. Lower it."
         )
+    pooler, step_tokens = definition.pooler, settings.max_num_batched_tokens
+    if pooler and pooler.whole:
+        step_tokens = max(step_tokens, max_model_len)
     asked = Config(
         dtype=None if settings.dtype == "auto" else cast(DType, settings.dtype),
         quantization=settings.rounding(),
         kv_cache_dtype=_KV_CACHE_ALIASES.get(settings.kv_cache_dtype, settings.kv_cache_dtype),
         max_model_len=max_model_len,
         max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
+        max_num_batched_tokens=step_tokens,
         memory_utilization=settings.gpu_memory_utilization,
         enforce_eager=settings.enforce_eager,
         simulate=settings.simulate,
         world_size=settings.tensor_parallel_size,
         options=selection.checked_options(settings.platform_option or {}),
     )
-    _check_fallback(definition.spec, asked)
+    _check_fallback(definition.spec, asked, settings.enable_lora)
     check_divides(definition.spec, asked.world_size)
     if settings.distributed_executor_backend != "ray":
         _check_devices(selection, asked, settings.data_parallel_size)
-    model, capabilities = _negotiate(selection, definition, asked)
+    model, capabilities = _negotiate(selection, definition, asked, _lora_spec(settings))
     if (
         not settings.fixed_length()
         and 0 < (capabilities.default_max_model_len or 0) < max_model_len
@@ -63,17 +69,34 @@ def plan_worker(settings: Settings, selection: Selection, definition: Definition
         shorter = replace(settings, max_model_len=capabilities.default_max_model_len)
         return plan_worker(shorter, selection, definition)
     _check_support(selection.name, capabilities, model, asked)
-    if settings.speculation() and capabilities.speculation and not model.states:
+    if settings.speculation() and capabilities.speculation and not (model.states or pooler):
         _check_speculation(selection.name, capabilities)
     dtype = asked.dtype or capabilities.dtypes[0]
-    return WorkerConfig(
+    config = WorkerConfig(
         **{**vars(asked), "dtype": dtype},
         model=model,
         probe=selection.probe,
         capabilities=capabilities,
-        max_logit_rows=max(settings.max_num_seqs, _SCORED_ROWS),
+        max_logit_rows=_most_rows(pooler, asked),
         cache_dir=cache_root() / selection.name,
     )
+    if pooler and pooler.whole:
+        _check_whole_inputs(selection.name, pooler, config)
+    return config
+
+
+def step_limits(config: WorkerConfig) -> Limits:
+    return Limits(
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        max_logit_rows=config.max_logit_rows,
+    )
+
+
+def for_model(settings: Settings, definition: Definition) -> Settings:
+    """An input that is pooled in one step can take nothing from the prefix cache."""
+    whole = definition.pooler and definition.pooler.whole
+    return replace(settings, enable_prefix_caching=False) if whole else settings
 
 
 def whole_context(definition: Definition) -> int:
@@ -104,13 +127,30 @@ def plan_speculation(settings: Settings, config: WorkerConfig) -> Speculation | 
     return speculation
 
 
+def _lora_spec(settings: Settings) -> LoraSpec | None:
+    if not settings.enable_lora:
+        return None
+    return LoraSpec(max_loras=settings.max_loras, max_rank=settings.max_lora_rank)
+
+
+def _most_rows(pooler: Pooler | None, asked: Config) -> int:
+    if pooler is None:
+        return max(asked.max_num_seqs, _SCORED_ROWS)
+    if pooler.every_row:
+        return asked.max_num_batched_tokens
+    return asked.max_num_seqs * len(pooler.rows(2))
+
+
 def _negotiate(
-    selection: Selection, definition: Definition, asked: Config
+    selection: Selection, definition: Definition, asked: Config, lora: LoraSpec | None
 ) -> tuple[ModelSpec, Capabilities]:
     """Offers the model's best form, and lowers it until the platform declares all that it needs."""
 
     def form(features: frozenset[Feature]) -> ModelSpec:
-        return lowered(definition, features, asked.max_model_len, asked.world_size)
+        model = lowered(definition, features, asked.max_model_len, asked.world_size)
+        if lora is None:
+            return model
+        return replace(model, lora=lora, requires=model.requires | {Feature.LORA})
 
     features = EVERY_FEATURE
     while True:
@@ -127,8 +167,12 @@ def _negotiate(
                 return model, capabilities
 
 
-def _check_fallback(model: ModelSpec, asked: Config) -> None:
-    flags = {"--tensor-parallel-size": asked.world_size > 1, "--quantization": asked.quantization}
+def _check_fallback(model: ModelSpec, asked: Config, enable_lora: bool) -> None:
+    flags = {
+        "--tensor-parallel-size": asked.world_size > 1,
+        "--quantization": asked.quantization,
+        "--enable-lora": enable_lora,
+    }
     for flag, given in flags.items():
         if given and Feature.TORCH_MODULES in model.requires:
             raise Unsupported(
@@ -166,6 +210,11 @@ def _check_support(name: str, capabilities: Capabilities, model: ModelSpec, aske
             f"The platform {name} cannot split a model over several devices. "
             "Drop --tensor-parallel-size."
         )
+    if model.lora and Feature.LORA not in capabilities.features:
+        raise Unsupported(
+            f"The platform {name} lacks the feature lora, so it cannot run --enable-lora. "
+            "Drop it, and give one adapter as the model, which merges it into its base."
+        )
     if missing := model.requires - capabilities.features:
         raise Unsupported(
             f"The platform {name} cannot run {model.architecture}, which needs "
@@ -182,6 +231,16 @@ def _check_support(name: str, capabilities: Capabilities, model: ModelSpec, aske
         raise Unsupported(
             f"The buckets of the platform {name} hold {longest} tokens at most, and a request "
             f"may have {asked.max_model_len}. Lower --max-model-len."
+        )
+
+
+def _check_whole_inputs(name: str, pooler: Pooler, config: WorkerConfig) -> None:
+    length = config.max_model_len
+    rows = len(pooler.rows(length))
+    if step_limits(config).longest_chunk(config.capabilities, length, rows) < length:
+        raise Unsupported(
+            f"{config.model.architecture} pools an input in one step, and no bucket of the "
+            f"platform {name} takes {length} tokens at once. Lower --max-model-len."
         )
 
 

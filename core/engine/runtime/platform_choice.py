@@ -70,6 +70,15 @@ def _planned(settings: Settings, candidate: Selection, definition: Definition) -
 def _log_form(platform: str, definition: Definition, config: WorkerConfig) -> None:
     name, original = definition.spec.architecture, definition.long_rope_after
     logger.info("%s on %s takes rung %d: %s.", name, platform, *rung(definition, config.model))
+    if pooler := definition.pooler:
+        logger.info(
+            "Task: %s, with pooling %s, activation %s and size %d, for inputs up to %d tokens.",
+            pooler.task,
+            "+".join(pooler.modes),
+            pooler.activation,
+            pooler.dimensions or pooler.size,
+            config.max_model_len,
+        )
     if original and original < config.max_model_len and not long_rope_after(definition, config):
         logger.warning(
             "The platform %s cannot switch LongRoPE's factors, so short sequences get the long "

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from engine._outputs import CompletionOutput, FinishReason, RequestOutput
 from engine._params import SamplingParams
 from engine.contract import EngineError, StepResult
@@ -31,6 +34,8 @@ class Request:
     """The engine that serves it, of `--data-parallel-size`."""
     pinned_replica: int | None = None
     """The replica that its client has asked for."""
+    pooled: NDArray[np.float32] | None = None
+    """The result of a model that pools, once it has finished."""
 
     @property
     def scheduled_at(self) -> float | None:

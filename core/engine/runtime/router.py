@@ -204,7 +204,10 @@ class Router:
             return []
         prompt = request.choices[0].sequence.prompt
         salt = prompt.prefix(-1, self._block_size)
-        return prefixes_of(prompt.tokens + answer, salt, self._block_size)
+        tokens = prompt.tokens + answer
+        for position, digest in prompt.image_starts.items():
+            tokens[position] = hash(digest)
+        return prefixes_of(tokens, salt, self._block_size)
 
     def _by_replica(self, requests: list[Request]) -> list[tuple[_Replica, list[Request]]]:
         shares: dict[int, list[Request]] = {}

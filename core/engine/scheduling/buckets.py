@@ -37,7 +37,7 @@ class OpenBuckets:
     def is_full(self) -> bool:
         return not self._open
 
-    def best_count(self, start: int, wanted: int, without_rows: int) -> int:
+    def best_count(self, start: int, wanted: int, without_rows: int, least: int = 1) -> int:
         """How many of a chunk's tokens give the step the most tokens for its cost, or 0."""
 
         def worth(offer: tuple[int, float]) -> float:
@@ -45,7 +45,8 @@ class OpenBuckets:
             steps = -(-wanted // count)  # The last of them may be nearly empty.
             return (self._tokens + wanted / steps) / cost
 
-        return max(self._offers(start, wanted, without_rows), key=worth, default=(0, 0))[0]
+        offers = (offer for offer in self._offers(start, wanted, without_rows) if offer[0] >= least)
+        return max(offers, key=worth, default=(0, 0))[0]
 
     def add(self, start: int, end: int, rows: int) -> None:
         self._chunks += 1

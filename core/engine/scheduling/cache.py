@@ -129,7 +129,7 @@ class Cache:
         stop = self._next_snapshot(sequence, sequence.computed, sequence.resume_points)
         # A window takes its blocks chunk by chunk, and a short chunk is better than none.
         if self._windowed and (reach := self.reach(sequence)) > sequence.computed:
-            return min(stop, reach)
+            return min(stop, max(reach, sequence.prompt.first_cut(sequence.computed)))
         return stop
 
     def grow(self, sequence: Sequence, end: int) -> bool:
@@ -189,7 +189,9 @@ class Cache:
     def _longest_hit(self, sequence: Sequence, most: int) -> int:
         while True:
             hits = (part.longest_hit(sequence, most) for part in self._partial)
-            if (count := min(hits, default=most)) == most:
+            count = min(hits, default=most)
+            count = sequence.prompt.cut_before(count * self.block_size) // self.block_size
+            if count == most:
                 return count
             most = count
 
@@ -200,7 +202,10 @@ class Cache:
     def _next_snapshot(self, sequence: Sequence, start: int, points: tuple[int, ...]) -> int:
         """A step leaves only the state after its last token, so a chunk ends where one is due."""
         ahead = (point for point in points if point > start) if self.slots else ()
-        return min(ahead, default=sequence.length)
+        cut_before = sequence.prompt.cut_before
+        return min(
+            (point for point in ahead if cut_before(point) == point), default=sequence.length
+        )
 
     def _has_free(self, needs: list[int]) -> bool:
         return all(part.pool.free >= need for part, need in zip(self._parts, needs, strict=True))

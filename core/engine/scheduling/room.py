@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from engine.contract import Capabilities
 from engine.scheduling.buckets import Buckets, OpenBuckets
 from engine.scheduling.sequence import Sequence
 
@@ -12,6 +13,19 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_logit_rows: int
+
+    def longest_chunk(self, capabilities: Capabilities, context: int, rows: int | None) -> int:
+        """The most tokens that a step can take at any place of the context, with so many rows of
+        logits. None is a row for each token."""
+        shapes = [(self.max_num_batched_tokens, self.max_logit_rows)]
+        if capabilities.static_shapes:
+            shapes = [
+                (min(b.query_len, shapes[0][0]), min(b.logit_rows, shapes[0][1]))
+                for b in capabilities.buckets
+                if b.context_len >= context
+            ]
+        fitting = (min(n, most) if (rows or n) > most else n for n, most in shapes)
+        return max(fitting, default=0)
 
 
 class Chunk(NamedTuple):
@@ -48,8 +62,12 @@ class Room:
             return None if self.is_full else Chunk(sequence, start, start + 1, 1, 0, True, ())
         if self._buckets and self._buckets.is_full:
             return None
+        if rows := len(sequence.pooled_rows):
+            count = self._most_tokens(sequence, 0, stop, stop - rows, least=stop)
+            return Chunk(sequence, 0, stop, rows, 0, True) if count else None
         unscored = max(sequence.scored - start, 0) if sequence.is_scoring else sequence.length
-        if not (count := self._most_tokens(start, stop - start, unscored)):
+        least = sequence.prompt.first_cut(start) - start
+        if not (count := self._most_tokens(sequence, start, stop - start, unscored, least)):
             return None
         end = start + count
         rows, scores = 1, 0
@@ -60,7 +78,7 @@ class Room:
 
     def with_drafts(self, chunk: Chunk, drafts: list[int]) -> Chunk:
         """A decoding chunk, with as many of the drafts as fit."""
-        count = max(1, self._most_tokens(chunk.start, 1 + len(drafts), without_rows=0))
+        count = max(1, self._most_tokens(chunk.sequence, chunk.start, 1 + len(drafts), 0))
         return chunk._replace(
             end=chunk.start + count, rows=count, drafts=tuple(drafts[: count - 1])
         )
@@ -73,14 +91,20 @@ class Room:
         if self._buckets:
             self._buckets.add(start, end, rows)
 
-    def _most_tokens(self, start: int, wanted: int, without_rows: int) -> int:
+    def _most_tokens(
+        self, sequence: Sequence, start: int, wanted: int, without_rows: int, least: int = 1
+    ) -> int:
         """Each token after the first `without_rows` takes a row of logits, and the last always."""
         if self.is_full:
             return 0
         tokens = self._limits.max_num_batched_tokens - self._tokens
         count = min(wanted, tokens, without_rows + self._limits.max_logit_rows - self.rows)
         if self._buckets:
-            count = self._buckets.best_count(start, count, without_rows)
+            count = self._buckets.best_count(start, count, without_rows, least)
+        if count < least:
+            return 0
+        if sequence.prompt.spans:
+            count = sequence.prompt.cut_before(start + count) - start
         decodes = self._tokens == len(self.chunks)
         mixes = self.chunks and (count == 1) != decodes
-        return 0 if mixes and not self._mixed_batches else max(count, 0)
+        return 0 if mixes and not self._mixed_batches else count

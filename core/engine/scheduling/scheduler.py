@@ -15,6 +15,7 @@ from engine.scheduling.buckets import Buckets
 from engine.scheduling.cache import Cache, Hit
 from engine.scheduling.drafts import Drafter
 from engine.scheduling.penalties import Penalties
+from engine.scheduling.prerequisites import Prerequisites
 from engine.scheduling.room import Chunk, Limits, Room
 from engine.scheduling.sampling import pack_sampling
 from engine.scheduling.sequence import Sequence
@@ -58,9 +59,10 @@ class Scheduler:
         vocab_size: int,
         speculation: Speculation | None = None,
         long_rope_after: int | None = None,
+        prerequisites: Prerequisites | None = None,
     ) -> None:
         assert not (speculation and cache.slots), "a state cannot take back a rejected draft"
-        self.cache = cache
+        self.cache, self.prerequisites = cache, prerequisites
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []
         """By priority, and then by age."""
@@ -97,6 +99,8 @@ class Scheduler:
                 self._release(sequence)
         elif not sequence.finish_reason:
             self.waiting.remove(sequence)
+            if self.prerequisites:
+                self.prerequisites.release(sequence)
         sequence.finish_reason = sequence.finish_reason or "stop"
         sequence.client = sequence.penalties = sequence.drafter = None
         if sequence is self._stuck:
@@ -106,6 +110,8 @@ class Scheduler:
         """The next step, or None if there is none until something is added or updated."""
         if self._steps_in_flight and not self._may_overlap():
             return None
+        if self.prerequisites:
+            self.prerequisites.poll(self.waiting)
         if self._stuck_for_space and (victim := self._victim_for_newcomer()):
             if self._steps_in_flight:  # Preemption waits until nothing is in flight.
                 return None
@@ -137,7 +143,7 @@ class Scheduler:
             sequence.length -= samples
             if not sequence.finish_reason and (samples or scores):
                 sampled = end - 1 - len(drafts)
-                new = _append(sequence, drafts, token_ids[sampled:end]) if samples else []
+                new = sequence.accept(drafts, token_ids[sampled:end]) if samples else []
                 prompt_rows = range(first, first + scores) if scores else _NO_ROWS
                 token_rows = range(sampled, sampled + len(new))
                 progress.append(Progress(sequence, prompt_rows, token_rows, new))
@@ -169,7 +175,7 @@ class Scheduler:
         room = Room(self._limits, self._capabilities.mixed_batches, self._static)
         turn = Turn(self.running, admits_first=False)
         if self._turns:
-            first_waiting = self.waiting.peek() if self.waiting else None
+            first_waiting = self.waiting.peek() if self.waiting.ready else None
             turn = self._turns.next(room, takes, self.running, first_waiting)
         if turn.admits_first and not self._short_of_blocks:
             self._admit_waiting(room, takes)
@@ -202,7 +208,7 @@ class Scheduler:
         sequence, start, end = chunk.sequence, chunk.start, chunk.end
         behind = self.running[self.running.index(sequence) + 1 :]
         wanted = sum(other.length - other.computed for other in behind)
-        if self.waiting and not self._stuck_for_space:
+        if self.waiting.ready and not self._stuck_for_space:
             first = self.waiting.peek()
             if sequence.gives_way_to(first, start, end):
                 wanted += first.length
@@ -276,7 +282,7 @@ class Scheduler:
     def _admit_waiting(self, room: Room, takes: range) -> None:
         # These wait for the next step. They keep their seats, and hold up nobody behind them.
         deferred: list[Sequence] = []
-        while self.waiting:
+        while self.waiting.ready:
             sequence = self.waiting.peek()
             if sequence is self._stuck and self._stuck_for_space:
                 break  # Nothing has changed, and looking up a long prompt takes time.
@@ -286,6 +292,8 @@ class Scheduler:
             if room.is_full:
                 break
             hit = self.cache.lookup(sequence)
+            if self.prerequisites and self.prerequisites.parks(sequence, hit.start, self.waiting):
+                continue
             other_kind = sequence.length - hit.start not in takes
             if other_kind and sequence is self._stuck:
                 break  # It has missed a step of its own kind, and overtaking could starve it.
@@ -308,6 +316,8 @@ class Scheduler:
             sequence.cached_tokens, sequence.scheduled_at = hit.start, time.monotonic()
             if sequence.is_adjusted:
                 sequence.penalties = Penalties(sequence.params, sequence.prompt, sequence.stop_ids)
+        if self.prerequisites:
+            self.prerequisites.admit(sequence)
         self.waiting.seat(sequence)
         insort(self.running, sequence, key=_priority)
         if sequence is self._stuck:
@@ -319,16 +329,21 @@ class Scheduler:
         if self.cache.place(chunk):
             self._stuck_for_space = False  # It may share those blocks, and need fewer of its own.
 
-    def _launch(self, room: Room) -> Step:
+    def _pack(self, room: Room) -> Step:
         chunks = room.chunks
         is_late = self._steps_in_flight and any(
             chunk.sequence.needs_last_token and chunk.sequence.awaited for chunk in chunks
         )
         sampling = None if is_late else pack_sampling(chunks, room.rows, self._vocab_size)
-        step = Step(chunks, pack_batch(chunks, self._capabilities.block_size), sampling)
+        return Step(chunks, pack_batch(chunks, self._capabilities.block_size), sampling)
+
+    def _launch(self, room: Room) -> Step:
+        chunks, step = room.chunks, self._pack(room)
+        if self.prerequisites:
+            step = step._replace(batch=self.prerequisites.add_to(step.batch, chunks))
         self._steps_in_flight += 1
         if self._turns:
-            self._turns.launched(chunks, anyone_waits=bool(self.waiting))
+            self._turns.launched(chunks, anyone_waits=self.waiting.ready > 0)
         last_row = -1
         for sequence, _, end, rows, scores, samples, _ in chunks:
             last_row += rows
@@ -345,22 +360,6 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence)
+        if self.prerequisites:
+            self.prerequisites.release(sequence)
         self._stuck_for_space = False
-
-
-def _append(sequence: Sequence, drafts: tuple[int, ...], sampled: list[int]) -> list[int]:
-    """Append and return the samples that hold, which are those that follow right guesses."""
-    if sequence.max_tokens == 0:
-        sequence.finish_reason = "length"
-        return []
-    sequence.append(sampled[0])
-    if not drafts:
-        return sampled
-    right = 0
-    while right < len(drafts) and sampled[right] == drafts[right] and not sequence.finish_reason:
-        right += 1
-        sequence.append(sampled[right])
-    if sequence.drafter:
-        sequence.drafter.record(len(drafts), right)
-    sequence.computed = sequence.length - 1  # What wrong guesses wrote is stale.
-    return sampled[: right + 1]

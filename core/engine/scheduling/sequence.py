@@ -1,7 +1,7 @@
 """One choice of one request, as the scheduler sees it."""
 
 from array import array
-from collections.abc import Hashable, Set
+from collections.abc import Collection, Hashable, Set
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,7 @@ from engine._outputs import FinishReason
 from engine._params import SamplingParams
 from engine.scheduling.drafts import Drafter
 from engine.scheduling.penalties import Penalties
-from engine.scheduling.prompt import Prompt, chain
+from engine.scheduling.prompt import Prompt
 
 # Dividing by less overflows, and the outcome is the greedy one anyway.
 _LEAST_TEMPERATURE = 1e-5
@@ -34,6 +34,10 @@ class Sequence:
     """A lower value is admitted sooner and preempted later."""
     allowed: NDArray[np.int32] | None = None
     """The mask for the next token, if it has one, which its owner keeps up to date."""
+    pooled_rows: Collection[int] = ()
+    """Of an input that is pooled in one step: the positions whose rows that takes, ascending."""
+    second_segment: int | None = None
+    """Of a pair of texts for a cross-encoder: where the second begins."""
 
     prompt_len: int = field(init=False)
     is_random: bool = field(init=False)
@@ -69,6 +73,7 @@ class Sequence:
     awaited_row: int = -1
     """The row, in its step, of the last of those."""
     steps_in_flight: int = 0
+    is_parked: bool = False
     last_turn: int = 0
     """With static shapes: the number of its latest chunk, among those of all sequences."""
 
@@ -124,6 +129,23 @@ class Sequence:
         elif len(self.output) == self.max_tokens:
             self.finish_reason = "length"
 
+    def accept(self, drafts: tuple[int, ...], sampled: list[int]) -> list[int]:
+        """Append and return the samples that hold, which are those that follow right guesses."""
+        if self.max_tokens == 0:
+            self.finish_reason = "length"
+            return []
+        self.append(sampled[0])
+        if not drafts:
+            return sampled
+        right = 0
+        while right < len(drafts) and sampled[right] == drafts[right] and not self.finish_reason:
+            right += 1
+            self.append(sampled[right])
+        if self.drafter:
+            self.drafter.record(len(drafts), right)
+        self.computed = self.length - 1  # What wrong guesses wrote is stale.
+        return sampled[: right + 1]
+
     def prefix(self, block: int, block_size: int) -> bytes:
         """A digest of all tokens up to the end of that block, which must be full."""
         if block < (shared := self.prompt_len // block_size):
@@ -132,7 +154,8 @@ class Sequence:
             own = self._prefixes
             while (known := shared + len(own)) <= block:
                 before = own[-1] if own else self.prompt.prefix(shared - 1, block_size)
-                own.append(chain(before, self.tokens(known * block_size, (known + 1) * block_size)))
+                start = known * block_size
+                own.append(self.prompt.link(before, start, self.tokens(start, start + block_size)))
             digest = own[block - shared]
         # With the long factors, the same tokens have other keys and values.
         return digest + b"long" if self.rope_offset else digest

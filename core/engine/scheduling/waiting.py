@@ -21,12 +21,15 @@ class WaitingQueue:
         self._levels: dict[int, OrderedDict[Hashable, OrderedDict[Sequence, None]]] = {}
         self._priorities: list[int] = []
         self._seats: Counter[Hashable] = Counter()
-        self._length = 0
+        self._parked: dict[Sequence, None] = {}
+        self.ready = 0
+        """How many are not parked. `peek` needs one."""
 
     def __len__(self) -> int:
-        return self._length
+        return self.ready + len(self._parked)
 
     def __iter__(self) -> Iterator[Sequence]:
+        yield from self._parked
         for priority in self._priorities:
             for queue in self._levels[priority].values():
                 yield from queue
@@ -36,12 +39,15 @@ class WaitingQueue:
             self._levels[sequence.priority] = OrderedDict()
             insort(self._priorities, sequence.priority)
         self._levels[sequence.priority].setdefault(sequence.client, OrderedDict())[sequence] = None
-        self._length += 1
+        self.ready += 1
 
     def remove(self, sequence: Sequence) -> None:
+        if sequence in self._parked:
+            del self._parked[sequence]
+            return
         queues = self._levels[sequence.priority]
         del queues[sequence.client][sequence]
-        self._length -= 1
+        self.ready -= 1
         if not queues[sequence.client]:
             del queues[sequence.client]
         if not queues:
@@ -69,10 +75,17 @@ class WaitingQueue:
     def put_back(self, sequence: Sequence) -> None:
         """Undo `seat`. It goes to the front of those with its priority."""
         self.unseat(sequence)
-        self.add(sequence)
-        queues = self._levels[sequence.priority]
-        queues.move_to_end(sequence.client, last=False)
-        queues[sequence.client].move_to_end(sequence, last=False)
+        self._add_first(sequence)
+
+    def park(self, sequence: Sequence) -> None:
+        """It still counts as waiting, and has no turn."""
+        self.remove(sequence)
+        self._parked[sequence], sequence.is_parked = None, True
+
+    def unpark(self, sequence: Sequence) -> None:
+        del self._parked[sequence]
+        sequence.is_parked = False
+        self._add_first(sequence)
 
     def has_seat(self, client: Hashable) -> bool:
         return client in self._seats
@@ -81,3 +94,9 @@ class WaitingQueue:
         """The client with the most seats, if that is more than its share; else nobody."""
         share = max(1, self._seats.total() * _FAIR_SHARE)
         return [client for client, seats in self._seats.most_common(1) if seats > share]
+
+    def _add_first(self, sequence: Sequence) -> None:
+        self.add(sequence)
+        queues = self._levels[sequence.priority]
+        queues.move_to_end(sequence.client, last=False)
+        queues[sequence.client].move_to_end(sequence, last=False)

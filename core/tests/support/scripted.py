@@ -1,13 +1,10 @@
 """The routes' own code, with a script in place of the model and of HTTP."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 
-from engine._settings import Settings
 from engine.contract import StepResult
-from engine.runtime.intake import Intake
 from engine.scheduling.scheduler import Progress
 from engine.server.bodies import ChatBody, CompletionBody
 from engine.server.chat import ChatCompletion
@@ -16,6 +13,7 @@ from engine.server.encoding import json_pieces
 from engine.server.service import Service
 from engine.text.tokenizer import Tokenizer
 
+from support.intakes import bare_intake
 from support.models import CHAT_TEMPLATE
 
 
@@ -25,10 +23,7 @@ class Scripted:
         pretrained.chat_template = CHAT_TEMPLATE + "{{ tools | tojson if show_tools }}"
         pretrained.save_pretrained(folder)
         self.tokenizer = Tokenizer(str(folder))
-        model = SimpleNamespace(vocab_size=len(pretrained))
-        config = SimpleNamespace(max_model_len=4096, model=model)
-        defaults = SimpleNamespace(sampling={}, end_ids=())
-        self._intake = Intake(Settings(model="tiny"), config, self.tokenizer, defaults)
+        self._intake = bare_intake(len(pretrained), 4096, self.tokenizer)
 
     def start(self, calls="hermes", reasoning="qwen3", **fields):
         service = Service(self._intake, None, "tiny", ["tiny"], None, calls, reasoning)

@@ -3,19 +3,27 @@
 from concurrent.futures import Future
 from dataclasses import dataclass
 from importlib import import_module
+from typing import cast
 
 from engine.contract import (
     Batch,
     CacheBudget,
     CachePlan,
+    Feature,
     Sampling,
     StepResult,
+    SupportsLora,
+    SupportsPooling,
     Worker,
     WorkerConfig,
 )
 from engine.models.checkpoints.repository import Repository
 from engine.models.definition import Definition
+from engine.models.lora.adapter import Adapter
+from engine.models.lora.loader import AdapterLoader
 from engine.models.memory import allocating
+from engine.models.pooling.pool import load_pool
+from engine.models.pooling.pooler import Vectors
 from engine.models.sharding import Shard
 from engine.models.source import model_source
 from engine.platforms.discovery import plugin_named
@@ -32,6 +40,7 @@ class Job:
     config: WorkerConfig
     definition: Definition
     weights: Repository | None
+    max_cpu_loras: int = 1
 
 
 class Rank:
@@ -43,7 +52,11 @@ class Rank:
 
     def load(self, job: Job) -> CacheBudget:
         config = job.config
-        self._has_peers = config.world_size > 1
+        self._config, self._has_peers = config, config.world_size > 1
+        if job.definition.pooler and not config.rank:
+            self._pool = load_pool(job.definition.pooler, job.weights)
+        if config.model.lora:
+            self._adapters = AdapterLoader(job.definition, config, job.max_cpu_loras)
         self._worker = plugin_named(job.platform).load().create_worker(config)
         shard = Shard(config.rank, config.world_size)
         source = model_source(job.definition, job.weights, config.max_model_len, shard, config)
@@ -67,6 +80,28 @@ class Rank:
     def sample(self, sampling: Sampling) -> Future[StepResult]:
         assert self._worker is not None
         return self._worker.sample(sampling)
+
+    def pool(self, batch: Batch) -> Future[Vectors | None]:
+        """Here, so that a vector for each input travels, and not one for each token."""
+        self.forward(batch)
+        outputs = cast(SupportsPooling, self._worker).read_outputs()
+        pooled: Future[Vectors | None] = Future()
+
+        def finish(_: object) -> None:
+            try:
+                rows = outputs.result()
+                pooled.set_result(None if self._config.rank else self._pool(rows, batch))
+            except Exception as error:
+                pooled.set_exception(error)
+
+        if Feature.OVERLAP in self._config.capabilities.features:
+            outputs.add_done_callback(finish)
+        else:  # The next step may be queued already, and must not begin before this has ended.
+            finish(outputs)
+        return pooled
+
+    def load_lora(self, slot: int, adapter: Adapter) -> None:
+        cast(SupportsLora, self._worker).load_lora(slot, self._adapters.matrices(adapter))
 
     def close(self) -> None:
         if self._worker is not None:

@@ -66,7 +66,7 @@ def _step_bytes(weights: tuple[WeightSize, ...], config: WorkerConfig) -> int:
     ]
     row = 2 * max(widths, default=8 * model.hidden_size) + _HIDDEN_COPIES * model.hidden_size
     activations = config.max_num_batched_tokens * row * _BITS[config.dtype] // 8
-    return activations + config.max_logit_rows * model.vocab_size * 4
+    return activations + config.max_logit_rows * (model.output_size or model.vocab_size) * 4
 
 
 def _block_bytes(layer: LayerSpec, config: WorkerConfig) -> int:

@@ -15,7 +15,7 @@ from engine.runtime.executors.launch import check_backend
 from engine.runtime.memory.counting import plain_estimate
 from engine.runtime.memory.estimate import Estimate
 from engine.runtime.model_reader import ModelReader
-from engine.runtime.planning import plan_worker
+from engine.runtime.planning import for_model, plan_worker
 from engine.runtime.platform_choice import Choice, first_that_runs
 
 _LENGTH_STEP = 256
@@ -46,6 +46,7 @@ class Planner:
 
     def plan(self, settings: Settings) -> Plan:
         """Raises what a start would, but never for want of memory."""
+        settings = for_model(settings, self.definition)
         choice = first_that_runs(settings, self.selection, self.definition)
         check_backend(settings, choice.config.capabilities)
         whole = self._estimate(settings, choice.selection, choice.config)
@@ -76,7 +77,7 @@ class Planner:
         weights = self.reader.weight_sizes(self.definition, config)
         memory = plain_estimate(
             config,
-            weights.for_context(config.max_model_len),
+            weights.for_context(config.max_model_len, config.model.lora),
             platform.accelerator,
             self.host.total if self.host else None,
             replicas,

@@ -1,0 +1,70 @@
+"""What a sequence may need besides cache before it runs: its adapter, or its images encoded."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from engine.contract import Batch
+from engine.scheduling.room import Chunk
+from engine.scheduling.sequence import Sequence
+from engine.scheduling.waiting import WaitingQueue
+
+Wake = Callable[..., None]
+"""From any thread, and with any arguments: asks for another call of `Scheduler.schedule`."""
+Outcome = tuple[Sequence, BaseException | None]
+
+
+class Prerequisite(Protocol):
+    def parks(self, sequence: Sequence, start: int) -> bool:
+        """Whether it has to wait before it runs from `start` on. If so, `poll` gives it back."""
+
+    def poll(self, wake: Wake) -> list[Outcome]:
+        """Starts work, and gives those whose wait is over or has failed, in their order."""
+
+    def admit(self, sequence: Sequence) -> None: ...
+
+    def add_to(self, batch: Batch, chunks: list[Chunk]) -> Batch: ...
+
+    def release(self, sequence: Sequence) -> None:
+        """It has finished, even while parked, or was preempted. No step in flight has it."""
+
+
+class Prerequisites:
+    """A sequence that lacks one is parked, where it holds up nobody and costs a step no time."""
+
+    def __init__(self, *each: Prerequisite) -> None:
+        self._each = each
+        self._has_woken = False
+        self.wake: Wake = lambda *_: None
+        self.failures: list[tuple[Sequence, BaseException]] = []
+        """These stay parked. The scheduler's owner takes them from here, and finishes them."""
+
+    def parks(self, sequence: Sequence, start: int, waiting: WaitingQueue) -> bool:
+        if not any(one.parks(sequence, start) for one in self._each):
+            return False
+        waiting.park(sequence)
+        if not self._has_woken:  # The next poll starts the work.
+            self._has_woken = True
+            self.wake()
+        return True
+
+    def poll(self, waiting: WaitingQueue) -> None:
+        self._has_woken = False
+        for one in self._each:
+            for sequence, error in reversed(one.poll(self.wake)):
+                if error is None:
+                    waiting.unpark(sequence)
+                else:
+                    self.failures.append((sequence, error))
+
+    def admit(self, sequence: Sequence) -> None:
+        for one in self._each:
+            one.admit(sequence)
+
+    def add_to(self, batch: Batch, chunks: list[Chunk]) -> Batch:
+        for one in self._each:
+            batch = one.add_to(batch, chunks)
+        return batch
+
+    def release(self, sequence: Sequence) -> None:
+        for one in self._each:
+            one.release(sequence)
