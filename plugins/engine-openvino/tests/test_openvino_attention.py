@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from engine import sdk
-from engine.contract import SCRATCH_BLOCK, Batch, LayerSpec, Weight
+from engine.contract import SCRATCH_BLOCK, Batch, EngineError, LayerSpec, Weight
 from engine_openvino._attention import within_window
 
 BLOCKS = 24
@@ -82,12 +82,13 @@ def test_attention_matches_reference(spec, dtype, tolerance, platform, configure
         np.testing.assert_allclose(step(*inputs), expected.numpy(), atol=tolerance, equal_nan=False)
 
 
-def plain_attention(spec, q, k, v, sinks):
+def plain_attention(spec, q, k, v, sinks, ends):
     """The last tokens of one sequence, whose keys and values are all given."""
     k, v = (x.repeat(spec.heads // spec.kv_heads, axis=1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q, k, dtype=np.float64) * spec.scale
     distance = np.arange(len(k))[-len(q) :, None] - np.arange(len(k))
-    weights = np.exp(scores) * ((distance >= 0) & (distance < (spec.window or np.inf)))
+    before_end = np.arange(len(k)) < ends[:, None] if spec.bidirectional else distance >= 0
+    weights = np.exp(scores) * (before_end & (distance < (spec.window or np.inf)))
     total = weights.sum(-1, keepdims=True) + (np.exp(sinks)[:, None, None] if spec.sinks else 0)
     return np.einsum("hqk,khd->qhd", weights / total, v).reshape(len(q), -1)
 
@@ -99,7 +100,24 @@ def freed(batch, window):
     return replace(batch, block_tables=np.where(old, SCRATCH_BLOCK, batch.block_tables))
 
 
+# Whole queries, spans after past tokens, several in a query, and ones that cross blocks.
+SPANS = [
+    [(0, 5), (8, 20), (21, 46), (48, 50)],
+    [(0, 70), (73, 75), (107, 160)],
+    [(2, 32), (33, 36)],
+]
+ENDS = np.tile(np.arange(1, 171, dtype=np.int32), (3, 1))
+for ends, spans in zip(ENDS, SPANS, strict=True):
+    for start, end in spans:
+        ends[start:end] = end
+
 MODELS = {
+    # Causal layers lie between the others, since all share one kernel.
+    "bidirectional": [
+        replace(layer(window=window), bidirectional=both, sinks=window == 12)
+        for window in (None, 1, 12, 25, 45)
+        for both in (True, False)
+    ],
     "sinks": [replace(layer(window=window), sinks=True) for window in (None, 9)] + [layer()],
     "freed blocks": [layer(window=window) for window in (1, 7, 32, 45)],
     "head sizes": [layer(4, 2, 256, window=9), layer(4, 1, 512), layer(4, 2, 32)],
@@ -115,8 +133,8 @@ MODELS = {
     ("name", "cache_dtype", "tolerance"),
     [
         *((name, "float32", 5e-5) for name in MODELS),
-        *((name, "float16", 1e-2) for name in ("sinks", "latent")),
-        *((name, "int8", 0.2) for name in ("sinks", "latent", "freed blocks")),
+        *((name, "float16", 1e-2) for name in ("sinks", "latent", "bidirectional")),
+        *((name, "int8", 0.2) for name in ("sinks", "latent", "freed blocks", "bidirectional")),
     ],
 )
 def test_layers_of_one_graph(name, cache_dtype, tolerance, platform, configure, compiled):
@@ -142,8 +160,9 @@ def test_layers_of_one_graph(name, cache_dtype, tolerance, platform, configure, 
         return q, k, k[..., : spec.latent_size] if spec.latent_size else v
 
     values, step = list(map(sequences, specs)), None
-    for new, batch in zip(np.array(STEPS), batches(32), strict=True):
-        tokens = np.arange(3).repeat(new), batch.positions
+    for new, causal in zip(np.array(STEPS), batches(32), strict=True):
+        tokens = np.arange(3).repeat(new), causal.positions
+        batch = replace(causal, attention_ends=ENDS[tokens])
         inputs = [
             (
                 *(np.ascontiguousarray(x[tokens]) for x in qkv),
@@ -164,13 +183,20 @@ def test_layers_of_one_graph(name, cache_dtype, tolerance, platform, configure, 
         expected = [
             np.concatenate(
                 [
-                    plain_attention(spec, q[s, a:b], k[s, :b], v[s, :b], own.numpy())
+                    plain_attention(spec, q[s, a:b], k[s, :b], v[s, :b], own.numpy(), ENDS[s, a:b])
                     for s, a, b in spans
                 ]
             )
             for spec, own, (q, k, v) in zip(specs, sinks, values, strict=True)
         ]
         np.testing.assert_allclose(step(*inputs), np.hstack(expected), atol=tolerance)
+
+
+def test_spans_that_touch_are_refused(platform, configure):
+    attention = platform.create_attention(configure(layers=(MODELS["bidirectional"][0],)))
+    batch = replace(sdk.scratch_batch([4], 32), attention_ends=np.array([2, 2, 4, 4], np.int32))
+    with pytest.raises(EngineError, match="no token between"):
+        attention.plan(batch, None)
 
 
 def test_a_latent_layer_caches_only_its_keys(platform, configure):

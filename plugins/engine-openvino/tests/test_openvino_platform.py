@@ -225,7 +225,7 @@ def test_only_the_gpu_refuses_layers_that_differ_in_query_heads(configure):
 
 def test_the_gpu_declares_nothing_that_only_the_cpu_has_run(configure):
     capabilities = configure(device="GPU").capabilities
-    assert (capabilities.features, capabilities.packed) == ({Feature.OVERLAP}, ())
+    assert (capabilities.features, capabilities.packed) == ({Feature.OVERLAP, Feature.POOLING}, ())
 
 
 def test_only_the_cpu_offers_an_int8_cache(configure):
@@ -257,7 +257,7 @@ def test_the_cache_is_bound_by_name_also_from_a_saved_graph(platform, configure,
     compiled = Mock(wraps=compiler.compile(None, inputs, None, tmp_path).compiled)
     compiled.inputs = [None] * 10
     request = compiled.create_infer_request.return_value = Mock(infer=Mock(return_value=[None]))
-    Step(compiled, stand_in_gpu(configure(device="GPU"), 10**9))(*inputs)
+    Step(compiled, stand_in_gpu(configure(device="GPU"), 10**9), 10)(*inputs)
     # Of a request's setters, only `set_tensor(name, ...)` takes a RemoteTensor.
     bound = [call.args for call in request.set_tensor.call_args_list]
     assert bound == [("pages.3", cache.keys.tensor), ("pages.4", cache.values.tensor)]

@@ -54,6 +54,9 @@ def test_bfloat16_goes_with_nothing_that_needs_float32(platform, configure):
     mixture = replace(config.model, requires=frozenset({Feature.EXPERTS}))
     with pytest.raises(Unsupported, match="Drop --dtype bfloat16"):
         platform.capabilities(config.probe, mixture, config)
+    # Core then offers it without images, so it must not be refused.
+    sees = replace(mixture, requires=frozenset({Feature.INPUT_EMBEDDINGS, Feature.PRIMITIVES}))
+    assert platform.capabilities(config.probe, sees, config) == capabilities
 
 
 def test_bfloat16_never_becomes_float32(configure, compiled):

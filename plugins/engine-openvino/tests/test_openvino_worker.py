@@ -5,6 +5,7 @@ import os
 import zlib
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -17,7 +18,11 @@ from engine.contract import (
     CachePlan,
     EngineError,
     LayerSpec,
+    LoraMatrices,
+    LoraSpec,
+    ModelOutputs,
     ModelSource,
+    ModelStep,
     Sampling,
     Weight,
 )
@@ -201,6 +206,41 @@ def test_another_precision_or_model_misses(dtype, name, configure, start):
     model = Decoder(configure(), name)
     start(configure(dtype), model)
     assert model.reads > 0
+
+
+def test_a_cached_graph_takes_adapters_and_input_embeddings(configure, start):
+    plain, rng, builds = configure(layers=()), np.random.default_rng(0), []
+    matrix, rows, a, b = (rng.random(s, np.float32) for s in [(5, 4), (2, 4), (2, 4), (3, 2)])
+
+    def build(ops):
+        builds.append(ops)
+        placed = ops.matrix(Weight(name="w", shape=(5, 4), read=lambda: torch.tensor(matrix)))
+        target = ops.lora_target("layers.0.q,kv", 4, [2, 3])
+
+        def run(inputs):
+            x = inputs.input_embeddings
+            y = ops.add_lora(ops.linear(x, placed, None), x, target, inputs.lora_slots)
+            return ModelOutputs(logits=ops.take_rows(y, inputs.logit_rows))
+
+        return ModelStep(run)
+
+    batch = replace(
+        sdk.scratch_batch([1, 1, 1], 32),
+        input_embeddings=rows,
+        embedding_rows=ints([0, 2]),
+        lora_slots=ints([2, 2, 1]),
+    )
+    expected = np.stack([rows[0], 0 * rows[0], rows[1]]) @ matrix.T
+    expected[0, 2:] += b @ a @ rows[0]
+    for max_loras, built in [(2, 1), (2, 1), (3, 2)]:
+        lora = LoraSpec(max_loras=max_loras, max_rank=4)
+        spec = replace(plain.model, output_size=5, input_size=4, lora=lora)
+        model = SimpleNamespace(source=ModelSource(spec=spec, build=build, fingerprint=""))
+        worker = start(replace(plain, model=spec), model)
+        worker.load_lora(2, {"layers.0.q,kv": [None, LoraMatrices(a=a, b=b)]})
+        worker.forward(batch)
+        np.testing.assert_allclose(worker.read_outputs().result(), expected, rtol=1e-5)
+        assert len(builds) == built
 
 
 def flip_a_bit(path):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.contract import AttentionBackend, Batch, Bucket, LayerSpec, WorkerConfig
-from engine_openvino import _memory
+from engine_openvino import _bidirectional, _memory
 from engine_openvino._nodes import narrow, output, reshape
 from engine_openvino._openvino import Node, another_operator, opset, ov
 
@@ -37,6 +37,8 @@ class Meta(NamedTuple):
     """The block tables end to end, without their padding."""
     blocks_start: Any
     max_context_len: Any
+    spans: tuple[_bidirectional.Spans, ...]
+    """One for each window that a bidirectional layer has."""
 
 
 def within_window(batch: Batch, window: int | None, block_size: int) -> Batch:
@@ -57,6 +59,7 @@ class PagedAttention(AttentionBackend[Node, Cache, Meta]):
         self._config = config
         self._block_size = config.capabilities.block_size
         self._layers = config.model.layers
+        self._span_windows = list(dict.fromkeys(x.window for x in self._layers if x.bidirectional))
 
     def block_bytes(self, layer: LayerSpec) -> int:
         return _memory.block_bytes(layer, self._config)
@@ -76,6 +79,7 @@ class PagedAttention(AttentionBackend[Node, Cache, Meta]):
             blocks=batch.block_tables[np.arange(batch.block_tables.shape[1]) < counts[:, None]],
             blocks_start=blocks_start,
             max_context_len=np.array(context_lens.max(), np.int32),
+            spans=tuple(_bidirectional.plan(batch, window) for window in self._span_windows),
         )
 
     def attend(self, layer: LayerSpec, q: Node, k: Node, v: Node, cache: Cache, meta: Meta) -> Node:
@@ -107,7 +111,10 @@ class PagedAttention(AttentionBackend[Node, Cache, Meta]):
         q = reshape(q, (layer.heads + kv_heads * spare) * size)
         k = reshape(k, kv_heads * size)
         v = reshape(v, kv_heads * size) if layer.latent_size is None else k
-        x = _operator(layer, q, k, v, sinks, cache, meta)
+        features = {"sinks": sinks}
+        if layer.bidirectional:
+            features |= meta.spans[self._span_windows.index(layer.window)]._asdict()
+        x = _operator(layer, q, k, v, features, cache, meta)
         if spare:
             x = narrow(reshape(x, kv_heads, (group + spare) * size), 0, group * size)
         if layer.latent_size is not None:
@@ -129,7 +136,7 @@ def _operator(
     q: Node,
     k: Node,
     v: Node,
-    sinks: NDArray[np.float32],
+    features: dict[str, Any],
     cache: Cache,
     meta: Meta,
 ) -> Node:
@@ -147,7 +154,7 @@ def _operator(
         np.array(layer.window or 0, np.int32),
         np.empty(0, np.float32),  # ALiBi slopes
         meta.max_context_len,
-        *(_LAST_INPUTS | {"sinks": sinks}).values(),
+        *(_LAST_INPUTS | features).values(),
     ]
     outputs = [output(opset.constant(x) if isinstance(x, np.ndarray) else x) for x in inputs]
     try:

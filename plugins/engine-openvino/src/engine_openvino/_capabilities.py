@@ -33,6 +33,10 @@ _X86 = Capabilities(
             Feature.CAUSAL_CONV,
             Feature.GATED_DELTA_RULE,
             Feature.SELECTIVE_SCAN,
+            Feature.POOLING,
+            Feature.BIDIRECTIONAL_ATTENTION,
+            Feature.INPUT_EMBEDDINGS,
+            Feature.LORA,
         }
     ),
     packed=(
@@ -45,21 +49,29 @@ _X86 = Capabilities(
     ),
 )
 # OpenVINO lowers the whole graph to bfloat16, also the routers and states that need float32.
-_BFLOAT16_FEATURES = frozenset({Feature.OVERLAP, Feature.CACHE_GROUPS, Feature.ROPE_POSITIONS})
+_BFLOAT16_FEATURES = frozenset(
+    {
+        Feature.OVERLAP,
+        Feature.CACHE_GROUPS,
+        Feature.ROPE_POSITIONS,
+        Feature.POOLING,
+        Feature.BIDIRECTIONAL_ATTENTION,
+    }
+)
 # Arm and the GPU have other kernels for all that x86 adds, and none of them has been run.
 # Their int8 caches are laid out differently too, and Arm's attention takes no 16-bit cache.
 _ARM = Capabilities(
     dtypes=("float32",),
     block_size=32,
     kv_cache_dtypes=("float32",),
-    features=frozenset({Feature.OVERLAP}),
+    features=frozenset({Feature.OVERLAP, Feature.POOLING}),
 )
 _GPU = Capabilities(
     dtypes=("float16", "float32"),
     block_size=16,
     quantizations=("int8", "int4"),
     kv_cache_dtypes=("float16", "float32"),
-    features=frozenset({Feature.OVERLAP}),
+    features=frozenset({Feature.OVERLAP, Feature.POOLING}),
 )
 _SMALLEST_GPU_HEAD = 16
 
@@ -96,9 +108,12 @@ def _x86(cpu: Cpu, model: ModelSpec, config: Config) -> Capabilities:
     dtypes: tuple[DType, ...] = (*offered.dtypes, "bfloat16")
     if config.dtype != "bfloat16":
         return replace(offered, dtypes=dtypes)
-    if model.requires & (offered.features - _BFLOAT16_FEATURES):
+    # A model that takes images is offered again as text only.
+    missing = model.requires & (offered.features - _BFLOAT16_FEATURES)
+    if missing and Feature.INPUT_EMBEDDINGS not in missing:
+        what = "LoRA adapters" if missing == {Feature.LORA} else model.architecture
         raise Unsupported(
-            f"The openvino platform runs {model.architecture} only with float32 activations. "
+            f"The openvino platform runs {what} only with float32 activations. "
             "Drop --dtype bfloat16."
         )
     return replace(

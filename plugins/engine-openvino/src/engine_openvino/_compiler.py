@@ -20,6 +20,7 @@ class OpenVinoCompiler(Compiler):
 
     An array is copied, and its first axis may change in length. The others are written in place.
     `fn` gets a node for each, and returns one. It is not called if its graph is on disk.
+    Parameters that it makes itself become `Step.variables`.
     """
 
     def __init__(self, config: WorkerConfig) -> None:
@@ -36,7 +37,7 @@ class OpenVinoCompiler(Compiler):
         model = _store.load(device.core, cache_dir)
         if model is None:
             model = _store.save(device.core, _trace(fn, example_inputs), cache_dir)
-        return Step(device.compile(model), device)
+        return Step(device.compile(model), device, len(list(_leaves(example_inputs))))
 
     def fingerprint(self) -> str:
         device = self._device
@@ -49,11 +50,16 @@ class OpenVinoCompiler(Compiler):
 class Step:
     """A compiled function. Its result is a view that lasts until the next call."""
 
-    def __init__(self, compiled: Any, device: Device) -> None:
+    def __init__(self, compiled: Any, device: Device, arguments: int) -> None:
         self.compiled = compiled
         self._device = device
         self._request = compiled.create_infer_request()
-        self._bound: list[Any] = [None] * len(compiled.inputs)
+        self._bound: list[Any] = [None] * arguments
+        self.variables: dict[str, NDArray[np.float32]] = {}
+        """By name. They start as zeros, and each call reads them in place."""
+        for port in compiled.inputs[arguments:]:
+            array = self.variables[port.get_any_name()] = np.zeros(port.shape, np.float32)
+            self._request.set_tensor(port, ov.Tensor(array, shared_memory=True))
 
     def __call__(self, *inputs: Any) -> NDArray[np.float32]:
         for index, value in enumerate(_leaves(inputs)):
@@ -89,7 +95,18 @@ def _trace(fn: Callable[..., Any], example_inputs: tuple[Any, ...]) -> Any:
     for index, example in enumerate(_leaves(example_inputs)):
         if isinstance(example, Pages):
             leaves[index].output(0).set_names({f"pages.{index}"})
-    return ov.Model([opset.result(fn(*parameters))], leaves)
+    result = opset.result(fn(*parameters))
+    return ov.Model([result], [*leaves, *_other_parameters(result, leaves)])
+
+
+def _other_parameters(result: Node, known: list[Node]) -> Iterator[Node]:
+    seen, waiting = {node.get_name() for node in known}, [result]
+    while waiting:
+        if (node := waiting.pop()).get_name() not in seen:
+            seen.add(node.get_name())
+            waiting += [value.get_node() for value in node.input_values()]
+            if node.get_type_name() == "Parameter":
+                yield node
 
 
 def _parameters(example: Any) -> Node:

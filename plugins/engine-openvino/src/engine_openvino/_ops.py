@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine.contract import Activation, Weight, WorkerConfig
-from engine_openvino import _experts, _matrix, _weights
+from engine_openvino import _experts, _lora, _matrix, _weights
 from engine_openvino._experts import Experts, Routing
 from engine_openvino._matrix import Matrix
 from engine_openvino._nodes import reshape, shape_of_row, split
@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
 
 
 class GraphOps(Primitives):
-    """`engine.contract.Ops`, with those for experts and latent attention.
+    """`engine.contract.Ops`, with those for experts, latent attention and LoRA.
 
     The graph is in float32, and only its first axis is dynamic.
     """
@@ -86,6 +86,13 @@ class GraphOps(Primitives):
 
     def take_rows(self, x: Node, rows: Node) -> Node:
         return opset.gather(x, rows, 0)
+
+    def lora_target(self, name: str, inputs: int, outputs: Sequence[int]) -> _lora.Target:
+        assert self._config.model.lora is not None
+        return _lora.target(self._config.model.lora, name, inputs, outputs)
+
+    def add_lora(self, y: Node, x: Node, target: _lora.Target, slots: Node) -> Node:
+        return _lora.add(y, x, target, slots)
 
     def expert_matrices(self, weight: Weight) -> Experts:
         return _experts.place(weight, self._config)

@@ -1,13 +1,14 @@
 """Runs a model as one compiled graph, and samples from its logits on the host."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from engine import sdk
 from engine.contract import (
@@ -18,6 +19,7 @@ from engine.contract import (
     CachePlan,
     Compiler,
     EngineError,
+    LoraMatrices,
     ModelInputs,
     ModelSource,
     Sampling,
@@ -26,8 +28,9 @@ from engine.contract import (
     Worker,
     WorkerConfig,
 )
-from engine_openvino import _recurrence
+from engine_openvino import _lora, _recurrence
 from engine_openvino._attention import within_window
+from engine_openvino._compiler import Step
 from engine_openvino._device import Device
 from engine_openvino._openvino import Node
 from engine_openvino._ops import GraphOps
@@ -49,6 +52,9 @@ class _Inputs(NamedTuple):
     caches: tuple[Any, ...]
     slots: Any
     states: tuple[Any, ...]
+    input_embeddings: Any
+    """Empty, like `slots` and `lora_slots`, if the model takes none."""
+    lora_slots: Any
 
 
 class OpenVinoWorker(Worker):
@@ -59,7 +65,7 @@ class OpenVinoWorker(Worker):
         self._attention = attention
         self._compiler = compiler
         self._sampler = sdk.Sampler(sdk.TorchDevice(config))
-        self._step: Callable[..., Any] | None = None
+        self._step: Step | None = None
         self._caches: tuple[Any, ...] = ()
         self._states: tuple[Any, ...] = ()
         self._zero_slot = 0
@@ -85,9 +91,8 @@ class OpenVinoWorker(Worker):
             group_bytes[layer.cache_group] += attention.block_bytes(layer)
         self._allocate([1] * len(group_bytes), num_slots=1)
         folder = sdk.compile_cache_dir(config, model, self._compiler)
-        self._step = self._compiler.compile(
-            graph, self._inputs(self._scratch_batch(1)), None, folder
-        )
+        example = self._inputs(self._scratch_batch(1))
+        self._step = cast(Step, self._compiler.compile(graph, example, None, folder))
         for rows in _WARM_UP_ROWS:
             self.forward(self._scratch_batch(rows))
         slot_bytes = sum(map(_recurrence.slot_bytes, model.spec.states))
@@ -115,6 +120,16 @@ class OpenVinoWorker(Worker):
     def sample(self, sampling: Sampling) -> Future[StepResult]:
         return self._sampler.sample(self._logits, sampling)
 
+    def read_outputs(self) -> Future[NDArray[np.float32]]:
+        future: Future[NDArray[np.float32]] = Future()
+        future.set_result(self._logits.numpy().copy())
+        return future
+
+    def load_lora(self, slot: int, adapter: Mapping[str, Sequence[LoraMatrices | None]]) -> None:
+        assert self._step is not None, "load comes first"
+        assert self._config.model.lora is not None
+        _lora.load(self._config.model.lora, self._step.variables, slot, adapter)
+
     def close(self) -> None:
         self._logits = torch.empty(0)
         self._step = None
@@ -132,6 +147,7 @@ class OpenVinoWorker(Worker):
         self._zero_slot = num_slots
 
     def _inputs(self, batch: Batch) -> _Inputs:
+        model = self._config.model
         token_ids, block_size = batch.token_ids, self._config.capabilities.block_size
         if batch.carried_rows is not None:
             token_ids = self._sampler.carry(torch.from_numpy(token_ids), batch.carried_rows).numpy()
@@ -150,6 +166,8 @@ class OpenVinoWorker(Worker):
             caches=self._caches,
             slots=_recurrence.plan(batch, self._zero_slot) if self._states else (),
             states=self._states,
+            input_embeddings=_embeddings(batch, model.input_size) if model.input_size else (),
+            lora_slots=_lora_slots(batch) if model.lora else (),
         )
 
     def _model_inputs(self, nodes: _Inputs, device: Device) -> ModelInputs[Node]:
@@ -175,6 +193,8 @@ class OpenVinoWorker(Worker):
             attend_with_sinks=attend_with_sinks,
             rope_positions=nodes.rope_positions,
             recur=_recurrence.PagedRecurrence(device.core, nodes.states, nodes.slots),
+            input_embeddings=nodes.input_embeddings if model.input_size else None,
+            lora_slots=nodes.lora_slots if model.lora else None,
         )
 
     def _scratch_batch(self, rows: int) -> Batch:
@@ -185,3 +205,16 @@ class OpenVinoWorker(Worker):
         return replace(
             batch, group_tables=(batch.block_tables,) * groups, read_slots=slots, write_slots=slots
         )
+
+
+def _embeddings(batch: Batch, width: int) -> NDArray[np.float32]:
+    rows = np.zeros((len(batch.token_ids), width), np.float32)
+    if batch.input_embeddings is not None:
+        rows[batch.embedding_rows] = batch.input_embeddings
+    return rows
+
+
+def _lora_slots(batch: Batch) -> NDArray[np.int32]:
+    if batch.lora_slots is None:
+        return np.zeros_like(batch.token_ids)
+    return batch.lora_slots.repeat(batch.query_lens)
