@@ -99,7 +99,7 @@ def neuron_xla(session: nox.Session) -> None:
 def formats(session: nox.Session) -> None:
     """Quantized checkpoints, each written by its makers' own tool. Needs micromamba."""
     root = Path(".nox/formats").absolute()
-    python, source, programs = _makers(session, root), *_llama_cpp(session, root)
+    python, source, programs = _tools(session, root, "makers"), *_llama_cpp(session, root)
     path = f"{os.environ['PATH']}{os.pathsep}{programs}"
     env = {"PYTHONPATH": "core/tests", "PATH": path, "OMP_NUM_THREADS": "1"}
     session.run(python, "-m", "makers", root / "written", source, env=env, silent=True)
@@ -126,16 +126,31 @@ def clients(session: nox.Session) -> None:
     )
 
 
-def _makers(session: nox.Session, root: Path) -> Path:
-    """The interpreter that has the tools. It borrows torch from .venv, which it leaves as it is."""
+@nox.session(default=False)
+def peers(session: nox.Session) -> None:
+    """Embeddings and scores against sentence-transformers, and adapters against peft."""
+    python = _tools(session, Path(".nox/peers").absolute(), "peers")
+    session.run(
+        *(python, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", "core/tests/peers"),
+        *("--override-ini=python_files=against_*.py", *session.posargs),
+        env={"PYTHONPATH": "core/tests", "OMP_NUM_THREADS": "1"},
+    )
+
+
+def _tools(session: nox.Session, root: Path, tests: str) -> Path:
+    """The interpreter that has what these tests need. It borrows from .venv, and leaves it be."""
     venv.create(root / "tools", symlinks=True)
     (packages,) = root.glob("tools/lib/python*/site-packages")
     borrowed = [path for path in sys.path if path.endswith("site-packages")]
-    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    lines = (f"import site; site.addsitedir({path!r})\n" for path in borrowed)
+    (packages / "borrowed.pth").write_text("".join(lines))
     python = root / "tools/bin/python"
     session.run(
         *(python, "-m", "pip", "install", "--quiet", "--no-compile"),
-        *("--constraint=requirements-dev.txt", "--requirement=core/tests/makers/requirements.txt"),
+        *(
+            "--constraint=requirements-dev.txt",
+            f"--requirement=core/tests/{tests}/requirements.txt",
+        ),
     )
     return python
 

@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, test, slow, clients, formats, pythons, neuron_xla]
+        session: [lint, test, slow, clients, peers, formats, pythons, neuron_xla]
     env:
       # PyPI's torch takes gigabytes of a small disk, even without a second copy.
       PIP_NO_CACHE_DIR: "1"

@@ -9,6 +9,7 @@ from typing import Any
 from engine._errors import ModelError
 from engine.contract import Activation, Feature, Forward, LayerSpec, ModelSpec
 from engine.models.layers.parts import Parts
+from engine.models.lora.adapter import Adapter
 from engine.models.pooling.heads import Head
 from engine.models.pooling.pooler import Pooler
 from engine.models.sharding import Shard, check_divides
@@ -43,6 +44,12 @@ class Definition(ABC):
     """Of a model that embeds or classifies, and does not generate."""
     head: Head | None = None
     """With a `pooler`: what a decoder ends in."""
+    adapter: Adapter | None = None
+    """It is merged into the weights as they are loaded."""
+
+    def is_conv1d(self, name: str) -> bool:
+        """Whether this linear layer's matrix is stored as `[in, out]`."""
+        return False
 
     def share(self, ranks: int, features: Set[Feature]) -> ModelSpec:
         """The model as any one of the ranks sees it, on a platform with these features."""

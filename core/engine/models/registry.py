@@ -25,10 +25,12 @@ from engine.models.families import (
     nemotron,
     qwen,
     qwen_hybrid,
+    vision,
 )
 from engine.models.layers.decoder import Decoder
 from engine.models.pooling.conversion import Conversion, TokenId, plan_pooling, pools, with_pooler
 from engine.models.pooling.heads import Head
+from engine.models.pooling.pooler import Pooler
 from engine.models.pooling.sentence_files import SentenceFiles
 
 logger = logging.getLogger(__name__)
@@ -73,11 +75,13 @@ MULTIMODAL = {
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma4": "Gemma4ForConditionalGeneration",
     "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+    "idefics3": "Idefics3ForConditionalGeneration",
     "mistral3": "Mistral3ForConditionalGeneration",
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
     "qwen3_vl": "Qwen3VLForConditionalGeneration",
     "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
+    "smolvlm": "SmolVLMForConditionalGeneration",
 }
 """Wrappers that do nothing to text but hand it to the family that their `text_config` names."""
 
@@ -91,10 +95,12 @@ ENCODERS = {
 
 _TOWERS = (
     "audio_tower.",
+    "connector.",
     "embed_audio.",
     "embed_vision.",
     "multi_modal_projector.",
     "vision_embedder.",
+    "vision_model.",
     "vision_tower.",
     "visual.",
 )
@@ -132,7 +138,7 @@ def define(
         with blaming_config(repository.name, bool(overrides), what):
             head, pooler = plan_pooling(config, is_encoder, conversion, files, token_id)
             if is_encoder:
-                definition = _encoder(config, repository.name, head, conversion)
+                definition = _encoder(config, repository.name, head, pooler, conversion)
             else:
                 definition = _our_own(copy.deepcopy(config), repository.name, head)
             return with_pooler(definition, head, pooler, files)
@@ -152,7 +158,9 @@ def define(
         return definition
 
 
-def _encoder(config: Any, model: str, head: Head, conversion: Conversion) -> Definition:
+def _encoder(
+    config: Any, model: str, head: Head, pooler: Pooler, conversion: Conversion
+) -> Definition:
     kinds = "Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification"
     stated = stated_architectures(config)
     if stated and not stated[0].endswith(kinds) and conversion.convert != "embed":
@@ -161,7 +169,7 @@ def _encoder(config: Any, model: str, head: Head, conversion: Conversion) -> Def
             "Use another model, or add --convert embed for the encoder without its head."
         )
     name = ENCODERS[config.model_type] + (kinds[-1] if head.labels else "Model")
-    return bert.encoder(config, name, head.labels)
+    return bert.encoder(config, name, head.labels, takes_pairs=pooler.task == "classify")
 
 
 def _our_own(config: Any, model: str, head: Head | None = None) -> Definition:
@@ -184,6 +192,8 @@ def _our_own(config: Any, model: str, head: Head | None = None) -> Definition:
     text.dtype = text.dtype or config.dtype
     text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
     definition = family(text, name)
+    if wrapper and not head:
+        definition = vision.with_tower(definition, config)
     if head and not head.token_ids and isinstance(definition, Decoder):
         definition = replace(definition, logit_scale=1.0, logit_softcap=None)
     if config.model_type not in _ALWAYS_OUR_OWN:

@@ -12,6 +12,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 
 from engine.server import tokens
+from engine.server.adapters import add_adapter_routes
 from engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from engine.server.chat import ChatCompletion
 from engine.server.choices import ChoicesWriter
@@ -21,6 +22,14 @@ from engine.server.gate import Gate
 from engine.server.messages.body import CountTokensBody, MessagesBody
 from engine.server.messages.writer import MessageWriter
 from engine.server.parsing import JsonRoute
+from engine.server.pooling import writers as pooling
+from engine.server.pooling.bodies import (
+    EmbeddingBody,
+    InputBody,
+    PoolingBody,
+    RerankBody,
+    ScoreBody,
+)
 from engine.server.responding import Generation, Writer
 from engine.server.responses.body import ResponsesBody
 from engine.server.responses.writer import ResponseWriter
@@ -30,7 +39,7 @@ from engine.server.state import ServerState
 from engine.server.status import add_status_routes
 from engine.server.translating import TranslatedBody
 
-_B = TypeVar("_B", bound=Body | TranslatedBody)
+_B = TypeVar("_B", bound=Body | TranslatedBody | PoolingBody)
 
 _REPLICA_HEADER = "X-data-parallel-rank"
 
@@ -47,6 +56,7 @@ def create_app(settings: ServerSettings, state: ServerState) -> FastAPI:
     app.router.route_class = JsonRoute
     handle_errors(app)
     add_status_routes(app, state)
+    add_adapter_routes(app, state)
     _add_model_routes(app, state)
 
     # From the inside out. CORS is outside the gate, since a preflight carries no key.
@@ -68,6 +78,8 @@ def _add_model_routes(app: FastAPI, state: ServerState) -> None:
     async def generate(start: Callable[[Service, _B], Writer], body: _B, http: Request) -> Response:
         service, arrival = state.service, time.monotonic()
         service.model_name(body.model)
+        if not isinstance(body, PoolingBody):
+            service.intake.check_generates()
         replica = _pinned_replica(http, service.replica_count)
         http.scope["claim"].take_choices(body.choice_count())
         writer = await run_in_threadpool(start, service, body)
@@ -90,6 +102,25 @@ def _add_model_routes(app: FastAPI, state: ServerState) -> None:
     @app.post("/v1/messages")
     async def messages(body: MessagesBody, http: Request) -> Response:
         return await generate(MessageWriter, body, http)
+
+    @app.post("/v1/embeddings")
+    async def embeddings(body: EmbeddingBody, http: Request) -> Response:
+        return await generate(pooling.embeddings, body, http)
+
+    @app.post("/rerank")
+    @app.post("/v1/rerank")
+    @app.post("/v2/rerank")
+    async def rerank(body: RerankBody, http: Request) -> Response:
+        return await generate(pooling.ranking, body, http)
+
+    @app.post("/score")
+    @app.post("/v1/score")
+    async def score(body: ScoreBody, http: Request) -> Response:
+        return await generate(pooling.scores, body, http)
+
+    @app.post("/classify")
+    async def classify(body: InputBody, http: Request) -> Response:
+        return await generate(pooling.classes, body, http)
 
     @app.post("/v1/messages/count_tokens")
     def count_tokens(body: CountTokensBody) -> Response:

@@ -15,6 +15,11 @@ from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
 from engine.server.status import is_probe
 
+_QUEUED_ROUTES = (
+    *("/completions", "/responses", "/messages"),
+    *("/embeddings", "/rerank", "/score", "/classify"),
+)
+
 
 class Gate:
     """Checks the key, that the engine is up, the body's size and the queue's length."""
@@ -44,7 +49,7 @@ class Gate:
             body = await self._read(headers, receive, claim)
             if scope["method"] == "POST":
                 self._check_open_requests()
-            if scope["path"].endswith(("/completions", "/responses", "/messages")):
+            if scope["path"].endswith(_QUEUED_ROUTES):
                 claim.check_choices(1)  # The route takes them, once it knows how many.
         except (ApiError, EngineError) as error:
             return await error_response(error, scope)(scope, receive, send)

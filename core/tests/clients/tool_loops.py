@@ -5,11 +5,13 @@ from clients.loopback import recording_proxy  # First: it sets what the clients 
 # isort: split
 import asyncio
 import json
+import os
 import uuid
 
 import agents
 import anthropic
 import litellm
+import openai
 import pydantic_ai
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
@@ -221,3 +223,21 @@ def test_anthropic_reads_errors(proxy, key, content, error, words):
     with pytest.raises(error, match=words) as raised:
         list(messages.create(**asked, stream=True))
     ErrorResponse.model_validate(raised.value.body, strict=True)
+
+
+def test_embeddings_and_rerank(proxy):
+    url, texts = os.environ["EMBEDDER_URL"], ["a dog", "the rain in Bonn", "7"]
+    answer = openai.OpenAI(base_url=f"{url}/v1").embeddings.create(model="embedder", input=texts)
+    vectors = [item.embedding for item in answer.data]
+    cosines = [sum(a * b for a, b in zip(v, vectors[1], strict=True)) for v in vectors]
+    assert cosines[1] == pytest.approx(1) and max(cosines[::2]) < 0.999
+
+    server = {"model": "hosted_vllm/embedder", "api_base": f"{url}/v1", "api_key": KEY}
+    assert litellm.embedding(input=texts, **server).data[2]["embedding"] == pytest.approx(
+        vectors[2], abs=1e-5
+    )
+    best, second = litellm.rerank(query=texts[1], documents=texts, top_n=2, **server).results
+    assert (best["index"], best["document"]["text"]) == (1, texts[1])
+    assert second["relevance_score"] == pytest.approx(max(cosines[::2]), abs=1e-5)
+    with pytest.raises(litellm.ContextWindowExceededError):
+        litellm.embedding(input=["a" * 999], **server)

@@ -1,7 +1,8 @@
 """A platform whose model says what the prompt tells it to, behind the real scheduler and cache.
 
 Its KV cache holds token ids, so a wrong prefix hit would show as a wrong answer.
-`python -m support.parrot COMMAND...` serves it while that command runs, at `$SERVER_URL`.
+`python -m support.parrot COMMAND...` serves it while that command runs, at `$SERVER_URL`, and a
+tiny embedder at `$EMBEDDER_URL`.
 """
 
 import os
@@ -147,6 +148,8 @@ def parrot_app(folder):
 def main(command):
     import pytest
 
+    from support.in_process import serving
+    from support.pooling import save_embedder
     from support.servers import running_server
 
     flags = (
@@ -156,8 +159,12 @@ def main(command):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         environment = dict(os.environ)
         patch.setenv("ENGINE_CACHE_DIR", f"{folder}/cache")
-        with running_server(install(Path(folder), patch), *flags.split(), key=KEY) as server:
-            run = subprocess.run(command, env=environment | {"SERVER_URL": server.url})
+        with (
+            serving(save_embedder(f"{folder}/embedder"), "embedder", KEY) as embedder,
+            running_server(install(Path(folder), patch), *flags.split(), key=KEY) as server,
+        ):
+            urls = {"SERVER_URL": server.url, "EMBEDDER_URL": embedder.url}
+            run = subprocess.run(command, env=environment | urls)
             if run.returncode:
                 print(server.log.read_text(), file=sys.stderr)
             return run.returncode

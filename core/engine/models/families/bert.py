@@ -38,7 +38,7 @@ class Encoder(Definition):
         return ModelStep(_Encoder(self, parts).run)
 
 
-def encoder(config: Any, name: str, labels: int) -> Encoder:
+def encoder(config: Any, name: str, labels: int, takes_pairs: bool) -> Encoder:
     """With no labels it gives its hidden states."""
     refuse(config, add_cross_attention=False, position_embedding_type="absolute")
     heads = config.num_attention_heads
@@ -51,8 +51,7 @@ def encoder(config: Any, name: str, labels: int) -> Encoder:
     spec = model_spec(
         config, name, [layer] * config.num_hidden_layers, Feature.BIDIRECTIONAL_ATTENTION
     )
-    # Only a classifier is given pairs, and so tokens of the second type.
-    if labels and config.type_vocab_size > 1:
+    if takes_pairs and config.type_vocab_size > 1:
         spec = replace(spec, requires=spec.requires | {Feature.ROPE_POSITIONS})
     if config.model_type == "bert":
         root, first, head = "bert", 0, ("bert.pooler.dense", "classifier")

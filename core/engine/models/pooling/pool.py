@@ -85,9 +85,9 @@ def _dense(dense: Dense, weights: ModuleWeights) -> Callable[[Vectors], Vectors]
 
     def run(x: Vectors) -> Vectors:
         y = apply(dense.activation, _product(x, matrix) + bias)
-        if not dense.residual:
-            return y
-        return y + (x if shortcut is None else _product(x, shortcut))
+        if dense.residual:
+            y += x if shortcut is None else _product(x, shortcut)
+        return y
 
     return run
 

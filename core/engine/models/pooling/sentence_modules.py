@@ -89,15 +89,14 @@ def logit_score(files: SentenceFiles) -> tuple[Head, tuple[Module, ...]]:
 
 def pooled(files: SentenceFiles, width: int, modes: tuple[Mode, ...] | None) -> Pooler:
     """Of a model that gives hidden states. `modes` replace those of the files."""
-    pooling, *rest = [item for item in files.modules[1:] if item.kind != "Dropout"] or [None]
-    if pooling is None or pooling.kind != "Pooling":
+    rest = [item for item in files.modules[1:] if item.kind != "Dropout"]
+    if not rest or (pooling := rest.pop(0)).kind != "Pooling":
         raise not_implemented("no Pooling after its Transformer, in modules.json")
     if not pooling.config:
         raise ModelError(f"This model lacks {pooling.folder}/config.json. Download it again.")
     modes = modes or _modes(pooling.config)
     modules, size = list[Module](), width * len(modes)
     for saved in rest:
-        assert saved is not None
         modules.append(module := _module(saved, size))
         size = module.outputs if isinstance(module, Dense) else size
     is_embedder = files.model.get("model_type") != "CrossEncoder"
@@ -163,7 +162,7 @@ def length_limit(files: SentenceFiles) -> int | None:
 def _modes(config: Json) -> tuple[Mode, ...]:
     old = [mode for key, mode in _OLD_MODES.items() if config.get(f"pooling_mode_{key}")]
     stated: Any = config.get("pooling_mode") or old or "mean"
-    modes = tuple([stated] if isinstance(stated, str) else stated)
+    modes: tuple[Any, ...] = tuple([stated] if isinstance(stated, str) else stated)
     for mode in modes:
         if mode not in get_args(Mode):
             raise not_implemented(f"pooling_mode = {mode!r}")

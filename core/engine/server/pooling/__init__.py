@@ -1,0 +1,1 @@
+"""Embeddings, scores, reranking and classes, in the shapes of vLLM's routes."""
