@@ -15,6 +15,7 @@ from engine.models.checkpoints.checkpoint import DummyCheckpoint, StoredCheckpoi
 from engine.models.checkpoints.repository import Repository
 from engine.models.definition import Definition
 from engine.models.layers.parts import Parts
+from engine.models.lora.merging import with_adapter
 from engine.models.sharding import Shard
 
 _WHOLE = Shard()
@@ -28,7 +29,8 @@ def model_source(
     config: WorkerConfig | None = None,
 ) -> ModelSource:
     """With no repository the weights are random. With no config the ops must have every feature."""
-    checkpoint = DummyCheckpoint() if weights is None else StoredCheckpoint(weights, config)
+    base = DummyCheckpoint() if weights is None else StoredCheckpoint(weights, config)
+    checkpoint = with_adapter(base, definition, config)
     spec = config.model if config else definition.share(shard.ranks, frozenset(Feature))
 
     def build(ops: Ops[Any]) -> Forward[Any]:
@@ -42,7 +44,8 @@ def model_source(
             aliases=definition.aliases,
         )
         with checkpoint.loading(shard.rank > 0, definition.unused):
-            return definition.build(parts)
+            forward = definition.build(parts)
+        return parts.lora.around(forward) if spec.lora and parts.lora else forward
 
     identity = definition, spec, checkpoint.fingerprint, max_model_len, shard
     digest = hashlib.sha256(json.dumps(identity, default=_plain, sort_keys=True).encode())

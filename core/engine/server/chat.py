@@ -39,7 +39,7 @@ class ChatCompletion:
         params = intake.params(
             **keywords, usual_max_tokens=None, logprobs=body.top_logprobs if body.logprobs else None
         )
-        text = body.render(intake.tokenizer, body.messages)
+        text, images = body.render_with_images(intake, body.messages)
         continued = content_of(body.messages[-1]) if body.continue_final_message else ""
         thinking = None
         if service.reasoning_parser:
@@ -57,8 +57,10 @@ class ChatCompletion:
             add_special_tokens=body.add_special_tokens,
             cache_salt=body.cache_salt,
             priority=body.priority,
+            adapter=service.adapter(body.model),
             form=form,
             alternative=tools.alternative,
+            images=images,
         )
         if must_fit:
             service.check_fits(request, keywords["max_tokens"])

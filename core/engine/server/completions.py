@@ -30,6 +30,7 @@ class Completion:
             add_special_tokens=body.add_special_tokens,
             cache_salt=body.cache_salt,
             priority=body.priority,
+            adapter=service.adapter(body.model),
         ):
             service.check_fits(request, body.max_tokens)
             self.requests.append(request)

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from engine._errors import RequestError
+from engine._errors import ConfigError, RequestError
 from engine.contract import EngineError
 from engine.runtime.relay import UpdateStream
 from engine.runtime.request import Delta, Request
@@ -14,6 +14,7 @@ from engine.server.metrics import Metrics, Recorder
 from engine.server.outcome import note_requests
 
 if TYPE_CHECKING:
+    from engine.models.lora.adapter import Adapter
     from engine.runtime.intake import Intake
 
 
@@ -28,12 +29,23 @@ class Service:
     reasoning_parser: str | None = None
     replica_count: int = 1
 
+    def __post_init__(self) -> None:
+        if name := next(filter(self.intake.adapters.named, self.model_names), None):
+            raise ConfigError(f"--lora-modules has {name!r}, which names the model too. Rename it.")
+
     def model_name(self, asked: str | None) -> str:
-        if asked and asked not in self.model_names:
+        self.adapter(asked)
+        return asked or self.model_names[0]
+
+    def adapter(self, asked: str | None) -> "Adapter | None":
+        """The one that a request's `model` names, or None for the model itself."""
+        if not asked or asked in self.model_names:
+            return None
+        if (adapter := self.intake.adapters.named(asked)) is None:
             raise ApiError(
                 404, f"The model {asked[:200]!r} does not exist here. Use {self.model_names[0]!r}."
             )
-        return asked or self.model_names[0]
+        return adapter
 
     def check_fits(self, request: Request, max_tokens: int | None) -> None:
         """Over HTTP, asking for more than the context holds is an error, as with OpenAI."""

@@ -1,6 +1,7 @@
 """The routes that tell of the server itself."""
 
 import time
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Response
 from fastapi.routing import APIRoute
@@ -9,6 +10,9 @@ from starlette.types import Scope
 
 from engine.server.responding import Json
 from engine.server.state import ServerState
+
+if TYPE_CHECKING:
+    from engine.models.lora.adapter import Adapter
 
 _PROBES = ("/health", "/ping", "/metrics")
 
@@ -43,21 +47,23 @@ def add_status_routes(app: FastAPI, state: ServerState) -> None:
     async def version() -> Json:
         return {"version": app.version}
 
-    def card(name: str) -> Json:
+    def card(name: str, adapter: "Adapter | None" = None) -> Json:
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "engine",
-            "root": state.service.model,
+            "root": adapter.path if adapter else state.service.model,
+            "parent": state.service.model_names[0] if adapter else None,
             "max_model_len": state.service.intake.max_model_len,
         }
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": list(map(card, state.service.model_names))}
+        adapters = [card(item.name, item) for item in state.service.intake.adapters.all]
+        return {"object": "list", "data": [*map(card, state.service.model_names), *adapters]}
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> Json:
         # `/v1/models/` is the list too.
-        return card(state.service.model_name(model)) if model else await models()
+        return card(model, state.service.adapter(model)) if model else await models()

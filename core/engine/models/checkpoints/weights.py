@@ -119,8 +119,13 @@ def concatenated(parts: Sequence[Weight]) -> Weight:
         # A dequantized part has the activations' precision, and must not be rounded further.
         dtype = getattr(torch, quantized[0].dequantizer.dtype) if quantized else first.dtype
         whole = first.new_empty(shape, dtype=dtype)
-        for part, place in zip(parts, whole.split([p.shape[0] for p in parts]), strict=True):
-            place.copy_(first if part is parts[0] else part.read())
+        start = 0
+        for part in parts:
+            values = first if part is parts[0] else part.read()
+            if not quantized:  # A part with an adapter merged into it may be more exact.
+                whole = whole.to(torch.promote_types(whole.dtype, values.dtype))
+            whole[start : start + len(values)] = values
+            start += len(values)
         return whole
 
     return Weight(name=name, shape=shape, read=read, role=parts[0].role)

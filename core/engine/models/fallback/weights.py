@@ -12,6 +12,8 @@ from engine.models.checkpoints.checkpoint import OTHER_HEADS, Checkpoint, Stored
 from engine.models.checkpoints.stored import stored_format
 from engine.models.checkpoints.weights import filled
 from engine.models.layers.parts import Parts
+from engine.models.lora.config import MERGE_WITH_PEFT
+from engine.models.lora.merging import MergedCheckpoint
 
 
 def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
@@ -20,12 +22,17 @@ def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
     paths = dict(zip(saved, module.state_dict(), strict=True))
     take: Callable[..., Weight] = checkpoint.take
     groups = _aliases(saved)
+    merged = checkpoint if isinstance(checkpoint, MergedCheckpoint) else None
+    stored = merged.base if merged else checkpoint
+    if merged and any(type(item).__name__ == "Conv1D" for item in module.modules()):
+        raise merged.adapter.error("is for Conv1D layers outside GPT-2", MERGE_WITH_PEFT)
     # A tensor with no place may be a tied one under an older name, as GPT-NeoX's head is.
-    renamed = isinstance(checkpoint, StoredCheckpoint) and checkpoint.has_other_than(saved)
+    renamed = isinstance(stored, StoredCheckpoint) and stored.has_other_than(saved)
     if not renamed and all(any(name in checkpoint for name in aliases) for aliases in groups):
         groups = [group for aliases in groups for group in _as_stored(aliases, checkpoint)]
     else:
-        groups, take = _converted(module, checkpoint)
+        groups, take = _converted(module, stored)
+        take = _merging(merged, groups, take) if merged else take
 
     device = parts.ops.constant(filled("origin", 0, 1)).device
     # The largest first, while memory is still free for its copy.
@@ -65,6 +72,15 @@ def _as_stored(aliases: list[str], checkpoint: Checkpoint) -> list[list[str]]:
     first = next(name for name in aliases if name in checkpoint)
     apart = [name for name in aliases if checkpoint.differ(first, name)]
     return [[name for name in aliases if name not in apart], *([name] for name in apart)]
+
+
+def _merging(
+    merged: MergedCheckpoint, groups: list[list[str]], take: Callable[..., Weight]
+) -> Callable[..., Weight]:
+    tied = (name for aliases in groups if len(aliases) > 1 for name in aliases)
+    if name := next(filter(merged.changes, tied), None):
+        raise merged.adapter.error(f"changes {name}, which is tied in this model", MERGE_WITH_PEFT)
+    return lambda name, *shape: merged.merged(name, take(name, *shape))
 
 
 def _converted(

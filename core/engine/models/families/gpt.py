@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from engine.contract import Activation, Attend, Forward, LayerSpec
-from engine.models.checkpoints.weights import cut, filled, transposed
+from engine.models.checkpoints.weights import cut, filled
 from engine.models.definition import Definition, activation_named, model_spec, refuse
 from engine.models.layers.parts import Parts, Projection
 from engine.models.pooling.heads import vocabulary
@@ -75,6 +75,9 @@ class GptDecoder(Definition):
     def build(self, parts: Parts[Any]) -> Forward[Any]:
         return _Decoder(self, parts)
 
+    def is_conv1d(self, name: str) -> bool:
+        return self.layout.transposed and ".c_" in name
+
 
 def gpt2(config: Any, name: str) -> GptDecoder:
     refuse(config, add_cross_attention=False)
@@ -137,7 +140,7 @@ def _unchanged(x: Tensor) -> Tensor:
 
 class _Decoder(Generic[Tensor]):
     def __init__(self, model: GptDecoder, parts: Parts[Tensor]) -> None:
-        self._ops, layout, root = parts.ops, model.layout, model.layout.root
+        self._parts, self._ops, layout, root = parts, parts.ops, model.layout, model.layout.root
         hidden, narrow, first = (
             model.spec.hidden_size,
             model.embedding_size,
@@ -174,7 +177,7 @@ class _Decoder(Generic[Tensor]):
         for index, layer in enumerate(self._layers):
             attended = layer.attention(x, attend)
             if index == len(self._layers) - 1:
-                attended, x = ops.take_rows(attended, logit_rows), ops.take_rows(x, logit_rows)
+                attended, x = (self._parts.take_logit_rows(t, logit_rows) for t in (attended, x))
             x = layer.feed_forward(attended, x)
         return self._unembed(self._narrow(self._norm(x)))
 
@@ -186,11 +189,9 @@ class _Layer(Generic[Tensor]):
         prefix = f"{layout.root}.{layout.layers}.{index}"
 
         def projection(name: str, outputs: int, inputs: int) -> Projection:
-            if not layout.transposed:
-                return parts.projection(f"{prefix}.{name}", outputs, inputs, model.bias)
-            weight = parts.checkpoint.take(f"{prefix}.{name}.weight", inputs, outputs)
-            bias = parts.checkpoint.take(f"{prefix}.{name}.bias", outputs)
-            return Projection(transposed(weight), bias)
+            if layout.transposed:
+                return parts.conv1d(f"{prefix}.{name}", outputs, inputs)
+            return parts.projection(f"{prefix}.{name}", outputs, inputs, model.bias)
 
         norms = [_norm(model, parts, f"{prefix}.{name}") for name in layout.norms]
         none: list[Callable[[Tensor], Tensor]] = [_unchanged] * 2

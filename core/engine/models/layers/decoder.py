@@ -18,6 +18,8 @@ from engine.models.definition import Definition
 from engine.models.layers.layer import Layer, Step
 from engine.models.layers.norm import Norm
 from engine.models.layers.parts import Parts
+from engine.models.layers.vision import ImageMerger, Vision
+from engine.models.pooling.heads import vocabulary
 from engine.models.sharding import Shard, check_divides
 
 Tensor = TypeVar("Tensor")
@@ -46,10 +48,17 @@ class Decoder(Definition):
     """It sees the embedded tokens, and may save something in the step for later layers."""
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+    vision: Vision | None = None
+    """Of a checkpoint with a vision tower."""
+    takes_images: bool = False
+    """It does so on a platform that has all that `vision` requires, and is else text only."""
 
     def share(self, ranks: int, features: Set[Feature]) -> ModelSpec:
         check_divides(with_blocks(self.spec, self.blocks, Shard(), features), ranks)
-        return with_blocks(self.spec, self.blocks, Shard(0, ranks), features)
+        spec = with_blocks(self.spec, self.blocks, Shard(0, ranks), features)
+        if self.takes_images and self.vision and self.vision.requires <= features:
+            return self.vision.added_to(spec)
+        return spec
 
     def build(self, parts: Parts[Any]) -> Forward[Any]:
         return ModelStep(_Decoder(self, parts).run)
@@ -70,10 +79,18 @@ def with_blocks(
 
 class _Decoder(Generic[Tensor]):
     def __init__(self, model: Decoder, parts: Parts[Tensor]) -> None:
-        self._model, self._ops, self._ropes = model, parts.ops, parts.ropes
-        self._embed, self._unembed = parts.vocabulary(
-            f"{model.embedding}.weight", model.spec.vocab_size, parts.width, model.tied_embeddings
+        self._model, self._parts, self._ops, self._ropes = model, parts, parts.ops, parts.ropes
+        self._embed, self._unembed = vocabulary(
+            model.head,
+            parts,
+            f"{model.embedding}.weight",
+            model.spec.vocab_size,
+            parts.width,
+            model.tied_embeddings,
         )
+        self._images = None
+        if model.vision and Feature.INPUT_EMBEDDINGS in parts.features:
+            self._images = ImageMerger(model.vision, parts)
         self._after_embedding = (
             model.after_embedding.build(parts) if model.after_embedding else None
         )
@@ -87,12 +104,16 @@ class _Decoder(Generic[Tensor]):
 
     def run(self, inputs: ModelInputs[Tensor]) -> ModelOutputs[Tensor]:
         ops, model = self._ops, self._model
-        step = Step(ops, inputs, self._ropes.cos_sin(inputs))
+        step = Step(self._parts, inputs, self._ropes.cos_sin(inputs))
         x, residual = _scaled(ops, self._embed(inputs.token_ids), model.embedding_scale), None
+        if self._images is not None:
+            x = self._images.embedded(x, step)
         if self._after_embedding is not None:
             x = self._after_embedding(x, step)
         for index, block in enumerate(self._blocks):
             x, residual = block.run(x, residual, step, index == self._last_with_cache)
+            if self._images is not None and index % 2:  # Attention and an MLP make a layer.
+                x = self._images.after_layer(index // 2, x, step)
         x, _ = self._final_norm.run(x, residual)
         logits = _scaled(ops, self._unembed(x), model.logit_scale)
         if model.logit_softcap:
@@ -117,8 +138,9 @@ class _Block(Generic[Tensor]):
         x, residual = self._before.run(x, residual)
         if last_with_cache:
             step.only_logit_rows = True
-            residual = step.wanted_rows(residual)
         x = self._layer(x, step)
+        if last_with_cache:
+            residual = step.wanted_rows(residual)
         if self._after is not None:
             x = self._after(x)
         x = _scaled(ops, x, self._scale)

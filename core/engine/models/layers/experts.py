@@ -1,7 +1,7 @@
 """A mixture of experts. Each rank holds a part of every expert."""
 
 from collections.abc import Callable, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from engine._errors import ModelError
@@ -44,9 +44,10 @@ class Experts:
         apart = parts.has(f"{self.name}.0.{self.names[-1]}.weight")
         experts = (self._one_by_one if apart else self._from_stacks)(parts, count, width)
         span = parts.shard.span(self.size)
+        # Neither side has an origin: no op adds an adapter to an expert's rows.
         return ExpertWeights(
             [fused(*(up.outputs(span) for up in ups)) for *ups, _ in experts],
-            [parts.addend(down, span) for *_, down in experts],
+            [parts.addend(down, span)._replace(origin=None) for *_, down in experts],
         )
 
     def _one_by_one(self, parts: Parts[Tensor], count: int, width: int) -> list[list[Projection]]:
@@ -141,6 +142,6 @@ class MixtureOfExperts(Layer):
         mlp = self.shared.addend(parts)
         if self.shared_gate is None:
             return mlp
-        weight, _ = parts.projection(self.shared_gate, 1, parts.width)
-        gate, ops = parts.linear(Projection(replace(weight, role="router"), None)), parts.primitives
+        stored = parts.projection(self.shared_gate, 1, parts.width)
+        gate, ops = parts.linear(stored.as_router()), parts.primitives
         return lambda x: ops.binary(mlp(x), ops.unary(gate(x), "sigmoid"), "multiply")

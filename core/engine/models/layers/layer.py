@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from engine.contract import ConvSpec, Feature, LayerSpec, ModelInputs, Ops, RecurrenceSpec
+from engine.contract import ConvSpec, Feature, LayerSpec, ModelInputs, RecurrenceSpec
 from engine.models.layers.parts import Parts
 from engine.models.sharding import Shard
 
@@ -15,9 +15,9 @@ Cache = LayerSpec | ConvSpec | RecurrenceSpec
 
 class Step(Generic[Tensor]):
     def __init__(
-        self, ops: Ops[Tensor], inputs: ModelInputs[Tensor], cos_sin: Sequence[Sequence[Tensor]]
+        self, parts: Parts[Tensor], inputs: ModelInputs[Tensor], cos_sin: Sequence[Sequence[Tensor]]
     ) -> None:
-        self._ops, self.inputs = ops, inputs
+        self._parts, self.inputs = parts, inputs
         self.cos_sin = cos_sin
         """The cosines and sines of this step's positions, by `RopeTables.index`."""
         self.saved: dict[str, Tensor] = {}
@@ -26,7 +26,7 @@ class Step(Generic[Tensor]):
 
     def wanted_rows(self, x: Tensor) -> Tensor:
         """Once the last cache is written, only the rows that give logits matter."""
-        return self._ops.take_rows(x, self.inputs.logit_rows) if self.only_logit_rows else x
+        return self._parts.take_logit_rows(x, self.inputs.logit_rows) if self.only_logit_rows else x
 
 
 Run = Callable[[Tensor, Step[Tensor]], Tensor]

@@ -10,6 +10,7 @@ from engine.contract import Feature, LayerSpec, Ops, ParallelOps, PrimitiveOps, 
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.weights import concatenated, cut, filled, padded, rows_at, transposed
 from engine.models.layers.rope import RopeTables
+from engine.models.lora.targets import LoraTargets, Origin
 from engine.models.sharding import Shard
 
 Tensor = TypeVar("Tensor")
@@ -20,12 +21,19 @@ class Projection(NamedTuple):
 
     weight: Weight
     bias: Weight | None
+    origin: Origin | None = None
+    """Records each cut, so that a LoRA adapter gets the same. Without it, none is accepted."""
 
     def outputs(self, span: range) -> "Projection":
-        return Projection(_rows(self.weight, span), self.bias and _rows(self.bias, span))
+        origin = self.origin and self.origin.with_rows(span)
+        return Projection(_rows(self.weight, span), self.bias and _rows(self.bias, span), origin)
 
     def outputs_at(self, rows: Sequence[int]) -> "Projection":
-        return Projection(rows_at(self.weight, rows), self.bias and rows_at(self.bias, rows))
+        weight, bias = rows_at(self.weight, rows), self.bias and rows_at(self.bias, rows)
+        return Projection(weight, bias, self.origin and self.origin.with_rows(rows))
+
+    def as_router(self) -> "Projection":
+        return self._replace(weight=replace(self.weight, role="router"))
 
     def within_heads(self, stored_size: int, channels: Sequence[int]) -> "Projection":
         """These channels of each head, in this order."""
@@ -86,6 +94,10 @@ class Parts(Generic[Tensor]):
     def ropes(self) -> RopeTables[Tensor]:
         return RopeTables(self.ops, self.max_model_len, Feature.ROPE_POSITIONS in self.features)
 
+    @cached_property
+    def lora(self) -> LoraTargets[Tensor] | None:
+        return LoraTargets(self.ops) if Feature.LORA in self.features else None
+
     def has(self, name: str) -> bool:
         return self._stored_name(name) in self.checkpoint
 
@@ -94,21 +106,37 @@ class Parts(Generic[Tensor]):
 
     def projection(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
         weight = self.take(f"{name}.weight", outputs, inputs)
-        return Projection(weight, self.take(f"{name}.bias", outputs) if bias else None)
+        offset = self.take(f"{name}.bias", outputs) if bias else None
+        return Projection(weight, offset, Origin(name, (outputs, inputs)))
+
+    def conv1d(self, name: str, outputs: int, inputs: int) -> Projection:
+        """GPT-2's projection, which is stored as `[in, out]`."""
+        weight = transposed(self.take(f"{name}.weight", inputs, outputs))
+        bias = self.take(f"{name}.bias", outputs)
+        return Projection(weight, bias, Origin(name, (outputs, inputs)))
 
     def linear(self, *projections: Projection) -> Callable[[Tensor], Tensor]:
         """One product for them all, with their outputs side by side."""
         ops, whole = self.ops, fused(*projections)
         matrix = ops.matrix(whole.weight)
         bias = ops.constant(whole.bias) if whole.bias else None
-        return lambda x: ops.linear(x, matrix, bias)
+        origins = [projection.origin for projection in projections if projection.origin]
+        assert len(origins) in (0, len(projections)), "an adapter needs the place of every part"
+        return self._adapted(lambda x: ops.linear(x, matrix, bias), origins)
+
+    def take_logit_rows(self, x: Tensor, logit_rows: Tensor) -> Tensor:
+        """Every `linear` that follows in this step must be given only these rows."""
+        if self.lora is not None:
+            self.lora.only_logit_rows()
+        return self.ops.take_rows(x, logit_rows)
 
     def addend(self, whole: Projection, inputs: range) -> Projection:
         """For this rank's inputs. The results of the ranks sum to the whole's."""
         bias = whole.bias
         if bias and self.shard.rank > 0:
             bias = filled(bias.name, 0, *bias.shape)
-        return Projection(_columns(whole.weight, inputs), bias)
+        origin = whole.origin and whole.origin.with_columns(inputs)
+        return Projection(_columns(whole.weight, inputs), bias, origin)
 
     def summed_linear(self, whole: Projection, inputs: range) -> Callable[[Tensor], Tensor]:
         """Takes this rank's inputs, and gives the sum over the ranks."""
@@ -156,7 +184,14 @@ class Parts(Generic[Tensor]):
             rows, _ = self._vocabulary_rows(self.take(head_name, size, width))
             head = ops.matrix(replace(rows, role="head"))
         checkpoint.discard(head_name)
-        return embed, lambda x: self.gathered(ops.linear(x, head, None), size)
+        origin = Origin("lm_head", (size, width)).with_rows(self.shard.span(size))
+        unembed = self._adapted(lambda x: ops.linear(x, head, None), [origin])
+        return embed, lambda x: self.gathered(unembed(x), size)
+
+    def _adapted(
+        self, linear: Callable[[Tensor], Tensor], origins: Sequence[Origin]
+    ) -> Callable[[Tensor], Tensor]:
+        return self.lora.adapted(linear, origins) if self.lora and origins else linear
 
     def _vocabulary_rows(self, whole: Weight) -> tuple[Weight, int]:
         """This rank's rows, as many as any other's, and the id of the first."""

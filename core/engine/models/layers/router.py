@@ -1,11 +1,11 @@
 """Chooses each token's experts, and weighs them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from engine.contract import PrimitiveOps
-from engine.models.layers.parts import Parts, Projection
+from engine.models.layers.parts import Parts
 
 Tensor = TypeVar("Tensor")
 
@@ -42,8 +42,8 @@ class Router:
         return self.scores == "softmax" and chosen_by_score and self.scale == 1
 
     def logits(self, parts: Parts[Tensor]) -> Callable[[Tensor], Tensor]:
-        weight, bias = parts.projection(self.name, self.count, parts.width, self.bias)
-        return parts.linear(Projection(replace(weight, role="router"), bias))
+        stored = parts.projection(self.name, self.count, parts.width, self.bias)
+        return parts.linear(stored.as_router())
 
     def weights(self, parts: Parts[Tensor]) -> Callable[[Tensor], Tensor]:
         """Float32 `[T, count]`, 0 for the experts that are not chosen."""

@@ -1,0 +1,124 @@
+"""From an adapter's files to the matrices that `SupportsLora.load_lora` takes."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from engine._errors import ConfigError
+from engine.contract import Feature, LoraMatrices, WorkerConfig
+from engine.models.checkpoints.described import DescribedCheckpoint
+from engine.models.definition import Definition
+from engine.models.lora.adapter import Adapter, LowRank, Stored
+from engine.models.lora.config import MERGE_WITH_PEFT
+from engine.models.lora.matching import OTHER_BASE, changes_by_key
+from engine.models.lora.names import tensor_key
+from engine.models.lora.targets import Target, cut_matrices
+from engine.models.weight_sizes import dry_build
+
+Matrices = Mapping[str, Sequence[LoraMatrices | None]]
+
+
+def lora_targets(definition: Definition, config: WorkerConfig) -> dict[str, Target]:
+    """Those of this rank. A plugin that has its graph in a cache never builds the model."""
+    if Feature.TORCH_MODULES in definition.spec.requires:
+        raise ConfigError(
+            f"--enable-lora is not implemented for {definition.spec.architecture}, which runs on "
+            "transformers' code. Merge one adapter at load instead: engine serve ADAPTER."
+        )
+    lora = dry_build(definition, DescribedCheckpoint(None, ()), config).lora
+    return lora.targets if lora else {}
+
+
+def merge_instead(adapter: Adapter) -> str:
+    return f"Merge it at load instead: engine serve {adapter.path}"
+
+
+class AdapterLoader:
+    """For one rank. It keeps the adapters that were used last in host memory."""
+
+    def __init__(self, definition: Definition, config: WorkerConfig, kept: int) -> None:
+        assert config.model.lora is not None
+        self._definition, self._features = definition, config.model.requires
+        self._max_rank, self._most_kept = config.model.lora.max_rank, kept
+        self._targets = lora_targets(definition, config)
+        self._shapes = {
+            self._key(part[0].module): part[0].shape
+            for target in self._targets.values()
+            for part in target.parts
+        }
+        self._kept: OrderedDict[bytes, Matrices] = OrderedDict()
+
+    def matrices(self, adapter: Adapter) -> Matrices:
+        if adapter.digest not in self._kept:
+            self._kept[adapter.digest] = self._read(adapter)
+        self._kept.move_to_end(adapter.digest)
+        matrices = self._kept[adapter.digest]
+        while len(self._kept) > self._most_kept:
+            self._kept.popitem(last=False)
+        return matrices
+
+    def check(self, adapter: Adapter) -> dict[str, Stored]:
+        """Returns the whole tensors that it holds, by key. It fits only if the model has those."""
+        updates, whole = self._sorted(adapter)
+        for update in updates.values():
+            if not all(np.isfinite(matrix.read()).all() for matrix in (update.a, update.b)):
+                raise adapter.error(
+                    f"has values that are not finite beside {update.a.name}",
+                    "Its training diverged: use an earlier checkpoint.",
+                )
+        return whole
+
+    def _read(self, adapter: Adapter) -> Matrices:
+        whole = {
+            key: LoraMatrices(a=update.a.read(), b=update.b.read() * np.float32(update.scale))
+            for key, update in self._sorted(adapter)[0].items()
+        }
+        adapter.check_unchanged()
+        found = {}
+        for name, target in self._targets.items():
+            modules = [whole.get(self._key(part[0].module)) for part in target.parts]
+            if any(modules):
+                pairs = zip(target.parts, modules, strict=True)
+                found[name] = [module and cut_matrices(part, module) for part, module in pairs]
+        return found
+
+    def _sorted(self, adapter: Adapter) -> tuple[dict[str, LowRank], dict[str, Stored]]:
+        updates, whole = {}, {}
+        changes = changes_by_key(adapter, self._definition, self._features)
+        for key, (name, change) in changes.items():
+            if change.whole:
+                whole[key] = change.whole
+            if update := change.update:
+                module = name.removesuffix(".weight")
+                if key not in self._shapes or update.is_embedding:
+                    raise _no_target(adapter, module, update)
+                if update.shape != self._shapes[key]:
+                    shapes = f"{list(update.shape)}, not {list(self._shapes[key])}"
+                    raise adapter.error(f"takes {module} to be {shapes}", OTHER_BASE)
+                updates[key] = update
+        if (rank := max((u.rank for u in updates.values()), default=0)) > self._max_rank:
+            raise adapter.error(
+                f"has the rank {rank}, and --max-lora-rank is {self._max_rank}",
+                f"Start with --max-lora-rank {rank}.",
+            )
+        return updates, whole
+
+    def _key(self, module: str) -> str:
+        return tensor_key(f"{module}.weight", self._definition.aliases)
+
+
+def _no_target(adapter: Adapter, module: str, update: LowRank) -> Exception:
+    if update.is_embedding:
+        kind, remedy = "an embedding", merge_instead(adapter)
+    elif ".experts" in module:
+        kind, remedy = "an expert", merge_instead(adapter)
+    elif module.endswith("kv_b_proj"):
+        kind, remedy = "part of latent attention", merge_instead(adapter)
+    elif module.endswith(("score", "classifier")):
+        kind, remedy = "a classifier", MERGE_WITH_PEFT
+    else:
+        return adapter.error(f"changes {module}, which is no linear layer here", OTHER_BASE)
+    return adapter.error(
+        f"changes {module}, which is {kind}: that is not implemented with --enable-lora", remedy
+    )
