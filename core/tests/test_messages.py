@@ -160,7 +160,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         ({"model": "huge"}, 404, "not_found_error", "Use 'parrot'"),
         ({"max_tokens": None}, 400, "invalid_request_error", "max_tokens: Field required"),
         ({"system": "x" * CONTEXT}, 400, "invalid_request_error", "prompt is too long"),
-        ({"messages": [user([IMAGE])]}, 400, "invalid_request_error", "must be text"),
+        ({"messages": [user([IMAGE])]}, 400, "invalid_request_error", "no vision tower"),
         ({"messages": [user([{"type": "tool_use"}])]}, 400, "invalid_request_error", "0.content.0"),
         ({"tools": [{"type": "web_search_20250305"}]}, 400, "invalid_request_error", "web_search"),
         ({"tool_choice": {"type": "tool"}}, 400, "invalid_request_error", "tool_choice"),

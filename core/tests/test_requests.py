@@ -205,7 +205,7 @@ def test_nulls_and_unknown_fields_are_tolerated(server):
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "names 'x'"),
         ({"structured_outputs": {"regex": "("}}, "cannot be followed"),
         ({"structured_outputs": {"structural_tag": "x"}}, "not implemented"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "must be text"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "must be text"),
         ({"messages": [{"role": "user", "content": "x" * 40_000}]}, "characters"),
     ],
 )

@@ -242,7 +242,7 @@ def test_a_late_developer_message_stays_in_place(app, as_chat, monkeypatch, temp
         ({"input": []}, "0 messages"),
         ({"input": [{"id": "msg_1"}]}, "input.0: Items of type 'item_reference'"),
         ({"input": [user("a"), {"type": "function_call"}]}, "input.1: An item of type function_"),
-        ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "must be text"),
+        ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "no vision tower"),
         ({"input": "x" * CONTEXT}, "maximum context length"),
         ({"tools": [{"type": "file_search"}]}, "'file_search'"),
         ({"tools": [MAPS, WEATHER | {"name": "maps__weather"}]}, "both be named maps__weather"),

@@ -1,15 +1,18 @@
 """The bodies of requests. A null counts as absent, and a field nobody knows is passed over."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, SkipValidation, StrictInt, model_validator
 
 from engine._errors import RequestError
 from engine._params import SamplingParams
 from engine._structured import StructuredOutputsParams, structure_from
-from engine.text.chat import render_chat
+from engine.text.chat import Chat, render_chat, render_chat_with_images
 from engine.text.schemas import enforceable
 from engine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from engine.runtime.intake import Intake
 
 _Item = TypeVar("_Item")
 # Else a long list of wrong items would make an error for each.
@@ -214,18 +217,32 @@ class _Templated(_Fields):
         if fields.get("chat_template"):
             raise RequestError("A request cannot bring a chat_template. Use --chat-template.")
 
+    mm_processor_kwargs: Any = None
+    media_io_kwargs: Any = None
+
     def render(self, tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> str:
+        return render_chat(tokenizer, messages, **self._template_options())
+
+    def render_with_images(self, intake: "Intake", messages: list[dict[str, Any]]) -> Chat:
+        options, placeholder = self._template_options(), intake.images.placeholder
+        chat = render_chat_with_images(intake.tokenizer, messages, placeholder, **options)
+        if chat.images and (self.mm_processor_kwargs or self.media_io_kwargs):
+            raise RequestError(
+                "mm_processor_kwargs and media_io_kwargs are not implemented for one request. "
+                "Leave them out, and start the server with --mm-processor-kwargs."
+            )
+        return chat
+
+    def _template_options(self) -> dict[str, Any]:
         implied: dict[str, Any] = {}
         if effort := self.reasoning_effort:
             implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return render_chat(
-            tokenizer,
-            messages,
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
-            tools=[tool.model_dump(exclude_none=True) for tool in self.tools],
-            chat_template_kwargs=implied | self.chat_template_kwargs,
-        )
+        return {
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+            "tools": [tool.model_dump(exclude_none=True) for tool in self.tools],
+            "chat_template_kwargs": implied | self.chat_template_kwargs,
+        }
 
 
 class ChatBody(Body, _Templated):

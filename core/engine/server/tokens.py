@@ -1,10 +1,13 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes, and `/v1/messages/count_tokens`."""
 
+from typing import cast
+
 from engine._errors import RequestError
 from engine.server.bodies import DetokenizeBody, TokenizeBody
 from engine.server.messages.body import CountTokensBody
 from engine.server.responding import Json
 from engine.server.service import Service
+from engine.text.chat import Chat
 
 # Clients count texts that do not fit the context, so the limit is well above it.
 _CHARACTERS_A_TOKEN, _LEAST_LIMIT = 16, 1_000_000
@@ -12,8 +15,7 @@ _CHARACTERS_A_TOKEN, _LEAST_LIMIT = 16, 1_000_000
 
 def tokenize(service: Service, body: TokenizeBody) -> Json:
     service.model_name(body.model)
-    tokenizer, text = service.intake.tokenizer, _text(service, body)
-    _check_length(service, len(text), "characters")
+    tokenizer, text = service.intake.tokenizer, _expanded(service, _prompt(service, body))
     # A chat template writes the special tokens itself.
     add = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     tokens = tokenizer.encode(text, add)
@@ -41,17 +43,22 @@ def count(service: Service, body: CountTokensBody) -> Json:
     service.model_name(body.model)
     tokenizer = service.intake.tokenizer
     chat = body.as_chat(tokenizer)
-    text = chat.render(tokenizer, chat.messages)
-    _check_length(service, len(text), "characters")
+    text = _expanded(service, chat.render_with_images(service.intake, chat.messages))
     return {"input_tokens": len(tokenizer.encode(text, chat.add_special_tokens))}
 
 
-def _text(service: Service, body: TokenizeBody) -> str:
+def _prompt(service: Service, body: TokenizeBody) -> Chat:
     if body.prompt is not None and body.messages is None:
-        return body.prompt
+        return Chat(body.prompt, [])
     if body.prompt is not None or body.messages is None:
         raise RequestError("Send either prompt or messages.")
-    return body.render(service.intake.tokenizer, body.messages)
+    return body.render_with_images(service.intake, body.messages)
+
+
+def _expanded(service: Service, prompt: Chat) -> str:
+    """Images are measured, and not encoded."""
+    _check_length(service, len(prompt.text), "characters")
+    return cast(str, service.intake.images.expand(*prompt).prompt) if prompt.images else prompt.text
 
 
 def _check_length(service: Service, length: int, unit: str) -> None:

@@ -3,13 +3,15 @@
 import inspect
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine._errors import ConfigError, RequestError
 from engine.text.history import HistoryStyle
+from engine.text.images import Placeholder, as_parts, has_marks, image_of, is_image, with_marks
 from engine.text.probing import Probe
 from engine.text.tokenizer import Tokenizer
 
@@ -47,6 +49,35 @@ def use_chat_template(tokenizer: Tokenizer, given: str) -> None:
         ) from error
 
 
+class Chat(NamedTuple):
+    text: str
+    images: list[object]
+    """The text has a placeholder for each."""
+
+
+def render_chat_with_images(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    placeholder: Callable[[], Placeholder],
+    **options: Any,
+) -> Chat:
+    """`placeholder` may refuse images, and is asked only if there are any.
+
+    The options are those of `render_chat`.
+    """
+    contents = [item.get("content") if isinstance(item, Mapping) else None for item in messages]
+    found = [part for x in contents if isinstance(x, list) for part in x if is_image(part)]
+    if not found:
+        return Chat(render_chat(tokenizer, messages, **options), [])
+    own = placeholder()
+    marked = [
+        {**message, "content": with_marks(x, _joined)} if isinstance(x, list) else message
+        for message, x in zip(messages, contents, strict=True)
+    ]
+    text = render_chat(tokenizer, marked, placeholder=own, **options)
+    return Chat(text, list(map(image_of, found)))
+
+
 def render_chat(
     tokenizer: Tokenizer,
     messages: Sequence[Message],
@@ -56,6 +87,7 @@ def render_chat(
     tools: Sequence[Mapping[str, Any]] | None = None,
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    placeholder: Placeholder | None = None,
 ) -> str:
     """The text holds its own special tokens: encode it without adding any."""
     pretrained = tokenizer.pretrained
@@ -83,6 +115,11 @@ def render_chat(
             "thinking", variables["enable_thinking"]
         )  # DeepSeek's and Kimi's name.
     try:
+        if placeholder:
+            escaped = placeholder.escaped(tokenizer, [conversation, tools, variables])
+            conversation, tools, variables = escaped
+        if "image" in source:
+            conversation = _with_parts(conversation, _needs_parts(tokenizer, chat_template, source))
         text = pretrained.apply_chat_template(
             conversation,
             tools=tools or None,
@@ -94,13 +131,13 @@ def render_chat(
         )
     except Exception as error:  # A template is a program, and may raise anything.
         raise RequestError(f"The chat template refused these messages: {error}") from error
-    return tokenizer.with_escapes(text)
+    return tokenizer.with_escapes(placeholder.written(text) if placeholder else text)
 
 
 def content_of(message: Message) -> str:
     content = message.get("content")
     if isinstance(content, list):
-        content = "\n".join(map(_text_of, content))
+        content = _joined(content)
     if not isinstance(content, str | None):
         raise RequestError("A message's content must be a string or a list of text parts.")
     return content or ""
@@ -117,6 +154,31 @@ def _history_style(tokenizer: Tokenizer, template: str | None, source: str) -> H
     return Probe(tokenizer, template).style()
 
 
+def _with_parts(conversation: list[dict[str, Any]], always: bool) -> list[dict[str, Any]]:
+    """Many templates drop or refuse an image that is not a user's, so those stay in the text."""
+    return [
+        {**message, "content": as_parts(text) or [{"type": "text", "text": ""}]}
+        if isinstance(text := message["content"], str)
+        and (always or (message["role"] == "user" and has_marks(text)))
+        else message
+        for message in conversation
+    ]
+
+
+@lru_cache(maxsize=4)
+def _needs_parts(tokenizer: Tokenizer, template: str | None, source: str) -> bool:
+    """Some templates for images, as SmolVLM's first, drop a content that is a plain string."""
+
+    def shows(content: object) -> bool:
+        messages = [{"role": "user", "content": content}]
+        with suppress(Exception):  # A template is a program, and may raise anything.
+            render = tokenizer.pretrained.apply_chat_template
+            return "sample-0" in render(messages, chat_template=template, tokenize=False)
+        return False
+
+    return not shows("sample-0") and shows(as_parts("sample-0"))
+
+
 def _for_template(source: str, message: Message) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise RequestError('Each message needs a role, as in {"role": "user", "content": "Hi"}.')
@@ -131,10 +193,17 @@ def _for_template(source: str, message: Message) -> dict[str, Any]:
     return {**plain, "role": role, "content": content_of(message)}
 
 
+def _joined(parts: list[object]) -> str:
+    return "\n".join(map(_text_of, parts))
+
+
 def _text_of(part: object) -> str:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
-    raise RequestError('Content parts must be text, as in {"type": "text", "text": "Hi"}.')
+    raise RequestError(
+        'Content parts must be text, as in {"type": "text", "text": "Hi"}, or images in a request '
+        "for an answer. Audio, video and files are not implemented."
+    )

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import tokenizers
 
@@ -36,6 +36,15 @@ def prompt_too_long(size: str, context_len: int) -> RequestError:
         f"This model's maximum context length is {context_len} tokens, output included, but the "
         f"prompt has {size}. Shorten the prompt, or raise --max-model-len if the model allows."
     )
+
+
+def _processors_template(name: str, options: Mapping[str, Any]) -> str | None:
+    """Some models that take images, as Mistral Small 3.1, keep theirs only there."""
+    from transformers import ProcessorMixin
+
+    where = {key: options.get(key) for key in ("revision", "cache_dir")}
+    settings, _ = ProcessorMixin.get_processor_dict(name, **where)
+    return cast("str | None", settings.get("chat_template"))
 
 
 class _CutText(str):
@@ -88,6 +97,8 @@ class Tokenizer:
                 name, trust_remote_code=trust_remote_code, mistral_format=False, **options
             )
             backend = pretrained.backend_tokenizer
+            if not pretrained.chat_template and hasattr(options.get("config"), "vision_config"):
+                pretrained.chat_template = _processors_template(name, options)
         except Exception as error:  # A damaged file surfaces as any type of error.
             detail = " ".join(str(error).split())[:200]
             if "tiktoken" in detail:  # transformers' last resort for a tokenizer.model.
@@ -187,6 +198,14 @@ class Tokenizer:
     def escape(self, text: str) -> str:
         """Mark what reads like a special token, before it goes into a larger text."""
         return self._before_special.sub(rf"\g<1>{_CUT}", text)
+
+    def escape_token(self, text: str, token: str) -> str:
+        """As `escape`, for one token, which need not be special."""
+        return text.replace(token, token[0] + _CUT + token[1:])
+
+    def marked(self, text: str) -> str:
+        """The way back from `with_escapes`, for a text that is to be edited."""
+        return _CUT.join(text.pieces) if isinstance(text, _CutText) else text
 
     def with_escapes(self, marked: str) -> str:
         """The larger text without the marks. `encode` gives plain tokens for what was marked."""

@@ -113,7 +113,7 @@ def _without_weights(
     remote = trust_remote_code and type(config).__module__.startswith("transformers_modules")
     multimodal = config.get_text_config() is not config
     auto = AutoModelForImageTextToText if multimodal and not remote else AutoModelForCausalLM
-    with _parameters_on_meta():
+    with parameters_on_meta():
         module = auto.from_config(
             config, attn_implementation=attention, trust_remote_code=remote, dtype=torch.float32
         )
@@ -121,7 +121,7 @@ def _without_weights(
 
 
 @contextmanager
-def _parameters_on_meta() -> Iterator[None]:
+def parameters_on_meta() -> Iterator[None]:
     thread = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

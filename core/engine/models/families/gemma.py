@@ -125,5 +125,9 @@ def _per_layer_embedding(config: Any) -> PerLayerEmbedding | None:
     if (rows := config.vocab_size_per_layer_input) < config.vocab_size:
         raise not_implemented(f"vocab_size_per_layer_input = {rows}, less than its vocab_size")
     return PerLayerEmbedding(
-        rows=rows, layers=config.num_hidden_layers, size=size, norm_eps=config.rms_norm_eps
+        rows=rows,
+        layers=config.num_hidden_layers,
+        size=size,
+        norm_eps=config.rms_norm_eps,
+        pad_id=config.pad_token_id or 0,
     )

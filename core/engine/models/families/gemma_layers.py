@@ -4,8 +4,8 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import TypeVar
 
-from engine.contract import Activation, Feature
-from engine.models.checkpoints.weights import derived
+from engine.contract import Activation, Feature, Weight
+from engine.models.checkpoints.weights import cut, derived
 from engine.models.definition import not_implemented
 from engine.models.layers.experts import Experts
 from engine.models.layers.layer import Layer, Run, Step
@@ -13,6 +13,7 @@ from engine.models.layers.mlp import Mlp
 from engine.models.layers.norm import Norm, rms_norm
 from engine.models.layers.parts import Parts
 from engine.models.layers.router import Router
+from engine.models.layers.vision import IS_TEXT
 
 Tensor = TypeVar("Tensor")
 
@@ -27,12 +28,12 @@ class PerLayerEmbedding(Layer):
     layers: int
     size: int
     norm_eps: float
+    pad_id: int
+    """The tokens of an image count as this one."""
 
     def build(self, parts: Parts[Tensor]) -> Run[Tensor]:
         ops, primitives, total = parts.ops, parts.primitives, self.layers * self.size
-        embed, _ = parts.embedding(
-            parts.take("model.embed_tokens_per_layer.weight", self.rows, total)
-        )
+        embed = self._embedding(parts)
         project = parts.linear(
             parts.projection("model.per_layer_model_projection", total, parts.width)
         )
@@ -41,12 +42,29 @@ class PerLayerEmbedding(Layer):
         def run(x: Tensor, step: Step[Tensor]) -> Tensor:
             projected = ops.scale(project(x), parts.width**-0.5)
             normed = norm(primitives.reshape(projected, [self.layers, self.size]))
-            embedded = ops.scale(embed(step.inputs.token_ids), self.size**0.5)
+            embedded = ops.scale(embed(step), self.size**0.5)
             both = ops.add(primitives.reshape(normed, [total]), embedded)
             step.saved[_PER_LAYER_INPUTS] = ops.scale(both, 2**-0.5)
             return x
 
         return run
+
+    def _embedding(self, parts: Parts[Tensor]) -> Callable[[Step[Tensor]], Tensor]:
+        ops, binary, total = parts.ops, parts.primitives.binary, self.layers * self.size
+        table = parts.take("model.embed_tokens_per_layer.weight", self.rows, total)
+        embed, _ = parts.embedding(table)
+        if Feature.INPUT_EMBEDDINGS not in parts.features:
+            return lambda step: embed(step.inputs.token_ids)
+        row = cut(table, range(self.pad_id, self.pad_id + 1))
+        pad = ops.constant(Weight(name=row.name, shape=(total,), read=lambda: row.read()[0]))
+
+        def with_images(step: Step[Tensor]) -> Tensor:
+            own, is_text = embed(step.inputs.token_ids), step.saved[IS_TEXT]
+            is_image = binary(binary(is_text, -1.0, "multiply"), 1.0, "add")
+            pads = binary(binary(own, 0.0, "multiply"), pad, "add")
+            return ops.add(binary(own, is_text, "multiply"), binary(pads, is_image, "multiply"))
+
+        return with_images
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,9 @@ from engine._errors import ModelError
 from engine.contract import ModelInputs, Ops, Weight
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+    from numpy.typing import NDArray
 
 Tensor = TypeVar("Tensor")
 Scaled = tuple["torch.Tensor", float]
@@ -81,6 +83,10 @@ class Rope:
     def for_queries(self, length: int) -> Rope:
         grow = self.query_beta and length > self.original_positions
         return replace(self, scales_queries=True) if grow else self
+
+    def frequencies(self) -> NDArray[np.float32]:
+        """For a sequence within the original length."""
+        return self._scaled(1)[0].numpy()
 
     def tables(self, lengths: Sequence[int]) -> tuple[Weight, Weight]:
         """Cosines and sines, each with a run of rows for the sequences of each of these lengths."""

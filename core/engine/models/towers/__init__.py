@@ -1,0 +1,1 @@
+"""transformers' image processors and vision towers. Only the image process imports these."""

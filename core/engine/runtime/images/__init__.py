@@ -1,0 +1,1 @@
+"""From the images of a request to the input embeddings of its prompt."""

@@ -1,0 +1,103 @@
+"""The image process, as its parent sees it.
+
+In a process of their own, decoders and the tower take no turns at the step loop's GIL, and a
+crash of theirs ends only the requests whose images they had.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine._errors import EngineDeadError
+from engine.contract import EngineError
+from engine.runtime.images.messages import Job, Layout, receive, send
+
+_LAYOUTS, _ENCODINGS = 0, 1
+_STDERR = 2
+
+
+class ImageProcess:
+    """It starts at the first call, and again after a crash. Calls block, on any thread."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._closed = job, False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._links: list[socket.socket] = []
+        self._starting, self._turns = threading.Lock(), (threading.Lock(), threading.Lock())
+
+    def layout(self, content: bytes) -> Layout:
+        return cast(Layout, self._call(_LAYOUTS, content))
+
+    def encode(self, content: bytes) -> NDArray[np.float32]:
+        return cast("NDArray[np.float32]", self._call(_ENCODINGS, content))
+
+    def close(self) -> None:
+        with self._starting:
+            self._closed = True
+            self._stop()
+
+    def _call(self, which: int, content: bytes) -> Any:
+        with self._turns[which]:
+            process, links = self._running()
+            try:
+                send(links[which], content)
+                answer = receive(links[which])
+            except BaseException as error:
+                process.kill()  # Also at Ctrl-C, or the next call would get this one's answer.
+                status = process.wait()
+                if isinstance(error, EOFError | OSError):
+                    raise _death(status) from error
+                raise
+        if isinstance(answer, EngineError):
+            raise answer
+        return answer
+
+    def _running(self) -> tuple[subprocess.Popen[bytes], list[socket.socket]]:
+        with self._starting:
+            if self._closed:
+                raise EngineDeadError("The engine is closed. Start another.")
+            if self._process is None or self._process.poll() is not None:
+                self._stop()
+                self._process = self._start()
+            return self._process, self._links
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        pairs = socket.socketpair(), socket.socketpair()
+        self._links = [ours for ours, _ in pairs]
+        with pairs[0][1], pairs[1][1]:
+            numbers = [theirs.fileno() for _, theirs in pairs]
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.child", *map(str, numbers)],
+                pass_fds=numbers,
+                env={
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(sys.path),
+                    "OMP_WAIT_POLICY": "PASSIVE",  # A thread that spins takes a core from a step.
+                },
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,  # Standard output is for results.
+                start_new_session=True,  # Ctrl-C is for the parent, which may drain first.
+            )
+            send(self._links[_LAYOUTS], self._job)
+        return process
+
+    def _stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+        for link in self._links:
+            link.close()
+
+
+def _death(status: int) -> EngineError:
+    cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    return EngineError(
+        f"The image process {cause}. Signal 9 usually means that memory ran out. "
+        "Send the request again, if need be with smaller images."
+    )
