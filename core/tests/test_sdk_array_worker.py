@@ -21,6 +21,8 @@ from engine.contract import (
     ConvSpec,
     EngineError,
     LayerSpec,
+    LoraMatrices,
+    LoraSpec,
     ModelOutputs,
     ModelSource,
     ModelSpec,
@@ -121,7 +123,7 @@ class Donating(sdk.EagerCompiler):
                 cache.clear()
             return fn(self.other_weights or copy.deepcopy(weights), taken, inputs)
 
-        self.weights = list(map(weakref.ref, example_inputs[0]))
+        self.weights = [weakref.ref(w) for w in example_inputs[0] if not isinstance(w, dict)]
         self.compiled.append((fn, bucket, cache_dir))
         return run
 
@@ -225,6 +227,48 @@ from engine.sdk import ArrayWorker, EagerCompiler, smallest_bucket
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class AdaptedOps(Ops):
+    def lora_target(self, name, inputs, outputs):
+        self.target = {"products": immutable(np.zeros((2, inputs, *outputs), np.float32))}
+        return self.target
+
+    def add_lora(self, y, x, target, slots):
+        assert target is not self.target, "it must come with the step's weights"
+        return y + np.einsum("ti,tio->to", x, target["products"][slots])
+
+    def load_lora(self, slot, adapter):
+        (part,), products = adapter["only"], self.target["products"].copy()
+        products[slot] = (part.b @ part.a).T
+        self.target["products"] = immutable(products)
+
+
+def test_embeddings_and_an_adapter_reach_the_rows_that_are_pooled():
+    def build(ops):
+        target = ops.lora_target("only", 2, [2])
+
+        def run(inputs):
+            x = inputs.input_embeddings
+            rows = ops.add_lora(x, x, target, inputs.lora_slots)
+            return ModelOutputs(logits=ops.take_rows(rows, inputs.logit_rows))
+
+        return ModelStep(run)
+
+    spec = replace(SPEC, output_size=2, input_size=2, lora=LoraSpec(max_loras=1, max_rank=1))
+    compiler = Donating()
+    worker = sdk.ArrayWorker(replace(CONFIG, model=spec), AdaptedOps(), Summing(), compiler)
+    worker.load(ModelSource(spec=spec, build=build, fingerprint=""))
+    worker.allocate(CachePlan(num_blocks=5))
+    worker.load_lora(1, {"only": [LoraMatrices(a=np.float32([[1, 1]]), b=np.float32([[10], [0]]))]})
+    batch = replace(
+        sdk.scratch_batch([3], BLOCK, logit_rows=2),
+        input_embeddings=np.float32([[1, 2]]),
+        embedding_rows=np.int32([2]),
+    )
+    for slots, last in (np.int32([1]), [31, 2]), (None, [1, 2]):
+        worker.forward(replace(batch, lora_slots=slots))
+        assert worker.read_outputs().result().tolist() == [[0, 0], last]
 
 
 # Torch's tensors stand for any other, since the sdk has every op and recurrent layer for them.

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from engine.contract import Activation, Weight
 from engine.sdk._device import TorchDevice
+from engine.sdk._lora import TorchLora
 from engine.sdk._primitives import TorchPrimitives, placed
 from engine.sdk._routing import AllExperts
 
@@ -23,7 +24,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 _all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
-class TorchOps(TorchPrimitives):
+class TorchOps(TorchPrimitives, TorchLora):
     """`engine.contract.Ops` in plain torch. A plugin overrides those that it has a kernel for.
 
     It has the optional ops too. Only the chosen experts are computed, unless a step has as many
@@ -31,7 +32,8 @@ class TorchOps(TorchPrimitives):
     """
 
     def __init__(self, device: TorchDevice) -> None:
-        super().__init__(device)
+        TorchPrimitives.__init__(self, device)
+        TorchLora.__init__(self, device)
         self.device = device
 
     def constant(self, weight: Weight) -> Tensor:

@@ -53,8 +53,10 @@ class _WeightTable:
             *map(self._look_up, arguments),
             **{name: self._look_up(value) for name, value in keywords.items()},
         )
-        if not any(isinstance(value, Weight) for value in (*arguments, *keywords.values())):
-            return result
+        placed = any(isinstance(value, Weight) for value in (*arguments, *keywords.values()))
+        return self.keep(result) if placed else result
+
+    def keep(self, result: Any) -> _Placeholder:
         self.weights.append(result)
         return _Placeholder(len(self.weights) - 1)
 
@@ -72,4 +74,7 @@ class _Proxy:
         return self._table.call(self.__wrapped__, *arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
-        return self._table.wrap(getattr(self.__wrapped__, name))
+        method = self._table.wrap(getattr(self.__wrapped__, name))
+        if name == "lora_target":  # It places arrays too, but is handed no `Weight`.
+            return lambda *arguments, **keywords: self._table.keep(method(*arguments, **keywords))
+        return method

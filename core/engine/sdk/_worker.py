@@ -149,8 +149,9 @@ class TorchWorker(Worker):
 
     def __upload_embeddings(self, batch: Batch, tokens: int, width: int) -> Tensor:
         device = self._device
-        if self._config.capabilities.static_shapes:  # Each number of rows would be a new shape.
-            return device.upload(token_embeddings(batch, tokens, width)).to(device.dtype)
+        if self._config.capabilities.static_shapes:  # An op outside the step would be compiled.
+            dense = torch.from_numpy(token_embeddings(batch, tokens, width))
+            return dense.to(device.dtype).to(device.torch_device)
         # Most steps have no rows, and zeros need not cross the bus.
         result = torch.zeros(tokens, width, dtype=device.dtype, device=device.torch_device)
         if batch.input_embeddings is not None and batch.embedding_rows is not None:
