@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine.contract import SCRATCH_BLOCK, Batch, Feature, ModelSpec, Sampling, WorkerConfig
+from engine_conformance._running._extras import Extras
 from engine_conformance._running._reference import Array
 from engine_conformance._running._verdicts import require
 
@@ -32,6 +33,7 @@ class Text:
     next_slot: int | None = None
     """Where the next step leaves that state, if elsewhere."""
     rope_offset: int = 0
+    extras: Extras = field(default_factory=Extras)
 
     @property
     def tables(self) -> list[list[int]]:
@@ -143,7 +145,25 @@ def batch_of(chunks: Sequence[Chunk], config: WorkerConfig) -> Batch:
         rope_positions=positions + offsets if offsets.any() else None,
         read_slots=_ints([text.slot for text in texts]) if states else None,
         write_slots=_ints([text.write_slot for text in texts]) if states else None,
+        **_extra_fields([text.extras for text in texts], spans),
     )
+
+
+def _extra_fields(extras: Sequence[Extras], spans: Sequence[range]) -> dict[str, Array]:
+    """Those that differ from their default."""
+    fields, ends = {}, []
+    for own, span in zip(extras, spans, strict=True):
+        own.cut_at(span)
+        ends += own.ends_at(span)
+    if ends != [position + 1 for span in spans for position in span]:
+        fields["attention_ends"] = _ints(ends)
+    given = [own.embeddings.get(p) for own, span in zip(extras, spans, strict=True) for p in span]
+    if rows := {index: row for index, row in enumerate(given) if row is not None}:
+        fields["embedding_rows"] = _ints(list(rows))
+        fields["input_embeddings"] = np.stack(list(rows.values()))
+    if any(slots := [own.lora_slot for own in extras]):
+        fields["lora_slots"] = _ints(slots)
+    return fields
 
 
 def _block_tables(chunks: Sequence[Chunk], size: int, group: int, window: int | None) -> Array:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import NamedTuple
 
+from engine_conformance._running import _check_extras as extras
 from engine_conformance._running import _check_features as features
 from engine_conformance._running import _check_generation as generation
 from engine_conformance._running import _check_memory as memory
@@ -60,8 +62,10 @@ def _field(name: str, description: str, run: Callable[[Bench], None]) -> Check:
     return Check(f"sampling.{name}", description, run, "sampler.sample", fix)
 
 
-def _feature(name: str, description: str, blamed: str, fix: str) -> Check:
-    run = getattr(features, name.replace("-", "_"))
+def _feature(
+    name: str, description: str, blamed: str, fix: str, module: ModuleType = features
+) -> Check:
+    run = getattr(module, name.replace("-", "_"))
     fix = f"{fix} Or drop Feature.{run.__name__.upper()}."
     return Check(f"feature.{name}", description, run, blamed, fix)
 
@@ -275,6 +279,36 @@ _ALL = (
         features.packed,
         "ops.matrix",
         "Decode `Weight.packed` as `PackedValues` describes, or narrow `Capabilities.packed`.",
+    ),
+    _feature(
+        "pooling",
+        "`read_outputs` gives the wanted rows in float32, which outlast later steps",
+        "worker.read_outputs",
+        "Return a copy of the rows at `logit_rows`, without padding, each `output_size` wide.",
+        extras,
+    ),
+    _feature(
+        "bidirectional-attention",
+        "whole sequences and spans among text, beside a causal layer, also with a window",
+        _ATTEND,
+        "In a `bidirectional` layer alone, let a token see the positions before its "
+        "`attention_ends`. A window limits only how far back it sees.",
+        extras,
+    ),
+    _feature(
+        "input-embeddings",
+        "each step's embeddings reach their tokens, and all other tokens get zeros",
+        "worker.forward",
+        "Begin each step with zeros, and put `input_embeddings` at `embedding_rows`.",
+        extras,
+    ),
+    _feature(
+        "lora",
+        "adapters of several ranks beside the base in one batch, and slots that are loaded again",
+        "ops.add_lora",
+        "Give each token its sequence's slot, let `load_lora` replace all that a slot holds, and "
+        "keep other slots out of a row: 0 times NaN is NaN.",
+        extras,
     ),
     _field("greedy", "temperature 0 takes the largest logit", sampling.greedy),
     _field("temperature", "draws follow each row's temperature", sampling.temperature),

@@ -104,8 +104,7 @@ def run_parts(
     for model in bench.models([*needed, *optional], **settings):
         rig = bench.rig(model, **settings)
         judge(rig, scenario(rig), least_tolerance=least_tolerance)
-        late = rig.compiles.late
-        require(not late, "nothing compiles once `allocate` has returned", f"{late} compilations")
+        rig.require_warm()
     if refused := bench.refusals(needed, **settings):
         raise Skipped(f"the platform refuses: {refused}")
 

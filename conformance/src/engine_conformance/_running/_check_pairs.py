@@ -4,6 +4,7 @@ from itertools import combinations, zip_longest
 from typing import Any
 
 from engine.contract import Feature
+from engine_conformance._running import _extra_parts as extra_parts
 from engine_conformance._running import _feature_parts as feature_parts
 from engine_conformance._running._batches import Text
 from engine_conformance._running._bench import Bench
@@ -41,6 +42,9 @@ def features(bench: Bench) -> None:
     others += [
         *feature_parts.rope_positions(shapes)[:1],
         *parts_of(shapes, "feature.torch-modules"),
+        extra_parts.bidirectional(shapes, "a bidirectional layer", 2, 2),
+        extra_parts.embeddings(shapes),
+        extra_parts.lora_targets(shapes)[0],
     ]
     models = bench.models([*layers, *others], **limits)
     # Torch code rules out graphs, and recurrent state rules out drafts. So also go without them.
@@ -105,6 +109,8 @@ def _traffic(rig: Rig) -> list[Text]:
     long, short = rig.text(2 * size + 12), rig.text(9)
     if Feature.ROPE_POSITIONS in spec.requires:
         short.rope_offset = feature_parts.ROPE_OFFSET
+    if Feature.BIDIRECTIONAL_ATTENTION in spec.requires:
+        long.extras.add_span(size + 1, 2 * size + 4)
     spoiled = Text([POISON] * size, short.blocks, group_blocks=short.group_blocks, slot=short.slot)
     rig.run_unread({spoiled: size})
     rig.run({long: size - 1, short: 2})

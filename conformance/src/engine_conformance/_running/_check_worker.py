@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from engine.contract import EngineError
 from engine_conformance._running._batches import Chunk, sampling_of
 from engine_conformance._running._bench import Bench
+from engine_conformance._running._extra_parts import embeddings, lora_targets
 from engine_conformance._running._feature_parts import one_of_each
 from engine_conformance._running._judging import exercise, judge
 from engine_conformance._running._parts import parts_of
@@ -121,6 +122,7 @@ def other_dtypes(bench: Bench) -> None:
         models = bench.models(parts_of(bench.shapes), dtype=dtype)
         require(models, f"{dtype} runs, as it is declared", "`capabilities` refuses every model")
         newer = [*PRIMITIVES, *one_of_each(bench.shapes)]
+        newer += [embeddings(bench.shapes), lora_targets(bench.shapes)[0]]
         for model in [*models, *bench.models(newer, dtype=dtype)]:
             rig = bench.rig(model, dtype=dtype)
             judge(rig, exercise(rig))

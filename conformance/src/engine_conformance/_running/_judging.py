@@ -24,7 +24,7 @@ def judge(
     tolerance, wrong = max(least_tolerance, TOLERANCE[rig.config.dtype]), {}
     for text in texts:
         positions = sorted(text.logits)
-        expected = rig.model.expected(text.tokens, text.rope_offset, positions)
+        expected = rig.model.expected(text.tokens, text.rope_offset, positions, text.extras)
         found = np.stack([text.logits[position] for position in positions])
         near = np.abs(found - expected) <= tolerance * (1 + np.abs(expected))
         if near.all():

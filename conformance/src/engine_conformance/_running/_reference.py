@@ -56,6 +56,7 @@ def attention(
     v: Array,
     sinks: Array | None = None,
     rows: Array | None = None,
+    ends: Array | None = None,
 ) -> Array:
     """Over one whole sequence, with no cache. All but these `rows` of the result are zeros."""
     rows = np.arange(len(q)) if rows is None else rows
@@ -64,7 +65,8 @@ def attention(
     if layer.softcap is not None:
         scores = layer.softcap * np.tanh(scores / layer.softcap)
     distance = np.subtract.outer(rows, np.arange(len(q)))
-    visible = (distance >= 0) & (distance < (layer.window or len(q)))
+    ahead = (ends[rows] - rows - 1)[:, None] if layer.bidirectional and ends is not None else 0
+    visible = (distance >= -ahead) & (distance < (layer.window or len(q)))
     scores = np.where(visible, scores, -np.inf)
     if sinks is not None:
         column = np.broadcast_to(sinks.reshape(layer.kv_heads, -1, 1, 1), (*scores.shape[:-1], 1))
@@ -233,3 +235,15 @@ class ReferenceOps:
 
     def head_linear(self, x: Array, matrices: Array) -> Any:
         return (matrices @ x[..., None])[..., 0]
+
+    def lora_target(self, name: str, inputs: int, outputs: Sequence[int]) -> Any:
+        return name, np.cumsum(outputs)[:-1]
+
+    def add_lora(self, y: Array, x: Array, target: Any, adapters: Array) -> Any:
+        """It has no slots: each row comes with its adapter itself."""
+        (name, cuts), y = target, y.copy()
+        for row, adapter in enumerate(adapters):
+            for out, part in zip(np.split(y[row], cuts), adapter.get(name, ()), strict=False):
+                if part is not None:
+                    out += part.b @ (part.a @ x[row])
+        return y

@@ -1,8 +1,9 @@
 """One worker with a synthetic model, driven as core drives it. All that it returns is validated."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from itertools import cycle
 from numbers import Integral
 from typing import Any
 
@@ -26,11 +27,15 @@ from engine_conformance._running._batches import (
     steps,
 )
 from engine_conformance._running._compiles import CompileWatch
+from engine_conformance._running._extras import LORA, Adapter, random_adapter
+from engine_conformance._running._reference import Array
 from engine_conformance._running._subject import Subject, place_of
 from engine_conformance._running._synthetic import POISON, TOKENS, Synthetic
 from engine_conformance._running._verdicts import require
 
 _SLOTS = 10
+_RANKS = (LORA.max_rank,), (5, 0, 8), (1, 12, 7, 0)
+"""Of the adapters that the LoRA slots begin with."""
 
 
 class Rig:
@@ -56,6 +61,8 @@ class Rig:
         self._random = np.random.default_rng(0)
         self._free: list[list[int]] = []
         self._free_slots: list[int] = []
+        self._adapters: dict[int, Adapter] = {0: {}}
+        self._lora_slots = cycle([*range(1, LORA.max_loras + 1), 0])
         self.stepping = False
 
         factories = vars(subject.platform)
@@ -99,6 +106,28 @@ class Rig:
         self._returned("allocate", nothing is None, "None", nothing)
         self.compiles.warmed_up()
         self.free_blocks()
+        for slot, ranks in enumerate(_RANKS if self.model.spec.lora else (), 1):
+            self.load_lora(slot, self.random_adapter(*ranks))
+
+    def require_warm(self) -> None:
+        late = self.compiles.late
+        require(not late, "nothing compiles once `allocate` has returned", f"{late} compilations")
+
+    def random_adapter(self, *ranks: int) -> Adapter:
+        targets = {part.name: part.lora for part in self.model.parts if part.lora}
+        return random_adapter(targets, ranks, self._random)
+
+    def load_lora(self, slot: int, adapter: Adapter) -> None:
+        nothing = self.worker.load_lora(slot, adapter)
+        self._returned("load_lora", nothing is None, "None", nothing)
+        self._adapters[slot] = adapter
+
+    def use_slot(self, text: Text, slot: int) -> None:
+        text.extras.lora_slot, text.extras.adapter = slot, self._adapters[slot]
+
+    def random_embeddings(self, positions: Iterable[int]) -> dict[int, Array]:
+        width = self.model.spec.input_size
+        return {p: self._random.standard_normal(width or 0, np.float32) for p in positions}
 
     def free_blocks(self) -> None:
         """From here on `text` hands out all blocks and slots again, in no order."""
@@ -114,7 +143,12 @@ class Rig:
         count = -(-length // self.block_size)
         tables = [list(blocks or []) or [free.pop() for _ in range(count)] for free in self._free]
         tokens = self._random.integers(POISON + 1, TOKENS, length).tolist()
-        return Text(tokens, tables[0], group_blocks=tables[1:], slot=self.take_slot())
+        text = Text(tokens, tables[0], group_blocks=tables[1:], slot=self.take_slot())
+        if self.model.spec.lora:
+            self.use_slot(text, next(self._lora_slots))
+        if self.model.spec.input_size:
+            text.extras.embeddings = self.random_embeddings(range(1, length, 3))
+        return text
 
     def run(self, ends: dict[Text, int]) -> None:
         """Take each text up to that position, and keep its logits."""
@@ -168,13 +202,22 @@ class Rig:
         self.stepping = False
         return future
 
+    def read_outputs(self) -> Future[Array]:
+        future: Future[Array] = self.worker.read_outputs()
+        self._returned("read_outputs", isinstance(future, Future), "a concurrent Future", future)
+        self.stepping = False
+        return future
+
+    def outputs(self, future: Future[Array], batch: Batch) -> Array:
+        self._wait("read_outputs", future)
+        rows = future.result()
+        wanted = f"float32{[len(batch.logit_rows), self.model.spec.output_size]}"
+        found = _described(rows)
+        self._returned("read_outputs", str(found) == wanted, f"numpy's {wanted}", found)
+        return rows
+
     def result(self, future: Future[StepResult], sampling: Sampling) -> StepResult:
-        self._returned(
-            "sample",
-            bool(wait([future], self._patience).done),
-            "a future that completes with no further call",
-            f"the future never completed: it was still pending after {self._patience:g} s",
-        )
+        self._wait("sample", future)
         result, rows, top = future.result(), len(sampling.temperature), sampling.top_logprobs
         self._returned("sample", isinstance(result, StepResult), "a StepResult's future", result)
         fields: dict[str, tuple[str, tuple[int, ...]]] = {"token_ids": ("int32", (rows,))}
@@ -188,11 +231,18 @@ class Rig:
         if result.finite is not None:
             fields["finite"] = "bool", (rows,)
         for name, (dtype, shape) in fields.items():
-            value = getattr(result, name)
-            found = f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else value
+            found = _described(getattr(result, name))
             wanted = f"{dtype}{list(shape)}"
             self._returned("sample", str(found) == wanted, f"{name} as numpy's {wanted}", found)
         return result
+
+    def _wait(self, method: str, future: Future[Any]) -> None:
+        self._returned(
+            method,
+            bool(wait([future], self._patience).done),
+            "a future that completes with no further call",
+            f"the future never completed: it was still pending after {self._patience:g} s",
+        )
 
     def _check_groups_and_slots(self, budget: CacheBudget) -> None:
         groups, states = budget.group_block_bytes, self.model.spec.states
@@ -215,3 +265,7 @@ class Rig:
     def _note(self, role: str, part: Any) -> Any:
         self._made[role] = part
         return part
+
+
+def _described(value: object) -> object:
+    return f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else value

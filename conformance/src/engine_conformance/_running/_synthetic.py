@@ -26,6 +26,7 @@ from engine.contract import (
     RecurrenceSpec,
     Weight,
 )
+from engine_conformance._running._extras import LORA, Extras
 from engine_conformance._running._reference import (
     Array,
     ReferenceOps,
@@ -86,7 +87,14 @@ class Loader:
 
 Compute = Callable[[Any, Any, Any], Any]
 """`[T, width]` from the token ids, the positions, and the part's own layer: `attend(q, k, v)`, or
-a method of `Recur` without its first argument. A part that requires rope positions gets those."""
+a method of `Recur` without its first argument. A part whose feature has an input in `_INPUTS` gets
+that in place of the positions."""
+
+_INPUTS = {
+    Feature.ROPE_POSITIONS: "rope_positions",
+    Feature.INPUT_EMBEDDINGS: "input_embeddings",
+    Feature.LORA: "lora_slots",
+}
 
 
 class Part(NamedTuple):
@@ -98,6 +106,10 @@ class Part(NamedTuple):
     state: ConvSpec | RecurrenceSpec | None = None
     hidden: int = 0
     """The hidden size that a model with this part declares, if it is more than usual."""
+    lora: tuple[int, ...] = ()
+    """The LoRA target of its name: the width of the input, and then of each part."""
+    at_logit_rows: bool = False
+    """It gets the logit rows in place of a layer, and computes only those."""
 
 
 @cache  # Equal parts let checks share a worker.
@@ -163,6 +175,8 @@ class Synthetic:
     seed: int = 0
     stored: DType | None = None
     """If set, weights come as from a checkpoint: in this precision, and some of them transposed."""
+    pooling: bool = False
+    """If set, the same columns are output rows, and the vocabulary has another size."""
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
@@ -178,15 +192,24 @@ class Synthetic:
 
     @cached_property
     def spec(self) -> ModelSpec:
+        requires = frozenset(feature for part in self.parts for feature in part.requires)
+        inputs = (part.width for part in self.parts if Feature.INPUT_EMBEDDINGS in part.requires)
         return ModelSpec(
             architecture="ConformanceModel",
-            vocab_size=self.shapes.vocab(1 + sum(part.width for part in self.parts)),
+            vocab_size=self.shapes.vocab(self._width + TOKENS) if self.pooling else self._width,
             hidden_size=max(self.shapes.width(256), *(part.hidden for part in self.parts)),
             layers=tuple(part.layer for part in self.parts if part.layer),
             stored_dtype=self.stored or "float32",
-            requires=frozenset(feature for part in self.parts for feature in part.requires),
+            requires=requires | {Feature.POOLING} if self.pooling else requires,
             states=tuple(part.state for part in self.parts if part.state),
+            output_size=self._width if self.pooling else None,
+            input_size=next(inputs, None),
+            lora=LORA if Feature.LORA in requires else None,
         )
+
+    @cached_property
+    def _width(self) -> int:
+        return self.shapes.vocab(1 + sum(part.width for part in self.parts))
 
     @cached_property
     def handed_out(self) -> list[tuple[Any, Any]]:
@@ -210,19 +233,25 @@ class Synthetic:
             return self._build(ops, on_run)
 
         names = [part.name for part in self.parts]
-        identity = repr((names, self.spec.layers, self.seed, self.stored))
+        identity = repr((names, self.spec.layers, self.seed, self.stored, self.pooling))
         digest = hashlib.sha256(identity.encode()).hexdigest()
         return ModelSource(spec=self.spec, build=build, fingerprint=digest)
 
     def expected(
-        self, tokens: Sequence[int], rope_offset: int = 0, rows: Sequence[int] | None = None
+        self,
+        tokens: Sequence[int],
+        rope_offset: int = 0,
+        rows: Sequence[int] | None = None,
+        extras: Extras | None = None,
     ) -> Array:
         """The reference's logits at these positions, or at each."""
         positions, layers = np.arange(len(tokens)), self.spec.layers
         wanted = positions if rows is None else np.array(rows)
+        extras, width = extras or Extras(), self.spec.input_size
+        ends = np.array(extras.ends_at(range(len(tokens)))) if extras.ends else None
 
         def attend(layer: int, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
-            return attention(layers[layer], q, k, v, sinks, wanted)
+            return attention(layers[layer], q, k, v, sinks, wanted, ends)
 
         given: dict[str, Any] = {"attend": attend, "attend_with_sinks": attend}
         inputs = ModelInputs(
@@ -231,6 +260,8 @@ class Synthetic:
             logit_rows=wanted,
             rope_positions=positions + rope_offset,
             recur=ReferenceRecur(),
+            input_embeddings=extras.dense_embeddings(len(tokens), width) if width else None,
+            lora_slots=np.full(len(tokens), extras.adapter, object),
             **given,
         )
         with np.errstate(all="ignore"):  # Some parts overflow, or hold NaN, on purpose.
@@ -247,21 +278,25 @@ class Synthetic:
             compute = part.build(load)
             if load.head is None:
                 # No op of 1.0 joins tensors, so a matrix of ones and zeros places each part.
-                shape = self.spec.vocab_size, self.shapes.width(part.width)
+                shape = self._width, self.shapes.width(part.width)
                 placing = np.eye(*shape, -self.columns[part.name].start, np.float32)
                 placing[:, part.width :] = 0
                 compute, load.head = _padded(load, compute, part, shape[1]), load.matrix(placing)
             layer += part.layer is not None
             state += part.state is not None
-            built.append((compute, load.head, _arguments(part, layer, state)))
+            built.append((compute, load.head, _arguments(part, layer, state), part.at_logit_rows))
 
         def run(inputs: ModelInputs[Any]) -> ModelOutputs[Any]:
             on_run()
             logits = None
-            for compute, head, arguments in built:
+            for compute, head, arguments, at_logit_rows in built:
                 out = compute(inputs.token_ids, *arguments(inputs))
-                placed = ops.linear(ops.take_rows(out, inputs.logit_rows), head, None)
+                if not (at_logit_rows or self.pooling):
+                    out = ops.take_rows(out, inputs.logit_rows)
+                placed = ops.linear(out, head, None)
                 logits = placed if logits is None else ops.add(logits, placed)
+            if self.pooling:  # Such a model need not end in a product.
+                logits = ops.take_rows(logits, inputs.logit_rows)
             return ModelOutputs(logits=logits)
 
         return ModelStep(run)
@@ -277,13 +312,15 @@ def _padded(load: Loader, compute: Compute, part: Part, width: int) -> Compute:
 
 def _arguments(part: Part, layer: int, state: int) -> Callable[[ModelInputs[Any]], tuple[Any, Any]]:
     """Picks the part's positions and its layer from the inputs of a step."""
-    positions = "rope_positions" if Feature.ROPE_POSITIONS in part.requires else "positions"
+    positions = next((_INPUTS[one] for one in part.requires if one in _INPUTS), "positions")
     attend = "attend_with_sinks" if part.layer and part.layer.sinks else "attend"
     recurrent = getattr(part.state, "kind", "causal_conv") if part.state else None
 
     def pick(inputs: ModelInputs[Any]) -> tuple[Any, Any]:
         if recurrent:
             return inputs.positions, partial(getattr(_field(inputs, "recur"), recurrent), state)
+        if part.at_logit_rows:
+            return _field(inputs, positions), inputs.logit_rows
         return _field(inputs, positions), partial(_field(inputs, attend), layer)
 
     return pick

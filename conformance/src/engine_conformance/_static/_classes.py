@@ -20,13 +20,16 @@ from engine_conformance._wheel import within
 MISSING = "static.missing-member"
 _OPS = (contract.Ops, contract.ExpertOps, contract.ParallelOps)
 # These count only where their feature is declared: a plugin for 1.0 may have its own `softmax`.
-_SINCE_1_1: dict[contract.Feature, tuple[type, type]] = {
-    contract.Feature.PRIMITIVES: (contract.Ops, contract.PrimitiveOps),
-    contract.Feature.ROUTED_EXPERTS: (contract.Ops, contract.RoutedExpertOps),
-    contract.Feature.LATENT_ATTENTION: (contract.Ops, contract.LatentOps),
-    contract.Feature.ATTENTION_SINKS: (contract.AttentionBackend, contract.SupportsSinks),
-}
-"""For each feature, the class that it extends, and the protocol that it adds to that."""
+_SINCE_1_1: tuple[tuple[contract.Feature, type, type], ...] = (
+    (contract.Feature.PRIMITIVES, contract.Ops, contract.PrimitiveOps),
+    (contract.Feature.ROUTED_EXPERTS, contract.Ops, contract.RoutedExpertOps),
+    (contract.Feature.LATENT_ATTENTION, contract.Ops, contract.LatentOps),
+    (contract.Feature.ATTENTION_SINKS, contract.AttentionBackend, contract.SupportsSinks),
+    (contract.Feature.POOLING, contract.Worker, contract.SupportsPooling),
+    (contract.Feature.LORA, contract.Ops, contract.LoraOps),
+    (contract.Feature.LORA, contract.Worker, contract.SupportsLora),
+)
+"""A feature, the class that it extends, and the protocol that it adds to that."""
 
 
 def check_classes(session: Session, features: frozenset[contract.Feature]) -> None:
@@ -52,12 +55,12 @@ def check_classes(session: Session, features: frozenset[contract.Feature]) -> No
 def _wanted(interfaces: list[type], features: frozenset[contract.Feature]) -> dict[str, type]:
     """Each method that a class needs, and the class of core that describes it."""
     wanted = {name: base for base in reversed(interfaces) for name in _public_methods(base)}
-    for feature, (extended, protocol) in _SINCE_1_1.items():
-        for name in _public_methods(protocol) if extended in interfaces else ():
-            if feature in features:
-                wanted[name] = protocol
-            else:
+    for feature, extended, protocol in _SINCE_1_1:
+        for name in _public_methods(protocol):
+            if feature not in features:
                 wanted.pop(name, None)
+            elif extended in interfaces:
+                wanted[name] = protocol
     return wanted
 
 
