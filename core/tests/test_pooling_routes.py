@@ -161,3 +161,9 @@ def test_the_key_the_log_and_the_metrics(embedder, caplog):
         vectors(embedder, input=["ab", "c"])
         assert counted() - before == 7
     assert "POST /v1/embeddings 200" in caplog.text and "prompt_tokens=7" in caplog.text
+
+
+def test_a_model_that_generates_says_how_to_pool(tiny_model):
+    with client_of(tiny_model) as http:
+        response = http.post("/v1/embeddings", json={"input": "a"})
+    assert response.status_code == 400 and "--runner pooling" in response.text

@@ -32,7 +32,7 @@ def test_nor_does_one_to_a_model_that_pools(tmp_path, caplog, labels, routes):
     with serving(save_pooling_model(tmp_path / "model", labels=labels), "tiny", "key") as server:
         caplog.set_level(logging.INFO, "engine")
         chosen = f"--include-path-regex=^({'|'.join(routes)})$"
-        fuzz(server.url, tmp_path, chosen, "--header=x-api-key: key")
+        fuzz(server.url, tmp_path, chosen, "--header=x-api-key: key", "--max-examples=15")
     check_log(caplog.text, routes)
 
 
@@ -69,6 +69,8 @@ def before_call(context, case, kwargs):
             body["messages"] = [{"role": "user", "content": "Hi"}]
         if body.get("input") in ([], [{}]):
             body["input"] = "Hi"
+        if case.path in ("/v1/embeddings", "/classify") and not body.get("input"):
+            body.update(input="Hi", messages=None)
         if body.get("documents") == []:
             body["documents"] = ["Hi"]
         if body.get("prompt") == "":

@@ -240,4 +240,4 @@ def test_embeddings_and_rerank(proxy):
     assert (best["index"], best["document"]["text"]) == (1, texts[1])
     assert second["relevance_score"] == pytest.approx(max(cosines[::2]), abs=1e-5)
     with pytest.raises(litellm.ContextWindowExceededError):
-        litellm.embedding(input=["a" * 999], **server)
+        litellm.embedding(input=["a " * 999], **server)

@@ -89,6 +89,7 @@ class _Encoder(Generic[Tensor]):
     def __init__(self, model: Encoder, parts: Parts[Tensor]) -> None:
         self._ops, width, name = parts.ops, parts.width, f"{model.root}.embeddings"
         self._has_pairs = Feature.ROPE_POSITIONS in parts.features
+        self._take_rows = parts.take_logit_rows
         self._embed, _ = parts.embedding(
             parts.take(f"{name}.word_embeddings.weight", model.spec.vocab_size, width)
         )
@@ -127,7 +128,7 @@ class _Encoder(Generic[Tensor]):
         for layer in self._layers:
             attended = layer.attention(x, inputs.attend)
             if layer is self._layers[-1]:
-                attended, x = (ops.take_rows(item, inputs.logit_rows) for item in (attended, x))
+                attended, x = (self._take_rows(item, inputs.logit_rows) for item in (attended, x))
             x = layer.feed_forward(attended, x)
         if self._head:
             dense, last = self._head
