@@ -242,7 +242,11 @@ def _read_template(given: str) -> str:
 
 
 def _one_each(name: str, count: int, given: Any) -> list[Any]:
-    listed = list(given) if isinstance(given, Iterable) else [given] * count
+    listed = (
+        list(given)
+        if isinstance(given, Iterable) and not isinstance(given, str)
+        else [given] * count
+    )
     if len(listed) != count:
         raise RequestError(
             f"There are {count} prompts and {len(listed)} {name}. "

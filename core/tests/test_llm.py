@@ -198,6 +198,8 @@ def test_choices_share_one_scoring_of_the_prompt(tiny_llm):
 
 def test_the_public_classes_have_only_the_methods_that_are_promised():
     methods = {"LLM": {"chat", "close", "generate", "get_default_sampling_params", "get_tokenizer"}}
+    methods["LLM"] |= {"classify", "embed", "score"}
+    methods |= {"EmbeddingOutput": {"hidden_size"}, "ClassificationOutput": {"num_classes"}}
     streaming = {
         "abort",
         "check_health",

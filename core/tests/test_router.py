@@ -9,8 +9,11 @@ from engine import EngineDeadError, EngineError, RequestError, SamplingParams
 from engine.runtime.prefix_index import prefixes_of
 from engine.runtime.request import Delta
 from engine.runtime.router import Router
+from engine.scheduling.images import PromptImages
+from engine.scheduling.prompt import Prompt
 
 from support.intakes import bare_intake
+from support.prerequisites import Background, FakeAdapter
 
 _INTAKE = bare_intake(vocab_size=1 << 17, max_model_len=1 << 18)
 
@@ -65,6 +68,22 @@ def text(seed, length):
 
 def spread(requests):
     return sorted(Counter(request.replica for request in requests).values())
+
+
+@pytest.mark.parametrize("differs", ["adapter", "image"])
+def test_a_prefix_draws_only_requests_with_its_adapter_and_images(differs):
+    rig, tokens = Rig(), text(0, 2000)
+
+    def send(digest, to=None):
+        request = _INTAKE.request(tokens, SamplingParams())
+        images = PromptImages(images=(Background().image(digest, range(4, 900)),))
+        own = {"adapter": FakeAdapter(digest)} if differs == "adapter" else {"images": images}
+        request.choices[0].sequence.prompt, request.pinned_replica = Prompt(tokens, **own), to
+        rig.router.submit([request], rig.listen)
+        return rig.finish(request).replica
+
+    send(b"a", to=0), send(b"b", to=1)
+    assert [send(digest) for digest in (b"b", b"b", b"a", b"a")] == [1, 1, 0, 0]
 
 
 @pytest.mark.parametrize("cache_tokens", [0, 1 << 20])

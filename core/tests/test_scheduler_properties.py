@@ -8,14 +8,22 @@ import pytest
 from engine import SamplingParams
 from engine._speculation import Speculation
 from engine.contract import SCRATCH_BLOCK, Bucket, CachePlan, Capabilities, Feature
+from engine.models.pooling.pooler import Pooler
+from engine.runtime.pooling_inputs import PoolingInput
+from engine.runtime.pooling_loop import pooling_request
+from engine.scheduling.adapters import AdapterSlots
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.cache import Cache
+from engine.scheduling.embeddings import ImageEmbeddings
+from engine.scheduling.pooling import PoolingScheduler
+from engine.scheduling.prerequisites import Prerequisites
 from engine.scheduling.prompt import Prompt
 from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 
 from support.device import VOCAB, Device, mask_after, next_token
+from support.prerequisites import Background, FakeAdapter, with_images
 
 CONTEXT = 40
 
@@ -40,7 +48,7 @@ def random_capabilities(rng, static):
     )
 
 
-def random_sequence(rng, stems, priorities):
+def random_sequence(rng, stems, priorities, make_prompt):
     prompt = rng.choice(stems)[: rng.randint(1, 24)] + rng.choices(
         range(VOCAB), k=rng.randint(0, 4)
     )
@@ -50,7 +58,7 @@ def random_sequence(rng, stems, priorities):
         bad_words=["masked"] * (rng.random() < 0.15),
     )
     return Sequence(
-        prompt=Prompt(prompt),
+        prompt=make_prompt(prompt),
         client=rng.choice([0, 0, 0, 1, 2]),
         params=params,
         max_tokens=rng.randint(0, CONTEXT - len(prompt)),
@@ -59,6 +67,50 @@ def random_sequence(rng, stems, priorities):
         priority=rng.choice(priorities),
         allowed=mask_after([]) if params.bad_words else None,
     )
+
+
+class Extras:
+    """The adapters and images that a kind of traffic has, if any."""
+
+    def __init__(self, seed, kind, limits, capabilities, device):
+        self._rng, self._kind = random.Random(seed), kind
+        self.background = background = Background()
+        device.adapters = background.slots
+        self.max_loras, self._moves_rope = self._rng.randint(1, 3), self._rng.random() < 0.5
+        self._longest_span = limits.longest_chunk(capabilities, CONTEXT, None)
+        each = [ImageEmbeddings(ahead=self._rng.randint(1, 3))] if "images" in kind else []
+        if "lora" in kind:
+            each.append(AdapterSlots(self.max_loras, background.load, self._rng.choice([0, 5])))
+        self.prerequisites = Prerequisites(*each) if each else None
+        first = range(start := self._rng.randint(0, 5), start + self._rng.randint(1, 7))
+        self._runs = first, range(first.stop + 1, first.stop + self._rng.randint(2, 9))
+        self.failed = set()
+
+    def prompt(self, tokens):
+        rng, adapter, images = self._rng, None, None
+        if "lora" in self._kind and rng.random() < 0.8:
+            adapter = FakeAdapter(rng.choice([b"a", b"b", b"c", b"d"] * 4 + [b"bad"]))
+        if "images" in self._kind and rng.random() < 0.8:
+            runs, longest = self._runs, self._longest_span
+            images = with_images(self.background, rng, tokens, runs, longest, self._moves_rope)
+        return Prompt(tokens, "", images, adapter)
+
+    def go_on(self, scheduler, steps):
+        """Ends some work, and the sequences for which it has failed."""
+        used = (step.batch.lora_slots for step in steps)
+        slots = {slot for own in used if own is not None for slot in own.tolist()}
+        self.background.slots_in_use = lambda: slots
+        assert slots <= set(range(self.max_loras + 1))
+        if self.background.is_busy and self._rng.random() < 0.5:
+            self.background.finish(self._rng.randrange(9))
+        while self.prerequisites and self.prerequisites.failures:
+            self.failed.add(sequence := self.prerequisites.failures.pop()[0])
+            scheduler.finish(sequence)
+
+    def assert_only_bad_ones_failed(self):
+        for sequence in self.failed:
+            prompt = sequence.prompt
+            assert FakeAdapter(b"bad") == prompt.adapter or b"bad" in prompt.image_starts.values()
 
 
 def random_cache(rng, kind, block_size, token_budget):
@@ -155,6 +207,8 @@ def run_traffic(seed, kind):
     cache = Cache(plan, size, windows, prefix_caching=seed % 4 > 0)
     speculates = seed % 3 == 0 and not plan.num_slots
     long_rope_after = rng.randint(4, 30) if "longrope" in kind else None
+    device = Device(limits, capabilities, plan, windows, CONTEXT)
+    extras = Extras(seed, kind, limits, capabilities, device)
     scheduler = Scheduler(
         limits,
         capabilities,
@@ -162,11 +216,11 @@ def run_traffic(seed, kind):
         vocab_size=VOCAB,
         speculation=Speculation(prompt_lookup_min=1) if speculates else None,
         long_rope_after=long_rope_after,
+        prerequisites=extras.prerequisites,
     )
-    device = Device(limits, capabilities, plan, windows, CONTEXT)
     stems = [rng.choices(range(VOCAB), k=24) for _ in range(2)]
     priorities = [-1, 0, 0, 3] if "priority" in kind else [0]
-    sequences = [random_sequence(rng, stems, priorities) for _ in range(14)]
+    sequences = [random_sequence(rng, stems, priorities, extras.prompt) for _ in range(14)]
     arrivals, in_flight, aborted = deque(sequences), deque(), set()
     right_guesses, late_samplings, passed_over = 0, 0, Counter()
     scored = {sequence: [] for sequence in sequences}
@@ -177,6 +231,7 @@ def run_traffic(seed, kind):
         if (live := [*scheduler.running, *scheduler.waiting]) and rng.random() < 0.02:
             aborted.add(victim := rng.choice(live))
             scheduler.finish(victim)
+        extras.go_on(scheduler, [step for step, _ in in_flight])
         preemptions = scheduler.preemptions
         if (not in_flight or rng.random() < 0.8) and (step := scheduler.schedule()):
             in_flight.append((step, device.run(step)))
@@ -196,14 +251,15 @@ def run_traffic(seed, kind):
             if in_flight and (late := in_flight[0][0]).sampling is None:
                 in_flight[0] = late, device.sample(scheduler.late_sampling(late))
                 late_samplings += 1
-        elif not arrivals:
+        elif not arrivals and not (extras.prerequisites and scheduler.waiting):
             break
         assert_held(cache, device, sequences, [step for step, _ in in_flight])
         assert scheduler.running == sorted(scheduler.running, key=lambda s: s.priority)
 
     assert all(sequence.finish_reason for sequence in sequences), "a request never ended"
     assert cache.usage == 0, "a block or a slot leaked"
-    for sequence in set(sequences) - aborted:
+    extras.assert_only_bad_ones_failed()
+    for sequence in set(sequences) - aborted - extras.failed:
         assert sequence.prompt.tokens + sequence.output == alone(sequence, long_rope_after)
         wants_scores = sequence.params.prompt_logprobs is not None
         assert scored[sequence] == (sequence.prompt.tokens[1:] if wants_scores else [])
@@ -223,10 +279,79 @@ def run_traffic(seed, kind):
         ("priority, windows, state, longrope", 500),
         ("windows, longrope", 100),
         ("windows, state, longrope", 150),
+        ("lora", 550),
+        ("images", 600),
+        ("images, static", 650),
+        ("images, lora, priority, windows, state, longrope", 700),
     ],
 )
 def test_any_traffic_gives_each_request_its_own_tokens(kind, first_seed):
     outcomes = [run_traffic(seed, kind) for seed in range(first_seed, first_seed + 50)]
+    assert all(map(sum, zip(*outcomes, strict=True))), "the traffic no longer reaches these paths"
+
+
+def run_pooling(seed, kind):
+    rng, whole = random.Random(seed), "last" not in kind
+    capabilities = random_capabilities(rng, static=False)
+    limits = Limits(
+        max_num_seqs=rng.randint(1, 8),
+        max_num_batched_tokens=rng.choice([16, 64]),
+        max_logit_rows=rng.choice([16, 64] if "mean" in kind else [2, 16]),
+    )
+    mode = "mean" if "mean" in kind else "cls" if "cls" in kind else "lasttoken"
+    pooler = Pooler(task="embed", size=1, modes=(mode,), bidirectional=whole)
+    most = limits.longest_chunk(capabilities, CONTEXT, None if "mean" in kind else 2)
+    size = capabilities.block_size
+    plan, windows = random_cache(rng, kind, size, limits.max_num_batched_tokens)
+    cache = Cache(plan, size, windows, prefix_caching=not whole)
+    device = Device(limits, capabilities, plan, windows, CONTEXT)
+    extras, device.is_encoder = Extras(seed, kind, limits, capabilities, device), whole
+    scheduler = PoolingScheduler(
+        limits, capabilities, cache, bidirectional=whole, prerequisites=extras.prerequisites
+    )
+    stem, sequences = rng.choices(range(VOCAB), k=CONTEXT), []
+    for _ in range(20):
+        shared = rng.randrange(min(most, CONTEXT) if whole else CONTEXT)
+        tokens = [*stem[:shared], rng.randrange(2)]
+        request = pooling_request("", pooler, PoolingInput(tokens), extras.prompt(tokens), 0)
+        sequences.append(sequence := request.choices[0].sequence)
+        sequence.client = rng.randrange(3)
+    arrivals, in_flight, aborted, pooled, overlaps = deque(sequences), deque(), set(), {}, 0
+    for _ in range(5000):
+        while arrivals and rng.random() < 0.7:
+            scheduler.add(arrivals.popleft())
+        if (live := [*scheduler.running, *scheduler.waiting]) and rng.random() < 0.03:
+            aborted.add(victim := rng.choice(live))
+            scheduler.finish(victim)
+        extras.go_on(scheduler, [step for step, _ in in_flight])
+        if step := scheduler.schedule():
+            device.forward(step)
+            in_flight.append((step, device.unsampled))
+            device.unsampled, overlaps = None, overlaps + (len(in_flight) == 2)
+            if whole:
+                ends = [chunk.end for chunk in step.chunks for _ in range(chunk.end)]
+                assert step.batch.attention_ends.tolist() == ends
+        elif in_flight:
+            step, rows = in_flight.popleft()
+            for index, sequence in scheduler.update_pooled(step):
+                assert sequence not in pooled and step.chunks[index].sequence is sequence
+                pooled[sequence] = [seen for chunk, seen, _ in rows if chunk.sequence is sequence]
+        elif not arrivals and not scheduler.waiting:
+            break
+        assert_held(cache, device, sequences, [step for step, _ in in_flight])
+
+    assert cache.usage == 0, "a block or a slot leaked"
+    assert pooled.keys() == set(sequences) - aborted - extras.failed
+    extras.assert_only_bad_ones_failed()
+    for sequence, rows in pooled.items():
+        tokens = tuple(sequence.prompt.tokens)
+        assert rows == [tokens[: row + 1] for row in pooler.rows(len(tokens))]
+    return overlaps, whole or sum(sequence.cached_tokens or 0 for sequence in sequences)
+
+
+@pytest.mark.parametrize("kind", ["mean", "cls, lora", "last, lora", "last, windows, state"])
+def test_any_traffic_pools_each_input_once_from_its_own_rows(kind):
+    outcomes = [run_pooling(seed, kind) for seed in range(40)]
     assert all(map(sum, zip(*outcomes, strict=True))), "the traffic no longer reaches these paths"
 
 

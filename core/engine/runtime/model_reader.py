@@ -25,7 +25,7 @@ from engine.models.checkpoints.repository import DownloadError, Repository
 from engine.models.checkpoints.stored import stored_format
 from engine.models.definition import Definition
 from engine.models.lora.adapter import Adapter, find_adapter
-from engine.models.lora.base_model import base_name, is_adapter, with_vocabulary
+from engine.models.lora.base_model import base_name, holder_of, is_adapter, with_vocabulary
 from engine.models.lora.config import CONFIG_FILE
 from engine.models.pooling.conversion import Conversion
 from engine.models.pooling.sentence_files import read_sentence_files
@@ -99,10 +99,7 @@ class ModelReader:
         return not isinstance(self.repository, GgufPreview) or self.repository.headers is not None
 
     def holder_of(self, *filenames: str) -> Repository:
-        """The adapter's repository if it has any of these, and else the model's."""
-        if self._adapter and any(map(self._adapter.repository.find, filenames)):
-            return self._adapter.repository
-        return self.repository
+        return holder_of(self.repository, self._adapter, *filenames)
 
     def download_previewed(self) -> None:
         if isinstance(self.repository, GgufPreview):

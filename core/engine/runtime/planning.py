@@ -169,15 +169,15 @@ def _negotiate(
 
 def _check_fallback(model: ModelSpec, asked: Config, enable_lora: bool) -> None:
     flags = {
-        "--tensor-parallel-size": asked.world_size > 1,
-        "--quantization": asked.quantization,
-        "--enable-lora": enable_lora,
+        "--tensor-parallel-size": (asked.world_size > 1, ""),
+        "--quantization": (asked.quantization, ""),
+        "--enable-lora": (enable_lora, ", or merge one adapter at load: engine serve ADAPTER"),
     }
-    for flag, given in flags.items():
+    for flag, (given, other_way) in flags.items():
         if given and Feature.TORCH_MODULES in model.requires:
             raise Unsupported(
                 f"{model.architecture} runs on transformers' code, where {flag} is not "
-                "implemented. Drop it."
+                f"implemented. Drop it{other_way}."
             )
 
 

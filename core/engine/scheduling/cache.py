@@ -91,7 +91,7 @@ class Cache:
 
         prompt_end = self._prompt_end(sequence)
         # An earlier prompt began alike, as with a system prompt, but left nothing to go on from.
-        missed = range(count, min(matched, prompt_end))
+        missed = range(count, self._outside_spans(sequence, min(matched, prompt_end)))
         is_pending |= any(sequence.prefix(index, size) in self._being_computed for index in missed)
         branch = [missed.stop] if len(missed) >= _LEAST_SHARED_BLOCKS else []
         points = tuple(point * size for point in (count, *branch, prompt_end))
@@ -189,23 +189,26 @@ class Cache:
     def _longest_hit(self, sequence: Sequence, most: int) -> int:
         while True:
             hits = (part.longest_hit(sequence, most) for part in self._partial)
-            count = min(hits, default=most)
-            count = sequence.prompt.cut_before(count * self.block_size) // self.block_size
-            if count == most:
+            if (count := self._outside_spans(sequence, min(hits, default=most))) == most:
                 return count
             most = count
 
     def _prompt_end(self, sequence: Sequence) -> int:
         """The blocks of its prompt that the next turn of a chat begins with."""
-        return max(0, sequence.prompt_len - _GENERATION_PROMPT_TOKENS) // self.block_size
+        blocks = max(0, sequence.prompt_len - _GENERATION_PROMPT_TOKENS) // self.block_size
+        return self._outside_spans(sequence, blocks)
+
+    def _outside_spans(self, sequence: Sequence, blocks: int) -> int:
+        """The most blocks, up to so many, after which a step may begin."""
+        prompt, size = sequence.prompt, self.block_size
+        while prompt.spans and (fewer := prompt.cut_before(blocks * size) // size) < blocks:
+            blocks = fewer
+        return blocks
 
     def _next_snapshot(self, sequence: Sequence, start: int, points: tuple[int, ...]) -> int:
         """A step leaves only the state after its last token, so a chunk ends where one is due."""
         ahead = (point for point in points if point > start) if self.slots else ()
-        cut_before = sequence.prompt.cut_before
-        return min(
-            (point for point in ahead if cut_before(point) == point), default=sequence.length
-        )
+        return min(ahead, default=sequence.length)
 
     def _has_free(self, needs: list[int]) -> bool:
         return all(part.pool.free >= need for part, need in zip(self._parts, needs, strict=True))

@@ -49,12 +49,10 @@ class Prerequisites:
 
     def poll(self, waiting: WaitingQueue) -> None:
         self._has_woken = False
-        for one in self._each:
-            for sequence, error in reversed(one.poll(self.wake)):
-                if error is None:
-                    waiting.unpark(sequence)
-                else:
-                    self.failures.append((sequence, error))
+        outcomes = [outcome for one in self._each for outcome in one.poll(self.wake)]
+        self.failures += [(sequence, error) for sequence, error in outcomes if error]
+        if ready := [sequence for sequence, error in outcomes if not error]:
+            waiting.unpark(ready)
 
     def admit(self, sequence: Sequence) -> None:
         for one in self._each:

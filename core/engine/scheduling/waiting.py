@@ -14,7 +14,7 @@ class WaitingQueue:
     """The lowest priority value goes next. Within it, the client with the fewest running sequences
     does; of several, the one that came first.
 
-    No operation walks the queue.
+    No operation walks those that have never had their turn.
     """
 
     def __init__(self) -> None:
@@ -22,6 +22,8 @@ class WaitingQueue:
         self._priorities: list[int] = []
         self._seats: Counter[Hashable] = Counter()
         self._parked: dict[Sequence, None] = {}
+        self._returned: OrderedDict[Sequence, None] = OrderedDict()
+        """Those whose turn had come before, in the order in which they lead the queue."""
         self.ready = 0
         """How many are not parked. `peek` needs one."""
 
@@ -45,6 +47,7 @@ class WaitingQueue:
         if sequence in self._parked:
             del self._parked[sequence]
             return
+        self._returned.pop(sequence, None)
         queues = self._levels[sequence.priority]
         del queues[sequence.client][sequence]
         self.ready -= 1
@@ -75,17 +78,24 @@ class WaitingQueue:
     def put_back(self, sequence: Sequence) -> None:
         """Undo `seat`. It goes to the front of those with its priority."""
         self.unseat(sequence)
-        self._add_first(sequence)
+        self.add(sequence)
+        self._returned[sequence] = None
+        self._returned.move_to_end(sequence, last=False)
+        self._move_first(sequence)
 
     def park(self, sequence: Sequence) -> None:
         """It still counts as waiting, and has no turn."""
         self.remove(sequence)
         self._parked[sequence], sequence.is_parked = None, True
 
-    def unpark(self, sequence: Sequence) -> None:
-        del self._parked[sequence]
-        sequence.is_parked = False
-        self._add_first(sequence)
+    def unpark(self, sequences: list[Sequence]) -> None:
+        """They go to the front, but behind those that came back before them."""
+        for sequence in sequences:
+            del self._parked[sequence]
+            self._returned[sequence], sequence.is_parked = None, False
+            self.add(sequence)
+        for sequence in reversed(self._returned):
+            self._move_first(sequence)
 
     def has_seat(self, client: Hashable) -> bool:
         return client in self._seats
@@ -95,8 +105,7 @@ class WaitingQueue:
         share = max(1, self._seats.total() * _FAIR_SHARE)
         return [client for client, seats in self._seats.most_common(1) if seats > share]
 
-    def _add_first(self, sequence: Sequence) -> None:
-        self.add(sequence)
+    def _move_first(self, sequence: Sequence) -> None:
         queues = self._levels[sequence.priority]
         queues.move_to_end(sequence.client, last=False)
         queues[sequence.client].move_to_end(sequence, last=False)

@@ -21,13 +21,25 @@ def mask_after(output):
     return np.array([zlib.crc32(bytes(output)) >> 1], np.int32)
 
 
+def rope_positions(prompt, start, end):
+    images = prompt.images
+    if images is None or images.rope_positions is None:
+        return np.arange(start, end)
+    later = np.arange(len(prompt.tokens), end) + images.rope_delta
+    return np.concatenate([images.rope_positions, later])[start:end]
+
+
 class Device:
     """A key or a state holds the whole history behind it, as a real one does: no misread hides."""
+
+    is_encoder = False
 
     def __init__(self, limits, capabilities, plan, windows, context):
         self.limits, self.capabilities, self.context = limits, capabilities, context
         self.plan, self.windows = plan, windows
         self.cache, self.chosen, self.unsampled = {}, None, None
+        self.adapters = {}
+        """By slot."""
 
     def run(self, step):
         """None if the step's sampling comes late."""
@@ -49,15 +61,45 @@ class Device:
             rows, past = range(*batch.query_start[s : s + 2]), int(batch.past_lens[s])
             history = (*chunk.sequence.tokens(0, past), *(tokens[t] for t in rows))
             assert batch.positions[rows].tolist() == list(range(past, len(history)))
-            (offset,) = set((rope - batch.positions)[rows].tolist())
+            prompt = chunk.sequence.prompt
+            (offset,) = set((rope[rows] - rope_positions(prompt, past, len(history))).tolist())
+            inputs = self.inputs(batch, s, prompt, history)
             for group in range(len(self.windows)):
-                writes |= self.attend(batch, s, group, history, offset)
+                writes |= self.attend(batch, s, group, inputs, offset)
             if self.plan.num_slots:
-                writes |= self.recur(batch, s, history, offset)
+                writes |= self.recur(batch, s, inputs, offset)
             seen += [(history[: end + 1], offset > 0) for end in range(past, len(history))]
             owners += [chunk] * len(rows)
         self.cache |= writes
         self.unsampled = [(owners[t], *seen[t]) for t in batch.logit_rows]
+
+    def inputs(self, batch, s, prompt, history):
+        """The history, with the adapter and the images that its keys depend on."""
+        slot = 0 if batch.lora_slots is None else batch.lora_slots[s]
+        assert (self.adapters[slot] if slot else None) == prompt.adapter, "another adapter"
+        if prompt.images is batch.attention_ends is batch.embedding_rows is None:
+            return (prompt.adapter, history[0]), *history[1:]
+        first, past, inputs, wanted = batch.query_start[s], batch.past_lens[s], list(history), {}
+        ends = list(range(past + 1, len(history) + 1))
+        for image in prompt.images.images if prompt.images else ():
+            for row, position in enumerate(image.positions.tolist()):
+                if position < len(history):
+                    inputs[position] = image.digest, row
+                if past <= position < len(history):
+                    wanted[first + position - past] = [image.digest[0], row]
+            for span in image.bidirectional_spans:
+                assert not {past, len(history)} & set(span[1:]), "a span is cut"
+                if past <= span.start < len(history):
+                    ends[span.start - past : span.stop - past] = [span.stop] * len(span)
+        own = range(first, batch.query_start[s + 1])
+        if not self.is_encoder:
+            given = batch.positions + 1 if batch.attention_ends is None else batch.attention_ends
+            assert given[own].tolist() == ends
+        if wanted or batch.embedding_rows is not None:
+            assert (np.diff(batch.embedding_rows) > 0).all()
+            pairs = zip(batch.embedding_rows.tolist(), batch.input_embeddings.tolist(), strict=True)
+            assert {row: values for row, values in pairs if row in own} == wanted
+        return ((prompt.adapter, inputs[0]), *inputs[1:])
 
     def sample(self, sampling):
         rows, self.unsampled, self.chosen = self.unsampled, None, []

@@ -3,13 +3,16 @@
 from engine import SamplingParams
 from engine.contract import CachePlan, Capabilities, StepResult
 from engine.scheduling.cache import Cache
+from engine.scheduling.prerequisites import Prerequisites
 from engine.scheduling.prompt import Prompt
 from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 
 
-def make_scheduler(seats=256, blocks=20_000, hybrid=False, budget=1 << 17, **capabilities):
+def make_scheduler(
+    seats=256, blocks=20_000, hybrid=False, budget=1 << 17, needs=None, **capabilities
+):
     more = {"group_blocks": (blocks,), "num_slots": 8} if hybrid else {}
     plan = CachePlan(num_blocks=blocks, **more)
     return Scheduler(
@@ -17,11 +20,13 @@ def make_scheduler(seats=256, blocks=20_000, hybrid=False, budget=1 << 17, **cap
         Capabilities(dtypes=("float32",), block_size=16, **capabilities),
         Cache(plan, 16, [None, 64] if hybrid else None, prefix_caching=True),
         vocab_size=1 << 20,
+        prerequisites=needs and Prerequisites(needs),
     )
 
 
 def add(scheduler, tokens, n=1, max_tokens=1, client=None, priority=0, **params):
-    shared = {"prompt": Prompt(tokens), "params": SamplingParams(**params), "stop_ids": {0}}
+    prompt = tokens if isinstance(tokens, Prompt) else Prompt(tokens)
+    shared = {"prompt": prompt, "params": SamplingParams(**params), "stop_ids": {0}}
     shared |= {"max_tokens": max_tokens, "client": client, "priority": priority}
     sequences = [Sequence(**shared, seed=0) for _ in range(n)]
     for sequence in sequences:

@@ -20,6 +20,7 @@ from engine.contract import (
 from engine.models.checkpoints.repository import Repository
 from engine.models.definition import Definition
 from engine.models.lora.adapter import Adapter
+from engine.models.lora.base_model import holder_of
 from engine.models.lora.loader import AdapterLoader
 from engine.models.memory import allocating
 from engine.models.pooling.pool import load_pool
@@ -54,7 +55,8 @@ class Rank:
         config = job.config
         self._config, self._has_peers = config, config.world_size > 1
         if job.definition.pooler and not config.rank:
-            self._pool = load_pool(job.definition.pooler, job.weights)
+            files = job.weights and holder_of(job.weights, job.definition.adapter, "modules.json")
+            self._pool = load_pool(job.definition.pooler, files)
         if config.model.lora:
             self._adapters = AdapterLoader(job.definition, config, job.max_cpu_loras)
         self._worker = plugin_named(job.platform).load().create_worker(config)

@@ -66,6 +66,8 @@ def _step_bytes(weights: tuple[WeightSize, ...], config: WorkerConfig) -> int:
     ]
     row = 2 * max(widths, default=8 * model.hidden_size) + _HIDDEN_COPIES * model.hidden_size
     activations = config.max_num_batched_tokens * row * _BITS[config.dtype] // 8
+    # Input embeddings as they are uploaded, and the model's copy.
+    activations += config.max_num_batched_tokens * (model.input_size or 0) * 8
     return activations + config.max_logit_rows * (model.output_size or model.vocab_size) * 4
 
 
