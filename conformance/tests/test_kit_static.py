@@ -271,17 +271,20 @@ def own_ops(*methods):
 
 
 def test_a_declared_feature_needs_its_methods(acme_wheel):
-    features = declaring("primitives", "routed_experts", "latent_attention", "attention_sinks")
+    names = "primitives", "routed_experts", "latent_attention", "attention_sinks", "pooling", "lora"
+    features = declaring(*names)
     found = findings(acme_wheel(*features, own_ops("softmax(self, x, axis)")))
     lacking = caught(found, "missing-member", "AcmeOps lacks").found
-    assert all(name in lacking for name in ("top_k_mask", "dispatch", "head_linear"))
+    assert all(name in lacking for name in ("top_k_mask", "dispatch", "head_linear", "add_lora"))
+    caught(found, "missing-member", "AcmeWorker lacks load_lora, read_outputs")
     caught(found, "missing-member", "AcmeAttention lacks attend_with_sinks")
     caught(found, "signature", "softmax takes (self, x, axis)")
-    assert len(found) == 3
+    assert len(found) == 4
 
 
 def test_a_plugin_for_1_0_may_use_the_names_of_later_ops(acme_wheel):
-    subclass = in_parts("class Fused(sdk.TorchOps):\n    def softmax(self, x, axis): return x")
+    methods = "def softmax(self, x, axis): return x\n    def load_lora(self, path): return path"
+    subclass = in_parts(f"class Fused(sdk.TorchOps):\n    {methods}")
     assert not findings(acme_wheel(own_ops("reshape(self, x, *shape)"), subclass))
 
 

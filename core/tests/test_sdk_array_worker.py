@@ -285,6 +285,8 @@ def create_worker(self, config):
         def upload(self, array):
             return device.upload(array)
 
+        upload_embeddings = upload
+
     parts = sdk.TorchOps(device), sdk.ReferenceAttention(device), sdk.EagerCompiler()
     return Worker(config, *parts, recurrence=sdk.TorchRecurrence(device))
 """
