@@ -19,7 +19,7 @@ COPY core/engine core/engine
 COPY plugins plugins
 # The link is for Helm charts whose command is `vllm serve`.
 # hadolint ignore=SC2086
-RUN pip install . ${PLUGINS} \
+RUN pip install ".[images]" ${PLUGINS} \
     && ln -s engine /usr/local/bin/vllm \
     && useradd --uid 1000 --create-home --home-dir /cache engine
 

@@ -1,6 +1,7 @@
 """Each family that takes images gives transformers' logprobs."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -44,12 +45,11 @@ def check(folder, family, platform, monkeypatch, **settings):
     for messages, result in ((first, scored), (other, changed), (later, next_turn)):
         reference.assert_matches(messages, result)
     assert changed.num_cached_tokens < next_turn.num_cached_tokens
-    is_cut = any(chunk[-1] == FIRST_ID for chunk in chunks)
     if family in ("gemma3", "gemma4_moe", "gemma4_unified"):
         assert scored.prompt_token_ids[budget - 1 : budget + 1] == [FIRST_ID] * 2
         assert len(chunks[0]) < budget
     else:
-        assert is_cut
+        assert any(a[-1] == b[0] == FIRST_ID for a, b in pairwise(chunks))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -23,7 +22,7 @@ from engine.runtime.images import setup
 from support.in_process import serving
 from support.models import load_reference
 from support.plugins import cpu_variant, install_plugin
-from support.servers import running_server
+from support.servers import running_server, wait_until
 from support.vision import FIRST_ID, data_url, drawn, save_vision_model, without_image_process
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -192,7 +191,7 @@ def test_a_tower_that_fails_ends_one_request(post, encodings):
         ({"language_model_only": True}, "--language-model-only"),
         ({"limit_mm_per_prompt": {"image": 0}}, "--limit-mm-per-prompt"),
         ({"platform": "blind"}, "the platform lacks input_embeddings"),
-        ({}, r"core\[images\]"),
+        ({}, "pip install pillow"),
     ],
 )
 def test_a_model_that_cannot_see_says_why_and_serves_text(
@@ -242,17 +241,17 @@ def image_processes():
 
 @pytest.mark.slow
 def test_the_image_process_starts_when_needed_and_again_after_a_crash(model, llm):
-    with started(model) as own:
+    given = prompt(drawn(30, 18, 7))
+    with started(model) as own, ThreadPoolExecutor() as pool:
         own.generate("Hi", GREEDY, use_tqdm=False)
         assert image_processes() == []
-        for seed in (7, 8):
-            given = prompt(drawn(30, 18, seed))
-            found, expected = (x.generate(given, GREEDY, use_tqdm=False)[0] for x in (own, llm))
-            assert found.outputs[0].token_ids == expected.outputs[0].token_ids
-            (process,) = image_processes()
-            if seed == 7:
-                process.kill()
-                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        first = pool.submit(own.generate, given, GREEDY, use_tqdm=False)
+        wait_until(image_processes)
+        image_processes()[0].kill()
+        with pytest.raises(EngineError, match="The image process was killed"):
+            first.result()
+        found, expected = (x.generate(given, GREEDY, use_tqdm=False)[0] for x in (own, llm))
+        assert found.outputs[0].token_ids == expected.outputs[0].token_ids
     assert image_processes() == []
 
 
@@ -265,7 +264,7 @@ def shape(kind, colour):
 def check_smolvlm(platform, options, shapes):
     flags = ["--platform", platform, "--dtype", "float32", "--max-model-len", "2048"]
     flags += ["--mm-processor-kwargs", json.dumps(options)] if options else []
-    question, answers = {"type": "text", "text": "Which shape and colour is this?"}, []
+    question, answers = {"type": "text", "text": "Which shape is this?"}, []
     with running_server(SMOLVLM, *flags, "--kv-cache-memory-bytes", str(2**27)) as server:
         for image in shapes:
             sent = user({"type": "image_url", "image_url": {"url": data_url(image)}}, question)
@@ -290,5 +289,5 @@ def check_smolvlm(platform, options, shapes):
 def test_smolvlm_gives_transformers_text_through_the_openai_client():
     shapes = [shape("ellipse", "red"), shape("rectangle", "blue")]
     circle, square = check_smolvlm("cpu", {"do_image_splitting": False}, shapes)
-    assert "red" in circle.lower()
-    assert "blue" in square.lower()
+    assert "circle" in circle.lower()
+    assert "circle" not in square.lower()

@@ -43,7 +43,10 @@ def _processors_template(name: str, options: Mapping[str, Any]) -> str | None:
     from transformers import ProcessorMixin
 
     where = {key: options.get(key) for key in ("revision", "cache_dir")}
-    settings, _ = ProcessorMixin.get_processor_dict(name, **where)
+    try:
+        settings, _ = ProcessorMixin.get_processor_dict(name, **where)
+    except OSError:  # A model that is downloaded starts while the hub is down.
+        return None
     return cast("str | None", settings.get("chat_template"))
 
 

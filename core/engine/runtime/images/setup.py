@@ -38,7 +38,7 @@ def why_text_only(definition: Definition, settings: Settings) -> str | None:
     if settings.skip_tokenizer_init:
         return "they need a tokenizer. Start without --skip-tokenizer-init."
     if find_spec("PIL") is None:
-        return "they need Pillow. Install it with `pip install 'core[images]'`, and start again."
+        return "they need Pillow. Run `pip install pillow`, and start again."
     return None
 
 
