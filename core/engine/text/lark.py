@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from functools import lru_cache
 
 from engine.text.tokenizer import Tokenizer
@@ -10,7 +11,8 @@ _ANY_TEXT = "/(?s:.*)/"
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    # DEL is the one control character that JSON leaves as it is, and llguidance refuses it.
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 class Lark:
@@ -22,6 +24,12 @@ class Lark:
         self._lexemes: dict[str, str] = {}
         self._lines: list[str] = []
         self._count = self.size = 0
+        self._start = time.thread_time()
+
+    @property
+    def seconds(self) -> float:
+        """The CPU time that has gone into this grammar."""
+        return time.thread_time() - self._start
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])

@@ -140,7 +140,7 @@ class ElementReader:
         types = parameters.types(key)
         if self._form.after_json_key:
             types = frozenset(["string"] if mark == self._form.after_key else ["object"])
-        elif self._forced and not parameters.texts(parameters.root.get("properties", {}).get(key)):
+        elif self._forced and not parameters.is_text(key):
             types = frozenset(["object"])
         if types and "string" not in types:
             yield from self._text.spaces()

@@ -21,6 +21,7 @@ _OBJECT_RULES = {
 _NOTES = {"title", "description", "default", "examples"}
 _DEFINITIONS = ("$defs", "definitions")
 _KEY = r"/[\w.-]+/"
+_MOST_SECONDS = 1
 
 
 class _UnfitError(Exception):
@@ -141,7 +142,8 @@ class _Arguments:
         return self._lark.rule(_json(document))
 
     def _texts(self, schema: object) -> list[str | None] | bool:
-        if self._lark.size > MAX_GRAMMAR_CHARACTERS:  # Shared definitions are copied for each use.
+        # Shared definitions are read and copied for each use.
+        if self._lark.size > MAX_GRAMMAR_CHARACTERS or self._lark.seconds > _MOST_SECONDS:
             raise _UnfitError
         return self._parameters.texts(schema)
 

@@ -1,6 +1,7 @@
 """What a tool's schema says of each argument, for formats whose text does not tell its type."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from engine.text.references import resolve
@@ -18,6 +19,8 @@ _TYPE_NAMES = {
 }
 _BRANCHING = ("anyOf", "oneOf", "allOf")
 _STRING_RULES = {"pattern", "format", "minLength", "maxLength", "allOf"}
+# Many keys may refer to one large definition, and the parser runs on the server's event loop.
+_MOST_STEPS = 250_000
 
 
 class Parameters:
@@ -25,17 +28,22 @@ class Parameters:
 
     def __init__(self, root: Schema) -> None:
         self.root = root
-        self._types: dict[str, frozenset[str]] = {}
+        self._types: dict[str | None, frozenset[str]] = {}
+        self._is_text: dict[str, bool] = {}
+        self._steps = 0
 
     def types(self, key: str) -> frozenset[str]:
-        """None at all if the schema does not say."""
-        if key not in self._types:
-            nodes = list(self._branches(self.root))
-            tables = [node.get("properties") for node in nodes]
-            named = [table[key] for table in tables if isinstance(table, Mapping) and key in table]
-            schemas = named or [node.get("additionalProperties") for node in nodes]
-            self._types[key] = self.types_of(*schemas)
-        return self._types[key]
+        """None at all if the schema does not say, or has taken too long to read."""
+        name = key if key in self._members else None
+        if name not in self._types and self._steps < _MOST_STEPS:
+            self._types[name] = self.types_of(*self._members[name])
+        return self._types.get(name, frozenset())
+
+    def is_text(self, key: str) -> bool:
+        """Whether a grammar has that argument written bare, and not as JSON."""
+        if key not in self._is_text:
+            self._is_text[key] = bool(self.texts(self.root.get("properties", {}).get(key)))
+        return self._is_text[key]
 
     def types_of(self, *schemas: object) -> frozenset[str]:
         return frozenset(name for node in self._branches(*schemas) for name in _types(node))
@@ -45,23 +53,36 @@ class Parameters:
         listed: list[str | None] = []
         any_string = False
         for node in self._branches(schema):
-            ways = len(node.keys() & {"$ref", *_BRANCHING})
-            if node.keys() & _STRING_RULES or ways + bool(_types(node)) != 1:
+            ways, types = len(node.keys() & {"$ref", *_BRANCHING}), _types(node)
+            if node.keys() & _STRING_RULES or ways + bool(types) != 1:
                 return False
-            if not _types(node) <= {"string", "null"} or {"enum", "const"} <= node.keys():
+            if not types <= {"string", "null"} or {"enum", "const"} <= node.keys():
                 return False
             if node.keys() & {"enum", "const"}:
-                listed += [v for v in _values(node) if _TYPE_NAMES[type(v)] in _types(node)]
+                listed += [v for v in _values(node) if _TYPE_NAMES[type(v)] in types]
             else:
-                listed += [None] if "null" in _types(node) else []
-                any_string |= "string" in _types(node)
+                listed += [None] if "null" in types else []
+                any_string |= "string" in types
         return any_string or (listed if any(text is not None for text in listed) else False)
+
+    @cached_property
+    def _members(self) -> dict[str | None, list[object]]:
+        """The schemas that each key has in any branch. None stands for all other keys."""
+        members: dict[str | None, list[object]] = {None: []}
+        for node in self._branches(self.root):
+            members[None].append(node.get("additionalProperties"))
+            if isinstance(properties := node.get("properties"), Mapping):
+                for key, schema in properties.items():
+                    members.setdefault(key, []).append(schema)
+        return members
 
     def _branches(self, *schemas: object) -> Iterator[Schema]:
         seen, unvisited = set(), list(schemas)
         while unvisited:
+            self._steps += 1
             if isinstance(node := unvisited.pop(), Mapping) and id(node) not in seen:
                 seen.add(id(node))
+                self._steps += len(_values(node))
                 yield node
                 for keyword in _BRANCHING:
                     unvisited += node[keyword] if isinstance(node.get(keyword), list) else ()
