@@ -1,17 +1,18 @@
 """LoRA adapters, against transformers with the same adapter merged into its weights."""
 
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 
 from engine import LLM, LoRARequest
 from engine._errors import ConfigError, ModelError, RequestError
 from engine._settings import Settings
-from engine.contract import Feature
+from engine.contract import Feature, Unsupported
 from engine.models.checkpoints.repository import Repository
 from engine.models.lora.adapter import find_adapter
 from engine.models.lora.matching import changes_by_key
@@ -19,20 +20,23 @@ from engine.models.source import model_source
 from engine.runtime.model_reader import ModelReader
 
 from support.adapters import CONFIG, WEIGHTS, change_adapter, every_linear, save_adapter
-from support.families import FAMILIES, PROMPT, SCORED, definition_of, save_family
+from support.families import PROMPT, SCORED, definition_of, save_family
 from support.gguf_files import save_llama
 from support.hub import OLD
 from support.models import VOCAB_SIZE, assert_matches, load_reference, save_tiny_model
+from support.plugins import install_frozen_numpy
+from support.pooling import mean_embeddings, save_embedder
 
 SETTINGS = {"platform": "cpu", "dtype": "float32", "max_model_len": 64, "max_num_seqs": 4}
 LORA = SETTINGS | {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
 Q = "model.layers.0.self_attn.q_proj"
 # Each cuts or permutes its matrices in a way of its own.
-EVERYDAY = ("phi3", "gpt2", "glm4", "qwen3_next")
+EVERYDAY = ("phi3", "gpt2", "glm4")
+SLOW = ("opt", "olmo3", "mistral3", "qwen3_next", "deepseek_v3", "gemma4", "nemotron_h", "lfm2")
 
 
-def families(*everyday):
-    return [pytest.param(f, marks=() if f in everyday else pytest.mark.slow) for f in FAMILIES]
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def check_side_by_side(model, folder, reference=None, tolerance=0.01, **settings):
@@ -60,7 +64,7 @@ def check_merged(adapter, expected, **settings):
         assert_matches(expected, llm.generate(PROMPT, SCORED)[0])
 
 
-@pytest.mark.parametrize("family", families(*EVERYDAY))
+@pytest.mark.parametrize("family", [*EVERYDAY, *slow(*SLOW)])
 def test_two_adapters_and_the_base_share_a_batch(tmp_path, family):
     check_side_by_side(save_family(tmp_path / "base", family), tmp_path)
 
@@ -69,7 +73,7 @@ def test_two_adapters_and_the_base_share_a_batch(tmp_path, family):
     "family",
     [
         "gpt2",
-        *(pytest.param(f, marks=pytest.mark.slow) for f in ("gemma4", "deepseek_v3", "nemotron_h")),
+        *slow("gemma4", "deepseek_v3", "nemotron_h"),
     ],
 )
 def test_an_adapter_in_place_of_a_model_is_merged(tmp_path, family):
@@ -84,7 +88,7 @@ def test_two_ranks_with_an_uneven_mlp_and_one_kv_head(tmp_path):
     check_side_by_side(model, tmp_path, tensor_parallel_size=2)
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("native", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("platform", ["cpu", *slow("native")])
 def test_over_gguf_whose_rows_are_permuted_and_packed(tmp_path, platform):
     if platform == "native":
         pytest.importorskip("engine_native")
@@ -92,6 +96,26 @@ def test_over_gguf_whose_rows_are_permuted_and_packed(tmp_path, platform):
     check_side_by_side(path, tmp_path, reference, platform=platform)
     merged = save_adapter(tmp_path / "c", reference, lambda n: "k_proj" in n, base=str(path))
     check_merged(tmp_path / "c", merged, platform=platform)
+
+
+def test_an_encoder_takes_an_adapter_both_ways(tmp_path):
+    model, texts = save_embedder(tmp_path / "base"), ["a b c", "d e f g h"]
+    # Only a classifier has the pooler.
+    wanted, reference = re.compile("encoder").match, AutoModel.from_pretrained(model)
+    merged = save_adapter(tmp_path / "a", reference, wanted, base=model)
+    merged.save_pretrained(shutil.copytree(model, tmp_path / "merged"))
+    with LLM(model, enable_lora=True, platform="cpu", dtype="float32") as llm:
+        both = llm.embed(texts, lora_request=[LoRARequest("a", 1, str(tmp_path / "a")), None])
+    expected = [
+        mean_embeddings(f, [t])[0] for f, t in zip((tmp_path / "merged", model), texts, strict=True)
+    ]
+    for result, vector in zip(both, expected, strict=True):
+        assert result.outputs.embedding == pytest.approx(vector, abs=1e-4)
+    for name in ("modules.json", "1_Pooling/config.json"):
+        (tmp_path / "a" / name).parent.mkdir(exist_ok=True)
+        Path(model, name).rename(tmp_path / "a" / name)
+    with LLM(str(tmp_path / "a"), platform="cpu", dtype="float32") as llm:
+        assert llm.embed(texts[0])[0].outputs.embedding == pytest.approx(expected[0], abs=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -193,6 +217,7 @@ EMBEDDING = pair(
         (EMBEDDING, {}, "an embedding.*engine serve"),
         ({f"{Q}.lora_B.weight": None}, {}, "only one of its two"),
         ({f"{Q}.lora_B.weight": torch.full((64, 4), torch.nan)}, {}, "not finite"),
+        ({f"{Q}.lora_B.weight": torch.empty(0)}, {}, "empty tensors"),
         ({f"{Q}.lora_magnitude_vector": torch.ones(64)}, {}, "lora_magnitude_vector"),
         ({"model.norm.weight": torch.ones(64)}, {"modules_to_save": ["norm"]}, "modules_to_save"),
         ({f"{Q}.base_layer.bias": torch.ones(64)}, {"bias": "all"}, "see bias"),
@@ -223,6 +248,14 @@ def test_missing_and_damaged_files_are_named(llm, adapter):
 def test_wrong_lora_modules_stop_the_start(base, adapter, modules, message):
     with pytest.raises(ConfigError, match=message):
         LLM(base[0], **LORA, lora_modules=[m.replace("{}", str(adapter[0])) for m in modules])
+
+
+def test_a_plugin_of_1_0_merges_and_refuses_to_serve_side_by_side(base, adapter, monkeypatch):
+    (plugins := adapter[0] / "plugins").mkdir()
+    install_frozen_numpy(plugins, monkeypatch)
+    check_merged(*adapter, platform="frozen-numpy")
+    with pytest.raises(Unsupported, match=r"(?i)lora"):
+        LLM(base[0], **LORA | {"platform": "frozen-numpy"})
 
 
 def test_merging_unties_an_embedding_and_replaces_whole_tensors(adapter):
@@ -300,5 +333,5 @@ def test_a_towers_adapter_is_refused_if_the_tower_runs_and_it_was_trained(tmp_pa
 def test_a_model_on_transformers_class_takes_an_adapter_only_merged(tmp_path):
     model = save_tiny_model(tmp_path / "base", "starcoder2")
     check_merged(tmp_path / "a", save_adapter(tmp_path / "a", load_reference(model), base=model))
-    with pytest.raises(ConfigError, match="engine serve ADAPTER"):
+    with pytest.raises(Unsupported, match="--enable-lora is not implemented"):
         LLM(model, **LORA)

@@ -9,6 +9,8 @@ from engine import LLM, LoRARequest
 from support.families import PROMPT, SCORED, save_family
 from support.models import assert_matches, load_reference, save_tiny_model
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
 SETTINGS = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 4}
 SERVED = [
     {"target_modules": "all-linear", "r": 8, "lora_alpha": 16},

@@ -27,6 +27,7 @@ from engine.models.lora.names import parse_tensor_name
 Floats = NDArray[np.float32]
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_GATHER = "Save it again, with its weights gathered from all of the trainer's ranks."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ class Adapter:
                 )
             found[tensor][role] = stored
         if not found:
-            raise self.error("has no tensors", "Save it again, with all of its weights gathered.")
+            raise self.error("has no tensors", _GATHER)
         return {tensor: self._change(tensor, roles) for tensor, roles in found.items()}
 
     def check_unchanged(self) -> None:
@@ -73,6 +74,8 @@ class Adapter:
         if roles.keys() != {f"{kind}A", f"{kind}B"}:
             raise self.error(f"has only one of its two matrices for {module}", "Save it again.")
         a, b, rank = roles[f"{kind}A"], roles[f"{kind}B"], self.config.rank_of(module)
+        if 0 in a.shape + b.shape:  # As DeepSpeed and FSDP leave them.
+            raise self.error(f"has empty tensors for {module}", _GATHER)
         if len(a.shape) != 2 or len(b.shape) != 2:
             raise self.error(
                 f"has tensors for {module} that are no matrices, as {list(a.shape)}",

@@ -27,6 +27,11 @@ def is_adapter(repository: Repository) -> bool:
     return False
 
 
+def holder_of(model: Repository, adapter: Adapter | None, *filenames: str) -> Repository:
+    """The adapter's repository if it has any of these files, and else the model's."""
+    return adapter.repository if adapter and any(map(adapter.repository.find, filenames)) else model
+
+
 def base_name(adapter: Adapter) -> str:
     if not adapter.config.base:
         raise adapter.error(

@@ -110,8 +110,8 @@ def parse_adapter_config(settings: Mapping[str, Any], adapter: str) -> AdapterCo
 def _check_implemented(settings: Mapping[str, Any], adapter: str) -> None:
     if (kind := settings.get("peft_type")) != "LORA":
         raise ModelError(
-            f"The adapter {adapter} has the peft_type {kind!r:.40}, and only LORA is implemented. "
-            + MERGE_WITH_PEFT
+            f"The adapter {adapter} has the peft_type {kind!r:.40}, and only 'LORA' is "
+            f"implemented. Fix its {CONFIG_FILE} if that is a mistake. Else: {MERGE_WITH_PEFT}"
         )
     for key, value in settings.items():
         if not value or key in _READ or key in _WITHOUT_EFFECT:

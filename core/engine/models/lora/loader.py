@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from engine._errors import ConfigError
-from engine.contract import Feature, LoraMatrices, WorkerConfig
+from engine.contract import LoraMatrices, WorkerConfig
 from engine.models.checkpoints.described import DescribedCheckpoint
 from engine.models.definition import Definition
 from engine.models.lora.adapter import Adapter, LowRank, Stored
@@ -21,11 +20,6 @@ Matrices = Mapping[str, Sequence[LoraMatrices | None]]
 
 def lora_targets(definition: Definition, config: WorkerConfig) -> dict[str, Target]:
     """Those of this rank. A plugin that has its graph in a cache never builds the model."""
-    if Feature.TORCH_MODULES in definition.spec.requires:
-        raise ConfigError(
-            f"--enable-lora is not implemented for {definition.spec.architecture}, which runs on "
-            "transformers' code. Merge one adapter at load instead: engine serve ADAPTER."
-        )
     lora = dry_build(definition, DescribedCheckpoint(None, ()), config).lora
     return lora.targets if lora else {}
 
