@@ -42,6 +42,14 @@ constexpr int chunk_bytes(InputType type) {
   return type == InputType::float32 ? 4 * kChunk : 2 * kChunk;
 }
 
+// Where `Kernels::sums_in_shorts`, the products of 8-bit weights in two neighbouring columns, and
+// in the two that are this far on, are added in 16 bits. With weights of up to 255, the positive
+// levels of those four activations may then add up to 128, and so may the negative ones. Their
+// scale sees to that. It costs under a bit, and the exact way takes half as long again.
+constexpr int kSummedApart = 8;
+// Rounding adds up to a half to each of the four.
+constexpr int kMostSummedLevels = 126;
+
 // No instruction set has larger tiles.
 constexpr int kMostTileTokens = 16;
 
@@ -170,6 +178,7 @@ struct Kernels {
   int integer_tile_tokens = 0;
   // Whether it takes InputType::bfloat16, which goes with bfloat16 weights, keys and values.
   bool multiplies_bfloat16 = false;
+  bool sums_in_shorts = false;
 
   // Writes one token of `input`. `layout` is that of the matrix which it is for.
   void (*pack_input)(const float* values, const Layout& layout, const PackedInput& input,

@@ -14,11 +14,13 @@ from engine.contract import (
     LayerSpec,
     LoraMatrices,
     LoraSpec,
+    MemoryEstimate,
     ModelOutputs,
     ModelSource,
     ModelSpec,
     ModelStep,
     Weight,
+    WeightSize,
     WorkerConfig,
 )
 
@@ -96,7 +98,7 @@ def expected(length, slot):
     return linear("head", weights / weights.sum(1, keepdims=True) @ v)
 
 
-def started(folder, build=build, isa="auto", threads="1", spec=SPEC, **settings):
+def configured(folder, isa="auto", threads="1", spec=SPEC, **settings):
     from engine_native import NativePlatform
 
     platform = NativePlatform()
@@ -113,10 +115,13 @@ def started(folder, build=build, isa="auto", threads="1", spec=SPEC, **settings)
         cache_dir=folder / "packed",
         **settings,
     )
-    worker = platform.create_worker(
-        replace(config, capabilities=platform.capabilities(probe, spec, config))
-    )
-    budget = worker.load(ModelSource(spec=spec, build=build, fingerprint="encoder"))
+    return platform, replace(config, capabilities=platform.capabilities(probe, spec, config))
+
+
+def started(folder, build=build, **settings):
+    platform, config = configured(folder, **settings)
+    worker = platform.create_worker(config)
+    budget = worker.load(ModelSource(spec=config.model, build=build, fingerprint="encoder"))
     worker.allocate(CachePlan(num_blocks=4 * BLOCKS))
     for slot in (1, 2):
         worker.load_lora(slot, ADAPTERS[1])  # To be replaced.
@@ -177,3 +182,17 @@ def test_the_cache_leaves_room_for_full_slots(tmp_path, monkeypatch):
         return started(tmp_path, spec=spec, dtype="float32", memory_utilization=1)[1].free_bytes
 
     assert free_bytes(2) - free_bytes(3) == 4 * 5 * (7 * WIDTH + OUTPUTS)
+
+
+def test_the_estimate_counts_slots_in_the_dtype_and_for_each_process(tmp_path):
+    platform, config = configured(tmp_path, dtype="bfloat16")
+    sizes = {"weight_bytes": 0, "working_bytes": 0, "block_bytes": (), "slot_bytes": 0}
+
+    def estimate(*shapes):
+        weights = tuple(WeightSize(shape=shape, is_matrix=False) for shape in shapes)
+        plain = MemoryEstimate(device_bytes=None, on_host=True, weights=weights, **sizes)
+        return platform.refine_memory_estimate(config, plain)
+
+    without, with_slots = estimate((7,)), estimate((7,), (2, 5, 1000))
+    assert without.weight_bytes == with_slots.weight_bytes == 4 * 7
+    assert with_slots.working_bytes - without.working_bytes == 2 * 2 * 5 * 1000

@@ -13,6 +13,7 @@ constexpr int kPanelVectors = 2;
 constexpr int kFloatTile = 8;
 constexpr int kIntTile = 8;
 constexpr bool kCentersInt8 = false;
+constexpr bool kSumsInShorts = false;
 
 using Floats = float __attribute__((vector_size(64)));
 using Ints = std::int32_t __attribute__((vector_size(64)));
@@ -33,18 +34,13 @@ Ints load_int8(const std::byte* from) {
   return std::bit_cast<Ints>(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)));
 }
 
-void narrow_to_int8(Ints values, std::int8_t* to) {
-  store(to, _mm512_maskz_cvtepi32_epi8(0xffff, std::bit_cast<__m512i>(values)));
+void narrow_to_int8(const Ints* values, std::int8_t* to) {
+  store(to, _mm512_maskz_cvtepi32_epi8(0xffff, std::bit_cast<__m512i>(*values)));
 }
 
-struct Int8Weights {
-  Words levels;
-  static Int8Weights from(Words levels) { return {levels}; }
-};
-
 // In assembly, since around the intrinsics GCC copies each sum to another register and back.
-Ints dot_int8(Ints sum, Int8Weights weights, Words x) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights.levels), "v"(x));
+Ints dot_int8(Ints sum, Words levels, Words x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(levels), "v"(x));
   return sum;
 }
 
@@ -53,8 +49,8 @@ Floats dot_bfloat16(Floats sum, Words weights, Words x) {
   return sum;
 }
 
-Ints dot_narrow(Ints sum, Words low, Words x_low, Words high, Words x_high) {
-  return dot_int8(dot_int8(sum, {low}, x_low), {high}, x_high);
+Ints dot_levels(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+  return dot_int8(dot_int8(sum, low, x_low), high, x_high);
 }
 
 Words look_up(const std::uint8_t* table, Words indices) {

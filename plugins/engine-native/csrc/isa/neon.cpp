@@ -11,6 +11,7 @@ constexpr int kPanelVectors = 4;
 constexpr int kFloatTile = 5;
 constexpr int kIntTile = 4;
 constexpr bool kCentersInt8 = true;
+constexpr bool kSumsInShorts = false;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = std::int32_t __attribute__((vector_size(16)));
@@ -26,25 +27,18 @@ Ints load_int8(const std::byte* from) {
   return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int>(from))))));
 }
 
-void narrow_to_int8(Ints values, std::int8_t* to) {
-  const int16x4_t shorts = vmovn_s32(values);
-  store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
+void narrow_to_int8(const Ints* values, std::int8_t* to) {
+  const auto bytes = [&](int first) {
+    return vmovn_s16(vcombine_s16(vmovn_s32(values[first]), vmovn_s32(values[first + 1])));
+  };
+  store(to, vcombine_s8(bytes(0), bytes(2)));
 }
 
 Ints dot_signed(Ints sum, Words a, Words b) {
   return vdotq_s32(sum, vreinterpretq_s8_u32(a), vreinterpretq_s8_u32(b));
 }
 
-struct Int8Weights {
-  Words centered;
-  static Int8Weights from(Words levels) { return {levels ^ 0x80808080U}; }
-};
-
-Ints dot_int8(Ints sum, Int8Weights weights, Words x) {
-  return dot_signed(sum, weights.centered, x);
-}
-
-Ints dot_narrow(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+Ints dot_levels(Ints sum, Words low, Words x_low, Words high, Words x_high) {
   return dot_signed(dot_signed(sum, low, x_low), high, x_high);
 }
 

@@ -18,6 +18,7 @@ Kernels make_kernels(const char* name) {
           .panel_rows = kPanelRows,
           .float_tile_tokens = kFloatTile,
           .integer_tile_tokens = kIntTile,
+          .sums_in_shorts = kSumsInShorts,
           .pack_input = pack_input,
           .multiply_panel = multiply_panel,
           .add_thin_product = add_thin_product,

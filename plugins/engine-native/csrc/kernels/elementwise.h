@@ -15,14 +15,30 @@ void rms_norm(const float* x, const float* weight, float eps, int size, float* o
   for_each_vector(size, [&](Span at) { at.write(out, at.read(x) * factor * at.read(weight)); });
 }
 
+// Four sums at a time, since one would wait for each of its additions.
+template <class Add>
+NATIVE_INLINE float mean_of(int size, Add add) {
+  Floats sums[4] = {};
+  int first = 0;
+  for (; first + (4 * kLanes) <= size; first += 4 * kLanes) {
+    NATIVE_UNROLL
+    for (int v = 0; v < 4; ++v) add(sums[v], Span{.first = first + (v * kLanes), .count = kLanes});
+  }
+  for (; first < size; first += kLanes) add(sums[0], Span{.first = first, .count = size - first});
+  return reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]))[0] / static_cast<float>(size);
+}
+
 void layer_norm(const float* x, const float* weight, const float* bias, float eps, int size,
                 float* out) {
-  Floats sums{};
-  for_each_vector(size, [&](Span at) { sums += at.read(x); });
-  const Floats mean = reduce_sum(sums) / static_cast<float>(size);
-  for_each_vector(size, [&](Span at) { at.write(out, at.read(x) - mean); });
-  rms_norm(out, weight, eps, size, out);
-  for_each_vector(size, [&](Span at) { at.write(out, at.read(out) + at.read(bias)); });
+  const float mean = mean_of(size, [&](Floats& sum, Span at) { sum += at.read(x); });
+  const float variance = mean_of(size, [&](Floats& sum, Span at) {
+    const Floats centered = lane_numbers() < at.count ? at.read(x) - mean : Floats{};
+    sum = fma(centered, centered, sum);
+  });
+  const float factor = 1 / std::sqrt(variance + eps);
+  for_each_vector(size, [&](Span at) {
+    at.write(out, fma((at.read(x) - mean) * factor, at.read(weight), at.read(bias)));
+  });
 }
 
 void rope(const float* x, const float* cos, const float* sin, int size, float* out) {
@@ -35,17 +51,41 @@ void rope(const float* x, const float* cos, const float* sin, int size, float* o
   });
 }
 
-// The normal distribution's, by Abramowitz and Stegun's 7.1.26: within 1e-7.
-NATIVE_INLINE Floats normal_cdf(Floats x) {
-  const Floats z = abs(x) * 0.70710678F;
-  const Floats t = 1 / fma(z, splat(0.3275911F), splat(1));
-  Floats series = splat(1.061405429F);
-  NATIVE_UNROLL
-  for (const float term : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) {
-    series = fma(series, t, splat(term));
+// The terms go from the highest power down.
+template <class... Terms>
+NATIVE_INLINE Floats polynomial(Floats x, float highest, Terms... terms) {
+  Floats sum = splat(highest);
+  ((sum = fma(sum, x, splat(terms))), ...);
+  return sum;
+}
+
+// `x * cdf(x)` is `relu(x) - |x| * cdf(-|x|)`, and the logarithm of that tail is nearly a parabola.
+// Both polynomials are minimax fits. The result is within 2e-7, apart from its own rounding.
+void gelu(const float* x, const float* up, int size, float* out) {
+  // In two passes, since the CPU overlaps more vectors when their chains are short.
+  constexpr int kPass = 256;
+  float logarithms[kPass];
+  const auto distance = [](Floats v) { return min(abs(v), splat(6)); };
+  for (int first = 0; first < size; first += kPass) {
+    const int count = std::min(kPass, size - first);
+    for_each_vector(count, [&](Span at) {
+      store(logarithms + at.first,
+            polynomial(distance(at.read(x + first)), 2.9040646e-05F, -0.000732306624F,
+                       0.00795372948F, -0.0532050207F, -0.458934903F, -1.15114498F, -0.999999106F));
+    });
+    for_each_vector(count, [&](Span at) {
+      const auto logarithm = load<Floats>(logarithms + at.first);
+      const Floats shifted = logarithm + kRoundingOffset;
+      const Floats power =
+          polynomial(logarithm - (shifted - kRoundingOffset), 0.00132764946F, 0.00967554934F,
+                     0.0555071346F, 0.240221202F, 0.693146944F, 1.00000012F);
+      const auto tail = std::bit_cast<Floats>(std::bit_cast<Words>(power) +
+                                              (std::bit_cast<Words>(shifted) << 23));
+      const Floats v = at.read(x + first);
+      const Floats value = fma(-distance(v), tail, max(Floats{}, v));
+      at.write(out + first, up != nullptr ? value * at.read(up + first) : value);
+    });
   }
-  const Floats tail = 0.5F * series * t * exp(-z * z);
-  return x < 0 ? tail : 1 - tail;
 }
 
 void activate(Activation kind, const float* x, const float* up, int size, float* out) {
@@ -57,7 +97,7 @@ void activate(Activation kind, const float* x, const float* up, int size, float*
   };
   switch (kind) {
     case Activation::silu: return apply([](Floats v) { return v * sigmoid(v); });
-    case Activation::gelu: return apply([](Floats v) { return v * normal_cdf(v); });
+    case Activation::gelu: return gelu(x, up, size, out);
     case Activation::gelu_tanh:
       // (1 + tanh(u)) / 2 is sigmoid(2u).
       return apply([](Floats v) {

@@ -19,6 +19,14 @@ struct InputRow {
     return Span{.first = column, .count = columns - column}.read(values);
   }
 
+  // So many columns side by side: where they are, or else in `spare`.
+  NATIVE_INLINE const float* run(int first, int count, float* spare) const {
+    if (order == nullptr && first + count <= columns) return values + first;
+    for (int column = 0; column < count; column += kLanes)
+      store(spare + column, at(first + column));
+    return spare;
+  }
+
   __attribute__((noinline)) static Floats gather(const float* from, const std::int32_t* indices,
                                                  int count) {
     Floats found{};
@@ -28,33 +36,68 @@ struct InputRow {
   }
 };
 
+// Magnitudes are compared as integers, so that NaN wins and spoils the result as it should.
+NATIVE_INLINE Ints magnitudes(Floats x) { return std::bit_cast<Ints>(abs(x)); }
+
+// The larger of the positive and of the negative sum, for each four values that kSummedApart names.
+NATIVE_INLINE Ints summed_magnitudes(Floats x, Floats further) {
+  const auto with_neighbour = [](Floats sums) {
+    return magnitudes(sums + swap_lanes<1>(sums, std::make_integer_sequence<int, kLanes>{}));
+  };
+  return max(with_neighbour(max(Floats{}, x) + max(Floats{}, further)),
+             with_neighbour(min(Floats{}, x) + min(Floats{}, further)));
+}
+
 // Rounds each group of kRuns runs. `stride` is from a run to the token's next.
-template <int kColumns, int kRuns>
+template <int kColumns, int kRuns, bool kBoundsSums = false>
 void quantize_row(const InputRow row, int end, int uncancelled_level, Int8Run<kColumns>* runs,
                   int stride) {
+  constexpr int kHalfChunkVectors = kHalfChunk / kLanes;
   constexpr int kRunVectors = kColumns / kLanes;
   constexpr int kVectors = kRuns * kRunVectors;
-  for (int column = 0; column < end; column += kRuns * kColumns, runs += kRuns * stride) {
-    Floats x[kVectors];
-    Ints largest{};  // Compared as integers, so that NaN wins and spoils the result as it should.
-    NATIVE_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      x[v] = row.at(column + (v * kLanes));
-      largest = max(largest, std::bit_cast<Ints>(abs(x[v])));
+  constexpr int kGroup = kRuns * kColumns;
+  constexpr float kTop = kBoundsSums ? kMostSummedLevels : 127;
+  static_assert(!kBoundsSums || kLanes == kSummedApart);
+  // The scales of several groups come first, so that no group waits for its division.
+  constexpr int kTogether = 8;
+  for (int first = 0; first < end; first += kTogether * kGroup) {
+    const int groups = std::min(kTogether, ceil_div(end - first, kGroup));
+    float spare[kTogether * kGroup];
+    const float* values = row.run(first, groups * kGroup, spare);
+    const auto at = [&](int group, int v) {
+      return load<Floats>(values + (group * kGroup) + (v * kLanes));
+    };
+    float inverses[kTogether];
+    for (int group = 0; group < groups; ++group) {
+      Ints largest = magnitudes(splat(1e-30F));
+      NATIVE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kBoundsSums) {
+          if (v % 2 == 1) largest = max(largest, summed_magnitudes(at(group, v - 1), at(group, v)));
+        } else {
+          largest = max(largest, magnitudes(at(group, v)));
+        }
+      }
+      const auto magnitude = std::bit_cast<float>(reduce_max(largest)[0]);
+      inverses[group] = kTop / magnitude;
+      runs[group * kRuns * stride].scale = magnitude * (1 / kTop);
     }
-    const Floats magnitude = max(splat(1e-30F), std::bit_cast<Floats>(reduce_max(largest)));
-    const Floats inverse = 127 / magnitude;
-    Words sums{};
-    NATIVE_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Ints levels = nearest(x[v] * inverse);
-      sums += std::bit_cast<Words>(levels);
-      narrow_to_int8(levels, runs[v / kRunVectors * stride].levels + (v % kRunVectors * kLanes));
+    for (int group = 0; group < groups; ++group, runs += kRuns * stride) {
+      Words sums{};
+      NATIVE_UNROLL
+      for (int v = 0; v < kVectors; v += kHalfChunkVectors) {
+        Ints levels[kHalfChunkVectors];
+        NATIVE_UNROLL
+        for (int i = 0; i < kHalfChunkVectors; ++i) {
+          levels[i] = nearest(at(group, v + i) * inverses[group]);
+          sums += std::bit_cast<Words>(levels[i]);
+        }
+        narrow_to_int8(levels, runs[v / kRunVectors * stride].levels + (v % kRunVectors * kLanes));
+      }
+      const auto sum = static_cast<std::int16_t>(reduce_sum(sums)[0]);
+      runs->start = -uncancelled_level * sum;
+      runs->sum = runs->scale * static_cast<float>(sum);
     }
-    const auto sum = static_cast<std::int16_t>(reduce_sum(sums)[0]);
-    runs->scale = magnitude[0] * (1.0F / 127);
-    runs->start = -uncancelled_level * sum;
-    runs->sum = runs->scale * static_cast<float>(sum);
   }
 }
 
@@ -92,6 +135,9 @@ void pack_input(const float* values, const Layout& layout, const PackedInput& in
   }
   with_constant<2>(layout.input_group() / kChunk, [&](auto count) {
     auto* runs = reinterpret_cast<Int8Run<kChunk>*>(tile) + place;
+    if (kSumsInShorts && layout.codes == Codes::uint8) {
+      return quantize_row<kChunk, count, kSumsInShorts>(row, end, level, runs, stride);
+    }
     quantize_row<kChunk, count>(row, end, level, runs, stride);
   });
 }

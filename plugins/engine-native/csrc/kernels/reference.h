@@ -30,16 +30,26 @@ Row generate(std::size_t size, Function at) {
   return row;
 }
 
+// What the products that are added in 16 bits with that of `x[i]` may reach: see kSummedApart.
+inline float summed_magnitude(Values x, std::size_t i) {
+  const auto sum = [&](float sign) {
+    const auto at = [&](std::size_t j) { return j < x.size() ? std::max(0.0F, sign * x[j]) : 0; };
+    return (at(i) + at(i ^ kSummedApart)) + (at(i ^ 1) + at(i ^ 1 ^ kSummedApart));
+  };
+  return std::max(sum(1), sum(-1));
+}
+
 // pack_input: the values that a product really multiplies by. `group` of them share a scale.
-inline Row rounded_input(Values x, InputType type, std::size_t group) {
+inline Row rounded_input(Values x, InputType type, std::size_t group, bool bounds_sums) {
+  const float top = bounds_sums ? kMostSummedLevels : 127;
   return generate(x.size(), [&](std::size_t i) {
     if (type == InputType::float32) return x[i];
     if (type == InputType::bfloat16) return from_bfloat16(to_bfloat16(x[i]));
     float largest = 1e-30F;
     for (std::size_t j = i / group * group; j < std::min(x.size(), (i / group + 1) * group); ++j) {
-      largest = std::max(largest, std::fabs(x[j]));
+      largest = std::max(largest, bounds_sums ? summed_magnitude(x, j) : std::fabs(x[j]));
     }
-    return std::nearbyint(x[i] * (127 / largest)) * (largest / 127);
+    return std::nearbyint(x[i] * (top / largest)) * (largest / top);
   });
 }
 

@@ -13,12 +13,16 @@ _RUNTIME_BYTES = 110 << 20
 
 
 def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-    weights = Counter(plain.weights).items()
+    weights = Counter(item for item in plain.weights if not _is_lora(item, config)).items()
     bits = sum(math.prod(item.shape) * _bits(item, config) * count for item, count in weights)
+    # Adapters belong to one process, and are not in the file that replicas share.
+    adapters = sum(math.prod(item.shape) for item in plain.weights if _is_lora(item, config))
+    outputs = config.max_logit_rows * (config.model.output_size or 0)  # `read_outputs` copies them.
+    own_bytes = adapters * lora_item_bytes(config) + 4 * outputs + _RUNTIME_BYTES
     return replace(
         plain,
         weight_bytes=int(bits / 8),
-        working_bytes=plain.working_bytes + _RUNTIME_BYTES,
+        working_bytes=plain.working_bytes + own_bytes,
         shared_weights=True,
     )
 
@@ -28,6 +32,17 @@ def max_span(config: WorkerConfig) -> int:
     if not any(layer.bidirectional for layer in config.model.layers):
         return 0
     return min(config.max_model_len, config.max_num_batched_tokens)
+
+
+def lora_item_bytes(config: WorkerConfig) -> int:
+    return 4 if config.dtype == "float32" else 2
+
+
+def _is_lora(weight: WeightSize, config: WorkerConfig) -> bool:
+    """Core lists all slots as one weight of `[max_loras, max_rank, width]`."""
+    lora = config.model.lora
+    slots = lora and (lora.max_loras, lora.max_rank)
+    return not weight.is_matrix and weight.shape[:-1] == slots
 
 
 def _bits(weight: WeightSize, config: WorkerConfig) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 
 from engine.contract import LoraMatrices, WorkerConfig
 from engine_native import _kernels
+from engine_native._estimate import lora_item_bytes
 from engine_native._graph import Value, record_like, require
 
 
@@ -47,13 +48,13 @@ class Adapters:
         """With every slot full."""
 
     def target(self, name: str, inputs: int, outputs: list[int]) -> _kernels.LoraTarget:
-        spec, dtype = self._config.model.lora, self._config.dtype
+        spec = self._config.model.lora
         assert spec is not None, "a model has targets only with a LoraSpec"
         if name not in self._targets:
-            kind = _kernels.FloatType[dtype]
+            kind = _kernels.FloatType[self._config.dtype]
             self._targets[name] = _kernels.LoraTarget(inputs, outputs, kind, spec.max_loras + 1)
             weights = spec.max_loras * spec.max_rank * (len(outputs) * inputs + sum(outputs))
-            self.most_bytes += weights * (4 if dtype == "float32" else 2)
+            self.most_bytes += weights * lora_item_bytes(self._config)
         return self._targets[name]
 
     def load(self, slot: int, adapter: Mapping[str, Sequence[LoraMatrices | None]]) -> None:

@@ -45,7 +45,9 @@ void check_products(const Kernels& kernels, const Matrix& matrix, const std::vec
     std::vector<Row> expected;
     for (const Row& token : x) {
       const Row ordered = in_order(token, matrix.input_order());
-      const Row rounded = reference::rounded_input(ordered, type, layout.input_group());
+      const Row rounded =
+          reference::rounded_input(ordered, type, layout.input_group(),
+                                   kernels.sums_in_shorts && layout.codes == Codes::uint8);
       expected.push_back(reference::linear(rounded, weights, bias));
     }
     const Row all = product(backend, matrix, x, bias);
