@@ -27,7 +27,7 @@ class TokensPrompt(TypedDict):
 
 
 def content_and_salt(
-    prompt: object, also: Set[str] = frozenset()
+    prompt: Prompt, also: Set[str] = frozenset()
 ) -> tuple[str | Iterable[int], str | None]:
     """`also` names other keys that the caller reads."""
     match prompt:

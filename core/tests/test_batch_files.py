@@ -128,7 +128,7 @@ def test_a_second_run_keeps_the_earlier_results(run, tmp_path, capsys):
 
 
 def test_no_line_ends_the_run(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.cli.batch.render_chat", lambda *_: 1 / 0)
+    monkeypatch.setattr("engine.cli.batch.render_chat_with_images", lambda *_: 1 / 0)
     assert run(b'{"messages": []}\n{"prompt": "a", "skip_special_tokens": 0}') == 1
     assert "ZeroDivisionError" in results(tmp_path)[1]["error"] and "text" in results(tmp_path)[2]
 

@@ -85,6 +85,7 @@ def _facts(figures: Mapping[str, Any]) -> dict[str, str]:
     facts = {
         "platform": f"{figures['platform']}, in {figures['dtype']}{rounded}",
         "rung": f"{figures['rung']} for {figures['architecture']}: {figures['rung_meaning']}",
+        "task": figures["task"] + (", from text and images" if figures["takes_images"] else ""),
         "memory": memory,
         "weights": size(figures["weight_bytes"]) + each,
         "steps and runtime": size(figures["working_bytes"]) + each,

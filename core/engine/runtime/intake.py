@@ -71,9 +71,9 @@ class Intake:
         end_ids = {*defaults.end_ids, tokenizer and tokenizer.eos_token_id}
         self._end_ids = {i for i in end_ids if isinstance(i, int) and 0 <= i < self._vocab_size}
         self._grammars = Grammars(tokenizer, self._vocab_size, self._end_ids) if tokenizer else None
-        self._pooling = pooler and PoolingInputs(
-            pooler, tokenizer, self._vocab_size, has_score_template=bool(settings.chat_template)
-        )
+        self._pooling, has_template = None, bool(settings.chat_template)
+        if pooler is not None:
+            self._pooling = PoolingInputs(pooler, tokenizer, self._vocab_size, has_template)
         self.limit_context(config.max_model_len)
         if settings.chat_template:
             use_chat_template(self.tokenizer, settings.chat_template)
@@ -191,7 +191,8 @@ class Intake:
             )
             max_tokens = self._output_room(len(ids), params)
             ids = self._checked_ids("The prompt", ids)
-            prompt = Prompt(ids, cache_salt or "", expanded and expanded.locate(ids), adapter)
+            located = expanded.locate(ids) if expanded else None
+            prompt = Prompt(ids, cache_salt or "", located, adapter)
             if prompt.spans:
                 self._check_spans(prompt, params)
             output = RequestOutput(

@@ -114,5 +114,6 @@ def _move_rope(rope: NDArray[np.int32], images: PromptImages, start: int) -> Non
     assert images.rope_positions is not None
     stated = images.rope_positions[start : start + len(rope)]
     if count := len(stated):
-        rope[:count] += stated - np.arange(start, start + count, dtype=np.int32)
+        rope[:count] += stated
+        rope[:count] -= np.arange(start, start + count, dtype=np.int32)
     rope[count:] += images.rope_delta

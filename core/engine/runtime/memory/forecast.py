@@ -8,6 +8,7 @@ from engine._settings import Settings
 from engine.contract import Unsupported
 from engine.models.ladder.forms import rung
 from engine.runtime import cache_plan
+from engine.runtime.images.setup import vision_of, why_text_only
 from engine.runtime.memory import messages
 from engine.runtime.memory.planner import Plan, Planner
 from engine.runtime.memory.search import Remedy, find_remedy
@@ -55,6 +56,8 @@ def _figures(planner: Planner, plan: Plan) -> dict[str, Any]:
     return {
         "platform": plan.choice.selection.name,
         "architecture": config.model.architecture,
+        "task": pooler.task if (pooler := planner.definition.pooler) else "generate",
+        "takes_images": config.model.input_size is not None,
         "rung": int(number),
         "rung_meaning": meaning,
         "dtype": config.dtype,
@@ -86,6 +89,12 @@ def _warnings(planner: Planner, plan: Plan) -> list[str]:
         found.append(messages.shortened(plan.max_model_len, plan.wanted_len))
     if estimate.fits and not estimate.within_share:
         found.append(messages.past_share(estimate))
+    if estimate.config.model.input_size:
+        found.append("The vision tower runs in the host's memory, and is not counted here.")
+    elif (vision := vision_of(planner.definition)) is not None:
+        lacking = ", ".join(sorted(vision.requires - estimate.config.capabilities.features))
+        cause = why_text_only(planner.definition, settings) or f"the platform lacks {lacking}."
+        found.append(f"Images are refused, since {cause}")
     if estimate.usable_bytes is None:
         found.append("The devices' memory is not known. Give it, as in --device-memory 24G.")
     if settings.distributed_executor_backend == "ray":
