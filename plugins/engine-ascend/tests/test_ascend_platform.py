@@ -39,6 +39,7 @@ def test_graph_sizes(configure, settings, sizes):
         ({"window": 100}, {}, "a window of 100"),
         ({"softcap": 30.0}, {}, "soft-capped"),
         ({"sinks": True}, {}, "attention sinks"),
+        ({"bidirectional": True}, {}, "bidirectional"),
         ({"heads": 130}, {}, "64 heads for each"),
         ({}, {"dtype": "float32"}, "float32"),
         ({}, {"max_model_len": 300_000}, "262144"),

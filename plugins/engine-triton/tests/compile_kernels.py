@@ -2,7 +2,8 @@
 
 Usage: compile_kernels.py ARCHITECTURE [DTYPE:HEAD_SIZE:GROUP[:FLAG]... | rows]...
 
-The flags are `capped`, `sinks`, `latent`, `fp8_e4m3`, `fp8_e5m2`, `all` and `large`.
+The flags are `window`, `capped` (with a window), `sinks`, `latent`, `bidirectional`, `fp8_e4m3`,
+`fp8_e5m2`, `all` and `large`.
 `all` adds two simpler kernels: prefill that splits no context, and decode without drafts.
 `large` puts the keys and the values past 2 GiB each, which on AMD rules out 32-bit offsets.
 
@@ -78,6 +79,9 @@ def describe(kernel):
 
 def launch_attention(architecture, dtype, head_size, group, *flags):
     limits = {"window": 4096, "softcap": 50.0} if "capped" in flags else {}
+    if "window" in flags:
+        limits["window"] = 1024
+    limits["bidirectional"] = "bidirectional" in flags
     if "latent" in flags:
         limits["latent_size"] = int(head_size) - 64
     layer = LayerSpec(

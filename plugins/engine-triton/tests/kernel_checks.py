@@ -78,6 +78,16 @@ def sinks_of(layer, like):
     return torch.linspace(-3, 6, layer.heads).to(like)
 
 
+def ends_of(past, new):
+    """One span from position 0. Otherwise text, a span, text, and a span to the end."""
+    ends = np.arange(past + 1, past + new + 1, dtype=np.int32)
+    if not past:
+        return np.full_like(ends, new)
+    ends[new // 8 : new * 5 // 8] = past + new * 5 // 8
+    ends[new * 5 // 8 + 1 :] = past + new
+    return ends
+
+
 def dense_attention(layer, q, k, v):
     """Of the last `len(q)` tokens."""
     k, v = (x.float().repeat_interleave(layer.heads // layer.kv_heads, 1) for x in (k, v))
@@ -86,7 +96,10 @@ def dense_attention(layer, q, k, v):
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
     positions = torch.arange(len(k), device=q.device)
     distance = positions[-len(q) :, None] - positions
-    scores[:, (distance < 0) | (distance >= (layer.window or math.inf))] = -math.inf
+    later = distance < 0
+    if layer.bidirectional:
+        later = positions >= torch.tensor(ends_of(len(k) - len(q), len(q)))[:, None].to(q.device)
+    scores[:, later | (distance >= (layer.window or math.inf))] = -math.inf
     if layer.sinks:
         scores = torch.cat([scores, sinks_of(layer, q)[:, None, None].expand(-1, len(q), 1)], -1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v).flatten(1)
@@ -152,6 +165,7 @@ def step_with_history(device, cache, lengths, first_block=1):
         past_lens=np.array([past for past, _ in lengths], np.int32),
         block_tables=tables,
         logit_rows=query_start[1:] - 1,
+        attention_ends=np.concatenate([ends_of(*each) for each in lengths]),
     )
     return batch, torch.cat(fused), torch.cat(expected)
 
@@ -284,6 +298,27 @@ def test_an_fp8_cache(dtype, kv_cache_dtype, layer, architecture):
     check_attention(device, [(140, 1), (7, 11), (15, 2)])
 
 
+@pytest.mark.parametrize(
+    ("layer", "kv_cache_dtype"),
+    [
+        (layer_of(1, 1, bidirectional=True), None),
+        (layer_of(4, 1, window=5, bidirectional=True), "fp8_e5m2"),
+    ],
+    ids=["encoder", "window"],
+)
+def test_bidirectional_spans(layer, kv_cache_dtype):
+    device = device_of("float16", layer, kv_cache_dtype=kv_cache_dtype)
+    check_attention(device, [(0, 1), (0, 140), (37, 70), (0, 6), (15, 8)])
+
+
+def test_the_keys_after_a_token_are_split_too(launches):
+    device = device_of("float16", layer_of(4, 1, window=500, bidirectional=True))
+    device.programs = 2048
+    # Only with the rest of their span do these queries' first tokens see more than one share.
+    check_attention(device, [(124, 8), (300, 1)])
+    assert launches == [(3, 3)]
+
+
 @pytest.mark.parametrize("name", FP8)
 def test_fp8_has_torchs_codes_and_takes_any_magnitude(name):
     layer = layer_of(1, 1, 256)
@@ -325,8 +360,9 @@ def test_blocks_past_32_bit_offsets():
     ],
     ids=["decode", "mixed"],
 )
-def test_one_graph_serves_any_batch_of_its_bucket(shape, batches):
-    layer = layer_of(4, 1)
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_one_graph_serves_any_batch_of_its_bucket(shape, batches, bidirectional):
+    layer = layer_of(4, 1, bidirectional=bidirectional)
     device = device_of("float16", layer)
     attention = PagedAttention(device)
     cache = attention.allocate(layer, 64)

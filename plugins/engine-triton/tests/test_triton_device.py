@@ -33,7 +33,7 @@ def gpu(buckets=(), dtype="float16", probed="", states=()):
             device_index=0,
             world_size=1,
             memory_utilization=0.75,
-            model=SimpleNamespace(layers=(LAYER,), states=states),
+            model=SimpleNamespace(layers=(LAYER,), states=states, input_size=None),
             probe=SimpleNamespace(devices=(Device(name="", architecture=probed),)),
             capabilities=SimpleNamespace(buckets=buckets, block_size=16),
             max_model_len=64,

@@ -22,6 +22,8 @@ from engine_triton._device import SimulatedGpu
 from engine_triton._worker import GpuWorker
 
 from support.families import FAMILIES, definition_of, plan, published
+from support.pooling import save_pooling_model
+from support.vision import save_vision_model
 
 # (past, new) for each sequence.
 DECODES = [[(0, 1)], [(255, 1)], [(40, 1), (3, 1)], [(17, 1), (200, 1), (0, 1)]]
@@ -97,8 +99,14 @@ def batch_of(lengths, model):
     pasts = np.array([past for past, _ in lengths], np.int32)
     width = -(-int((pasts + batch.query_lens).max()) // 16)
     slots = np.arange(1, len(lengths) + 1, dtype=np.int32) if model.states else None
+    if model.input_size:
+        rows = batch.query_start[:-1]
+        embeddings = np.ones((len(rows), model.input_size), np.float32)
+        batch = replace(batch, input_embeddings=embeddings, embedding_rows=rows)
     return replace(
         batch,
+        attention_ends=np.repeat(pasts + batch.query_lens, batch.query_lens),
+        lora_slots=np.arange(len(lengths), dtype=np.int32) % 2,
         past_lens=pasts,
         positions=batch.positions + np.repeat(pasts, batch.query_lens),
         block_tables=np.ones((len(lengths), width), np.int32),
@@ -129,9 +137,29 @@ def test_a_graph_holds_all_of_a_step(tmp_path, monkeypatch, family, features, se
     model = config.model
     assert features <= model.requires
     assert family != "gemma4" or max(layer.head_size for layer in model.layers) == 512
-    device, compiler = MetaGpu(config), SameLaunches(monkeypatch)
+    check_graphs(definition_of(tmp_path), config, monkeypatch)
+
+
+@pytest.mark.parametrize("kind", ["classifier", "images and adapters"])
+def test_a_graph_holds_spans_input_embeddings_and_adapters(tmp_path, monkeypatch, kind):
+    if kind == "classifier":
+        model = save_pooling_model(tmp_path, labels=1, max_position_embeddings=256)
+        definition = definition_of(model)
+        needs, settings = {Feature.POOLING}, {}
+    else:
+        model = save_vision_model(tmp_path, "gemma3")
+        definition = replace(definition_of(model), takes_images=True)
+        needs, settings = {Feature.INPUT_EMBEDDINGS, Feature.LORA}, {"enable_lora": True}
+    monkeypatch.setattr("support.families.definition_of", lambda _: definition)
+    config = plan(model, "cuda", True, max_model_len=256, max_num_seqs=3, **settings)
+    assert {*needs, Feature.BIDIRECTIONAL_ATTENTION} <= config.model.requires
+    check_graphs(definition, config, monkeypatch)
+
+
+def check_graphs(definition, config, monkeypatch):
+    model, device, compiler = config.model, MetaGpu(config), SameLaunches(monkeypatch)
     worker = GpuWorker(device, PagedAttention(device), compiler)
-    budget = worker.load(model_source(definition_of(tmp_path), None, 256, config=config))
+    budget = worker.load(model_source(definition, None, 256, config=config))
     others = (2,) * len(budget.group_block_bytes)
     worker.allocate(CachePlan(num_blocks=2, group_blocks=others, num_slots=4))
     compiler.replayed.clear()

@@ -21,7 +21,7 @@ SHARED_BYTES = {
 CASES = [
     "float16:64:7",
     "bfloat16:128:4:all",
-    "float16:80:1",
+    "float16:80:1:bidirectional",
     "bfloat16:256:2:capped",
     "float32:128:4",
 ]
@@ -31,9 +31,9 @@ CASES += ["bfloat16:64:8:sinks", *WIDE]
 FP8 = {
     "gfx90a": "float16:128:4:fp8_e5m2",
     "gfx942": "bfloat16:576:32:latent:fp8_e4m3",
-    "gfx1100": "bfloat16:256:2:capped:fp8_e4m3",
+    "gfx1100": "bfloat16:256:2:capped:bidirectional:fp8_e4m3",
     "sm_89": "bfloat16:128:4:fp8_e4m3",
-    "sm_90": "bfloat16:256:2:capped:fp8_e5m2",
+    "sm_90": "bfloat16:256:2:capped:bidirectional:fp8_e5m2",
 }
 # On AMD a cache tensor past 2 GiB gets other kernels. The first two GPUs have the same tiles, so
 # between them each tile is compiled both ways.

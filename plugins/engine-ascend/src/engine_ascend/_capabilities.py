@@ -38,8 +38,14 @@ _FEATURES = frozenset(
         Feature.CAUSAL_CONV,
         Feature.GATED_DELTA_RULE,
         Feature.SELECTIVE_SCAN,
+        Feature.POOLING,
+        Feature.BIDIRECTIONAL_ATTENTION,
+        Feature.INPUT_EMBEDDINGS,
+        Feature.LORA,
     }
 )
+# Graphs need the fused operator. Core then expands latent layers, and serves Gemma without images.
+_UNFUSED_FEATURES = frozenset({Feature.LATENT_ATTENTION, Feature.BIDIRECTIONAL_ATTENTION})
 
 
 def capabilities(model: ModelSpec, config: Config) -> Capabilities:
@@ -52,8 +58,7 @@ def capabilities(model: ModelSpec, config: Config) -> Capabilities:
         dtypes=dtypes if graphs else (*dtypes, "float32"),
         block_size=BLOCK_SIZE,
         buckets=_decode_buckets(model, config.dtype or dtypes[0], config) if graphs else (),
-        # The fused operator has no latent cache. Without the feature, core expands those layers.
-        features=_FEATURES - {Feature.LATENT_ATTENTION} if graphs else _FEATURES,
+        features=_FEATURES - _UNFUSED_FEATURES if graphs else _FEATURES,
         # The stand-ins register operators for good, so they get a process of their own.
         # ASCEND_RT_VISIBLE_DEVICES is left to the user or to Ray: `device_index` counts within it.
         environments=({},) * config.world_size if config.simulate else (),
@@ -63,7 +68,8 @@ def capabilities(model: ModelSpec, config: Config) -> Capabilities:
 
 
 def memory(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-    sampler = _SAMPLER_COPIES * config.max_logit_rows * config.model.vocab_size * 4
+    width = config.model.output_size or config.model.vocab_size
+    sampler = _SAMPLER_COPIES * config.max_logit_rows * width * 4
     estimate = replace(plain, working_bytes=plain.working_bytes + sampler + _RUNTIME_BYTES)
     if config.probe.devices[0].architecture not in ("910b", "910_93"):
         return estimate
@@ -83,6 +89,7 @@ def unfused_reason(layer: LayerSpec, dtype: DType, max_model_len: int) -> str | 
         "more than 64 heads for each KV head": layer.heads > 64 * layer.kv_heads,
         "soft-capped scores": layer.softcap is not None,
         "attention sinks": layer.sinks,
+        "bidirectional spans over a paged cache": layer.bidirectional,
         "values that are part of the keys": layer.latent_size is not None,
         # The operator has a banded mode, but is documented to ignore the mode when decoding.
         f"a window of {layer.window} tokens": (layer.window or max_model_len) < max_model_len,
@@ -98,7 +105,9 @@ def _decode_buckets(model: ModelSpec, dtype: DType, config: Config) -> tuple[Buc
             f"{model.architecture} runs transformers' own code, which cannot be captured. {remedy}"
         )
     for layer in model.layers:
-        if reason := unfused_reason(layer, dtype, config.max_model_len):
+        # Core offers a model that takes images again as text only, with causal layers.
+        as_run = replace(layer, bidirectional=False) if model.input_size else layer
+        if reason := unfused_reason(as_run, dtype, config.max_model_len):
             raise Unsupported(
                 f"NPU graphs need the fused attention operator, which does not take {reason}. "
                 + remedy

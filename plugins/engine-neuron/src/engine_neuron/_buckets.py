@@ -60,7 +60,8 @@ def buckets(model: ModelSpec, config: Config) -> tuple[Bucket, ...]:
         usual = auto.tokens if context == contexts[0] else auto.tokens[-1:]
         query_lens = tokens or _at_most(usual, _power_of_two(auto.scores // (heads * context)))
         for size in _at_most(query_lens, min(step_tokens, context)):
-            rows = min(size, _PREFILL_LOGIT_ROWS)
+            # Mean pooling takes a row for each token.
+            rows = size if model.output_size else min(size, _PREFILL_LOGIT_ROWS)
             found.append(Bucket(sequences=1, query_len=size, context_len=context, logit_rows=rows))
         counts = batches or _at_most(auto.batches, _power_of_two(auto.gathered_tokens // context))
         for size in _at_most(counts, min(step_tokens, config.max_num_seqs)):

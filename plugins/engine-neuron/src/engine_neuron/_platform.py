@@ -42,6 +42,8 @@ _FEATURES = frozenset(
         Feature.CAUSAL_CONV,
         Feature.GATED_DELTA_RULE,
         Feature.SELECTIVE_SCAN,
+        Feature.POOLING,
+        Feature.INPUT_EMBEDDINGS,
     }
 )
 

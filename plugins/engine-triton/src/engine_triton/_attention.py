@@ -27,6 +27,8 @@ _PREFILL_PROGRAM_COST = 4
 class _Meta(NamedTuple):
     slots: Tensor
     tables: Tensor
+    ends: Tensor | None
+    """`Batch.attention_ends`, if any layer is bidirectional."""
     decode: dict[int, Spans]
     """Of the short queries, by the tokens that a layer's tile holds. Empty if there are none."""
     prefill: dict[int, Spans]
@@ -41,6 +43,7 @@ class PagedAttention(AttentionBackend[Tensor, Cache, _Meta]):
     def __init__(self, device: Gpu | SimulatedGpu) -> None:
         self._device = device
         self._block_size = device.config.capabilities.block_size
+        self._bidirectional = any(layer.bidirectional for layer in device.config.model.layers)
 
     @cached_property
     def _tiles(self) -> dict[LayerSpec, Tiles]:
@@ -75,14 +78,16 @@ class PagedAttention(AttentionBackend[Tensor, Cache, _Meta]):
             wide = tables.new_full((bucket.sequences, width), SCRATCH_BLOCK)
             wide[: len(tables), : tables.shape[1]] = tables[:, :width]
             tables = wide
+        ends = self._ends(batch, len(slots)) if self._bidirectional else None
         decode = {span_tokens(layer, tiles.decode) for layer, tiles in self._tiles.items()}
         if bucket is not None and bucket.query_len == 1:
             spans = dict.fromkeys(decode, self._decode_spans(batch, bucket))
-            return _Meta(slots, tables, spans, {}, has_idle_tokens=False)
+            return _Meta(slots, tables, ends, spans, {}, has_idle_tokens=False)
         prefill = {span_tokens(layer, tiles.prefill) for layer, tiles in self._tiles.items()}
         return _Meta(
             slots,
             tables,
+            ends,
             decode=self._spans(batch, bucket, decode, short=True),
             prefill=self._spans(batch, bucket, prefill, short=False),
             has_idle_tokens=bucket is not None,
@@ -107,17 +112,22 @@ class PagedAttention(AttentionBackend[Tensor, Cache, _Meta]):
         new = q.new_zeros if meta.has_idle_tokens else q.new_empty
         out = new(len(q), layer.heads * value_size(layer))
         tiles, programs = self._tiles[layer], self._device.programs
+        ends = meta.ends if layer.bidirectional else None
         if meta.prefill:
             spans = meta.prefill[span_tokens(layer, tiles.prefill)]
             split = _split(layer, spans, programs // _PREFILL_PROGRAM_COST, 1, LEAST_PREFILL_KEYS)
             # The kernel that cannot split needs fewer registers.
             wanted = split if split.programs > 1 else None
-            attend(layer, tiles.prefill, q, cache, sinks, spans, meta.tables, out, wanted)
+            attend(layer, tiles.prefill, q, cache, sinks, spans, ends, meta.tables, out, wanted)
         if meta.decode:
             spans = meta.decode[span_tokens(layer, tiles.decode)]
             split = _split(layer, spans, programs, _LEAST_DECODE_SPLITS, LEAST_DECODE_KEYS)
-            attend(layer, tiles.decode, q, cache, sinks, spans, meta.tables, out, split)
+            attend(layer, tiles.decode, q, cache, sinks, spans, ends, meta.tables, out, split)
         return out
+
+    def _ends(self, batch: Batch, tokens: int) -> Tensor:
+        ends = batch.positions + 1 if batch.attention_ends is None else batch.attention_ends
+        return self._device.upload(sdk.padded(ends, tokens, fill=1))
 
     def _decode_spans(self, batch: Batch, bucket: Bucket) -> Spans:
         """Padding attends to the scratch block, so that the result need not be cleared first."""

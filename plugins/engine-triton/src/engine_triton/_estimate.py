@@ -26,8 +26,10 @@ def graph_bytes(config: WorkerConfig, step_bytes: int) -> int:
     """The graphs share one pool of their own. It holds their largest step, but no sampler."""
     if not (buckets := config.capabilities.buckets):
         return 0
-    share = max(0.5, max(bucket.tokens for bucket in buckets) / config.max_num_batched_tokens)
-    return int(share * step_bytes) + SPLIT_BYTES + len(buckets) * _GRAPH_BYTES
+    tokens = max(bucket.tokens for bucket in buckets)
+    share = max(0.5, tokens / config.max_num_batched_tokens)
+    embeddings = 4 * tokens * (config.model.input_size or 0)  # They share this input too.
+    return int(share * step_bytes) + SPLIT_BYTES + len(buckets) * _GRAPH_BYTES + embeddings
 
 
 def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
@@ -39,7 +41,8 @@ def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
     )
     if config.simulate:
         return plain
-    logit_bytes = config.max_logit_rows * config.model.vocab_size * 4
+    model = config.model
+    logit_bytes = config.max_logit_rows * (model.output_size or model.vocab_size) * 4
     step = plain.working_bytes + _SAMPLER_COPIES * logit_bytes
     libraries = _LIBRARY_BYTES * min(config.world_size, 2)
     return replace(plain, working_bytes=step + graph_bytes(config, step) + libraries)

@@ -52,6 +52,10 @@ _FEATURES = frozenset(
         Feature.CAUSAL_CONV,
         Feature.GATED_DELTA_RULE,
         Feature.SELECTIVE_SCAN,
+        Feature.POOLING,
+        Feature.BIDIRECTIONAL_ATTENTION,
+        Feature.INPUT_EMBEDDINGS,
+        Feature.LORA,
     }
 )
 
@@ -97,7 +101,7 @@ class TritonPlatform(PlatformInterface):
         return Capabilities(
             dtypes=_dtypes(model),
             block_size=_BLOCK_SIZE,
-            buckets=() if eager else _decode_buckets(config) + _mixed_buckets(model, config),
+            buckets=() if eager else _buckets(model, config),
             features=_FEATURES,
             environments=(environment,) * config.world_size,
             collective_backend="gloo" if config.simulate else "nccl",
@@ -153,6 +157,11 @@ def _dtypes(model: ModelSpec) -> tuple[DType, ...]:
     return "bfloat16", "float16", "float32"
 
 
+def _buckets(model: ModelSpec, config: Config) -> tuple[Bucket, ...]:
+    decode = () if model.output_size else _decode_buckets(config)  # A pooling model never decodes.
+    return decode + _mixed_buckets(model, config)
+
+
 def _decode_buckets(config: Config) -> tuple[Bucket, ...]:
     """The kernels read lengths from the device, so one graph serves contexts of any length."""
     limit = _LARGEST_SIMULATED_GRAPH if config.simulate else _LARGEST_GRAPH
@@ -170,12 +179,14 @@ def _mixed_buckets(model: ModelSpec, config: Config) -> tuple[Bucket, ...]:
         return ()  # The recurrent layers would pad each sequence to all of the bucket's tokens.
     sizes = _SIMULATED_MIXED_GRAPH_TOKENS if config.simulate else _MIXED_GRAPH_TOKENS
     most = min(config.max_num_batched_tokens, config.max_num_seqs * config.max_model_len)
+    # Mean pooling takes a row for each token.
+    rows = most if model.output_size else max(config.max_num_seqs, _LEAST_LOGIT_ROWS)
     return tuple(
         Bucket(
             sequences=min(tokens, config.max_num_seqs),
             query_len=min(tokens, config.max_model_len),
             context_len=config.max_model_len,
-            logit_rows=min(tokens, max(config.max_num_seqs, _LEAST_LOGIT_ROWS)),
+            logit_rows=min(tokens, rows),
             total_tokens=tokens,
         )
         for tokens in sorted({min(size, most) for size in sizes})

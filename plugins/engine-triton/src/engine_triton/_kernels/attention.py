@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""Causal attention over the paged cache, `[blocks, kv_heads, block_size, head_size]`.
+"""Attention over the paged cache, `[blocks, kv_heads, block_size, head_size]`.
 
 The host cuts a batch into spans: some consecutive new tokens of one sequence. A program takes one
 span and one KV head. Its rows are each of the span's tokens with each query head of that KV head,
@@ -9,6 +9,8 @@ wide heads leave registers for fewer rows, so several programs then divide a KV 
 With few spans, several programs share a span's context, and a second kernel merges their results.
 
 A latent layer has no cache of values. They are the first HEAD channels of its keys.
+
+`ends` is `Batch.attention_ends` in a bidirectional layer. It is None in a causal one.
 """
 
 from typing import NamedTuple
@@ -35,6 +37,12 @@ class Split(NamedTuple):
     """Each takes a multiple of this, which is a multiple of any tile's keys."""
 
 
+@triton.jit
+def _span_end(span, ends, count):
+    """Its last token sees furthest. Padding, which has no tokens, sees nothing."""
+    return tl.load(ends + tl.load(span + 1) + count - 1, mask=count > 0, other=0)
+
+
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
     out,
@@ -47,6 +55,7 @@ def _attend(
     value_scales,
     sinks,
     spans,
+    ends,
     tables,
     table_stride,
     q_token_stride,
@@ -77,6 +86,8 @@ def _attend(
     split, splits = tl.program_id(1), tl.num_programs(1)
     count, position = tl.load(span + 2), tl.load(span + 3)
     start, end = position * 0, position + count
+    if ends is not None:
+        end = _span_end(span, ends, count)
     if WINDOW > 0:
         start = tl.maximum(position - WINDOW + 1, 0)
     if SPLIT:
@@ -96,6 +107,9 @@ def _attend(
     # Spare rows repeat the last token, so that none is left with nothing to see.
     offsets = tl.minimum(rows // GROUP, count - 1)
     tokens = (first_token + offsets).to(tl.int64)
+    if ends is not None and not ONE_TOKEN:
+        # As a distance, which the window needs too: a second comparison of positions would spill.
+        least_distance = position + offsets + 1 - tl.load(ends + first_token + offsets)
     heads = group * GROUP + rows % GROUP
     q_rows = q + tokens * q_token_stride + heads * q_head_stride
     query = tl.load(q_rows[:, None] + channels[None, :], mask=in_head, other=0.0)
@@ -150,7 +164,7 @@ def _attend(
             visible = (seen < end)[None, :]
         else:
             distance = (position + offsets)[:, None] - seen[None, :]
-            visible = distance >= 0
+            visible = distance >= (0 if ends is None else least_distance[:, None])
             if WINDOW > 0:
                 visible &= distance < WINDOW
         scores = tl.where(visible, scores, float("-inf"))
@@ -189,6 +203,7 @@ def _merge(
     partial_out,
     partial_lse,
     spans,
+    ends,
     splits,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
@@ -202,6 +217,8 @@ def _merge(
     length = position + count
     if WINDOW > 0:
         length = tl.minimum(length, WINDOW + count - 1)
+    if ends is not None:
+        length += _span_end(span, ends, count) - position - count
     # As `_attend` shared the context out. A single program has stored the result itself.
     share = (length + splits * LEAST - 1) // (splits * LEAST) * LEAST
     if length <= share:
@@ -235,6 +252,7 @@ def attend(
     cache: Cache,
     sinks: Tensor | None,
     spans: Spans,
+    ends: Tensor | None,
     tables: Tensor,
     out: Tensor,
     split: Split | None,
@@ -265,6 +283,7 @@ def attend(
         cache.value_scales,
         sinks,
         spans.table,
+        ends,
         tables,
         tables.stride(0),
         q.stride(0),
@@ -296,6 +315,7 @@ def attend(
             partial_out,
             partial_lse,
             spans.table,
+            ends,
             splits,
             HEADS=layer.heads,
             MOST_SPLITS=MOST_SPLITS,
