@@ -1,8 +1,10 @@
 """A request that fails, fails alone. An engine that fails tells every request."""
 
+import gc
 import math
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import Future
 from dataclasses import replace
 from queue import SimpleQueue
@@ -175,3 +177,14 @@ def test_a_text_far_past_the_context_is_not_tokenized_whole(tiny_llm, monkeypatc
     with pytest.raises(RequestError, match="maximum context length"):
         intake.request("word " * 1_600_000, PARAMS)
     assert sum(sizes) < 200_000 and max(sizes) < 40_000
+
+
+def test_a_dead_loop_keeps_no_request_that_is_aborted(tiny_model):
+    with LLM(tiny_model, platform="cpu") as llm:
+        intake, loop = llm._engine.intake, llm._engine.loop
+    request = intake.request("text", PARAMS)
+    loop.abort([request])
+    kept = weakref.ref(request)
+    del request
+    gc.collect()
+    assert kept() is None

@@ -67,7 +67,9 @@ class StepLoop:
     def abort(self, requests: Iterable[Request]) -> None:
         """Drop the requests and free their blocks. Finished ones are left alone."""
         batch = list(requests)
-        self._commands.put(lambda: self._drop(batch))
+        # Nobody reads a dead loop's commands, and beside other replicas it stays for long.
+        if self.death is None:
+            self._commands.put(lambda: self._drop(batch))
 
     def close(self) -> None:
         self._die(EngineDeadError("The engine is closed. Start a new one."))
