@@ -48,6 +48,7 @@ def test_json_object(tiny_llm):
         ({"regex": r"[0-9]{3}-[a-c]+"}, r"[0-9]{3}-[a-c]+", {}),
         ({"regex": "[ab]+"}, "[ab]{5}", {"min_tokens": 5, "logit_bias": {EOS: 100}}),
         ({"choice": ["a|b", 'sa"y', "日本\n"]}, 'a\\|b|sa"y|日本\n', {"ignore_eos": True}),
+        ({"choice": ["a\x7fb"]}, "a\x7fb", {}),
         ({"grammar": 'root ::= "x" ("y" | "z")'}, "x[yz]", {"top_p": 0.5, "top_k": 100}),
     ],
 )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from engine._errors import RequestError
 from engine._structured import StructuredOutputsParams
-from engine.text.lark import Lark
+from engine.text.lark import Lark, quoted
 from engine.text.reasoning import Thinking
 from engine.text.schemas import JSON_STYLE, enforceable
 from engine.text.tokenizer import Tokenizer
@@ -174,7 +174,7 @@ def _grammar(wanted: StructuredOutputsParams, schema: str) -> str:
     if wanted.regex is not None:
         return LLMatcher.grammar_from_regex(wanted.regex)
     if wanted.choice is not None:
-        literals = (json.dumps(choice, ensure_ascii=False) for choice in wanted.choice)
+        literals = map(quoted, wanted.choice)
         # As one lexeme, since the parser would hold an item for each alternative of a rule.
         return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(literals))
     if wanted.grammar is not None:
