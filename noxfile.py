@@ -69,7 +69,7 @@ def pythons(session: nox.Session, version: str) -> None:
         session,
         f"python-{version}",
         version,
-        *("hatchling", "pytest-xdist", "ray", "triton"),
+        *("hatchling", "pillow", "pytest-xdist", "ray", "triton"),
         *(f"--editable={project}" for project in PROJECTS),
     )
     session.run(

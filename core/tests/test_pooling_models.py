@@ -266,6 +266,11 @@ def test_settings_that_are_refused(folder, overrides, flags, message):
         defined(folder, **flags)
 
 
+def test_hidden_states_of_another_width_are_refused(tmp_path):
+    with pytest.raises(ModelError, match="word_embed_proj_dim = 32"):
+        defined(save_tiny_model(tmp_path, "opt", word_embed_proj_dim=32), convert="embed")
+
+
 def test_the_flag_outranks_the_files(folder):
     add_modules(folder, MEAN, ("Normalize", None))
     pooler = defined(folder, pooler_config={"pooling_type": "CLS", "normalize": False}).pooler

@@ -3,6 +3,7 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
@@ -10,6 +11,8 @@ import openai
 import pytest
 
 from engine import SamplingParams
+from engine.server.app import _pinned_replica
+from engine.server.errors import ApiError
 
 from support.servers import running_server, wait_until
 
@@ -152,10 +155,17 @@ def test_unknown_routes_and_methods_are_errors_in_the_same_shape(http):
     assert http.get("/v1/completions").json()["error"]["code"] == 405
 
 
-@pytest.mark.parametrize(("rank", "status"), [("0", 200), ("1", 400), ("-1", 400), ("one", 400)])
-def test_a_request_may_name_a_replica_that_there_is(http, rank, status):
+@pytest.mark.parametrize("rank", ["2", "-1", "one"])
+def test_a_request_may_name_only_a_replica_that_there_is(rank):
+    assert _pinned_replica(SimpleNamespace(headers={"X-data-parallel-rank": "1"}), 2) == 1
+    with pytest.raises(ApiError, match="from 0 to 1"):
+        _pinned_replica(SimpleNamespace(headers={"X-data-parallel-rank": rank}), 2)
+
+
+@pytest.mark.parametrize("rank", ["0", "1", "one"])
+def test_a_server_of_one_replica_takes_any_rank(http, rank):
     body, headers = {"prompt": "x", "max_tokens": 1, "stream": True}, {"X-data-parallel-rank": rank}
-    assert http.post("/v1/completions", json=body, headers=headers).status_code == status
+    assert http.post("/v1/completions", json=body, headers=headers).status_code == 200
 
 
 def test_a_forced_call_is_read_on_the_responses_and_messages_routes(http):

@@ -13,6 +13,16 @@ from engine.models.checkpoints.quantized.scheme import CONFIG_KEYS
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
 # These describe the trained model, and hold under any scaling.
 _KEPT_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+# A rope of the type default reads none of these.
+_SCALING_KEYS = (
+    *("factor", "original_max_position_embeddings", "attention_factor", "truncate"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    *("short_factor", "long_factor", "low_freq_factor", "high_freq_factor"),
+)
+_POSITIVE_KEYS = (
+    *("rope_theta", "partial_rotary_factor", "factor"),
+    *("max_position_embeddings", "original_max_position_embeddings"),
+)
 _POOLING_KEYS = (
     *("classifier_from_token", "is_original_qwen3_reranker", "method", "is_matryoshka"),
     "sentence_transformers",
@@ -22,6 +32,7 @@ _WRAPPER_KEYS = ("architectures", "model_type", "auto_map")
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """All but the rope, whose several spellings `override_rope` finds already gathered."""
+    _check_positive(overrides)
     result = dict(settings)
     for key, value in overrides.items():
         if key in _ROPE_KEYS:
@@ -58,7 +69,9 @@ def check_keys(config: Any, settings: Mapping[str, Any], overrides: Mapping[str,
         nested = overrides["text_config"]
         config, settings = text, settings["text_config"]
         overrides = {key: value for key, value in nested.items() if key not in on_top}
-    known = {*settings, *dir(type(config)), *config.attribute_map, *_ROPE_KEYS, "torch_dtype"}
+    kind = type(config)
+    attributes = (name for name in dir(kind) if not callable(getattr(kind, name, None)))
+    known = {*settings, *attributes, *config.attribute_map, *_ROPE_KEYS, "torch_dtype"}
     known.update(_POOLING_KEYS)
     for key, value in overrides.items():
         if key not in known and value is not None:
@@ -102,11 +115,27 @@ def override_rope(config: Any, overrides: Mapping[str, Any]) -> None:
 def _changed_rope(
     stored: Mapping[str, Any], changes: Mapping[str, Any], in_section: bool
 ) -> dict[str, Any]:
+    _check_positive(changes)
+    kind = changes.get("rope_type", changes.get("type"))
+    known = {*stored, *_KEPT_ROPE_KEYS, *_SCALING_KEYS, "rope_type", "type"}
     for key, value in changes.items():
+        if key not in known:
+            raise ConfigError(f"In --hf-overrides for the rope, {unknown_name(key, known)}.")
         if isinstance(value, str) and key not in ("rope_type", "type"):
             raise ConfigError(f"In --hf-overrides, {key} is the text {value!r}. Drop the quotes.")
-    if (kind := changes.get("rope_type", changes.get("type"))) is None:
+        if key in _SCALING_KEYS and (kind or stored.get("rope_type")) == "default":
+            raise ConfigError(
+                f"In --hf-overrides, {key} has no effect on a rope that is not scaled. "
+                "Give a rope_type too, such as yarn."
+            )
+    if kind is None:
         return {**stored, **changes}
     if not (in_section and kind == stored.get("rope_type")):
         stored = {key: stored[key] for key in _KEPT_ROPE_KEYS if key in stored}
     return {**stored, **changes, "rope_type": kind}
+
+
+def _check_positive(overrides: Mapping[str, Any]) -> None:
+    for key in _POSITIVE_KEYS:
+        if isinstance(value := overrides.get(key), int | float) and not value > 0:
+            raise ConfigError(f"In --hf-overrides, {key} is {value}. Give a number above 0.")

@@ -75,7 +75,7 @@ def _log_form(platform: str, definition: Definition, config: WorkerConfig) -> No
             "Task: %s, with pooling %s, activation %s and size %d, for inputs up to %d tokens.",
             pooler.task,
             "+".join(pooler.modes),
-            pooler.activation,
+            pooler.last_step(),
             pooler.dimensions or pooler.size,
             config.max_model_len,
         )

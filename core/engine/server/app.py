@@ -136,7 +136,8 @@ def _add_model_routes(app: FastAPI, state: ServerState) -> None:
 
 
 def _pinned_replica(http: Request, count: int) -> int | None:
-    if (rank := http.headers.get(_REPLICA_HEADER)) is None:
+    # 1.0, which had one replica, passed over any value.
+    if count == 1 or (rank := http.headers.get(_REPLICA_HEADER)) is None:
         return None
     if rank not in map(str, range(count)):
         raise ApiError(400, f"{_REPLICA_HEADER} names no replica. Use from 0 to {count - 1}.")

@@ -100,5 +100,5 @@ def _product(x: Vectors, matrix: Vectors) -> Vectors:
 
 def _standardized(x: Vectors) -> Vectors:
     x = x - x.mean(-1, keepdims=True)
-    scale: Vectors = np.sqrt(x.var(-1, keepdims=True) + _NORM_EPS)
-    return x / scale
+    x /= np.sqrt(x.var(-1, keepdims=True) + _NORM_EPS)
+    return x

@@ -51,7 +51,7 @@ class Pooler:
     modules: tuple[Module, ...] = ()
     """Applied in order to each pooled vector."""
     activation: Function = "identity"
-    """The last step."""
+    """The model's own last step."""
     activated: bool | None = None
     """`use_activation`, unless a request says otherwise."""
     labels: tuple[str, ...] = ()
@@ -93,11 +93,13 @@ class Pooler:
         self, vectors: Vectors, dimensions: int | None = None, use_activation: bool | None = None
     ) -> Vectors:
         """From results of `pool` to a request's. It takes one vector, or several as rows."""
+        return apply(self.last_step(use_activation), vectors[..., : dimensions or self.dimensions])
+
+    def last_step(self, use_activation: bool | None = None) -> Function:
         wanted = self.activated if use_activation is None else use_activation
-        activation = "identity" if wanted is False else self.activation
         if wanted and self.task == "embed":
-            activation = "normalize"
-        return apply(activation, vectors[..., : dimensions or self.dimensions])
+            return "normalize"
+        return "identity" if wanted is False else self.activation
 
 
 def apply(function: Function, x: Vectors) -> Vectors:

@@ -52,7 +52,7 @@ class PoolingWriter:
         }
 
     def whole(self) -> Json:
-        results = self._job.results(np.stack([request.pooled for request in self.requests]))
+        results = self._job.results(np.array([request.pooled for request in self.requests]))
         tokens = sum(len(item.token_ids) for item in self._job.inputs)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0}
         return {**self._head, **self._fields(results), "usage": usage}
