@@ -99,6 +99,6 @@ def _product(x: Vectors, matrix: Vectors) -> Vectors:
 
 
 def _standardized(x: Vectors) -> Vectors:
-    x = x - x.mean(-1, keepdims=True)
-    x /= np.sqrt(x.var(-1, keepdims=True) + _NORM_EPS)
-    return x
+    centered: Vectors = x - x.mean(-1, keepdims=True)
+    centered /= np.sqrt(x.var(-1, keepdims=True) + _NORM_EPS)
+    return centered
