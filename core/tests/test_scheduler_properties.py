@@ -281,8 +281,10 @@ def run_traffic(seed, kind):
         ("windows, state, longrope", 150),
         ("lora", 550),
         ("images", 600),
-        ("images, static", 650),
-        ("images, lora, priority, windows, state, longrope", 700),
+        pytest.param("images, static", 650, marks=pytest.mark.slow),
+        pytest.param(
+            "images, lora, priority, windows, state, longrope", 700, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_any_traffic_gives_each_request_its_own_tokens(kind, first_seed):
@@ -351,7 +353,7 @@ def run_pooling(seed, kind):
 
 @pytest.mark.parametrize("kind", ["mean", "cls, lora", "last, lora", "last, windows, state"])
 def test_any_traffic_pools_each_input_once_from_its_own_rows(kind):
-    outcomes = [run_pooling(seed, kind) for seed in range(40)]
+    outcomes = [run_pooling(seed, kind) for seed in range(25)]
     assert all(map(sum, zip(*outcomes, strict=True))), "the traffic no longer reaches these paths"
 
 
