@@ -8,6 +8,7 @@ import pytest
 from engine import ConfigError, _vllm_flags
 from engine._settings import Settings
 from engine.cli import main
+from engine.cli.spelling import spelled_out
 from engine.server.settings import ServerSettings
 
 
@@ -111,6 +112,11 @@ def test_the_table_names_no_flag_twice_and_hides_no_setting():
 def test_json_may_be_whole_or_dotted(serve, words, config):
     expected = {"a_b": {"c": 1e6, "d": -2}, "e": ["x", "y", "z"], "f": False, "g": "u=1.5"}
     assert serve(f"m {words}", config)[0].hf_overrides == expected
+
+
+@pytest.mark.parametrize("prompt", ["-a_b=1 or 2", "-x.y=3, so y is"])
+def test_a_prompt_that_begins_with_a_dash_stays_as_it_is(prompt):
+    assert spelled_out(["--prompt", prompt]) == ["--prompt", prompt]
 
 
 def test_a_dotted_flag_ends_a_list_and_a_value_with_dots_is_no_flag(serve):

@@ -18,7 +18,9 @@ SHORT_FLAGS = {
     "--speculative-config": "-sc",
 }
 _LONG_FLAGS = SPELLINGS | {short: long for long, short in SHORT_FLAGS.items()}
-_FLAG = re.compile(r"(--?[a-zA-Z][\w-]*)(?:\.([^=\s]+))?(?:=(.*))?", re.DOTALL)
+# Any other word with one dash may be a prompt.
+_NAME = "|".join([r"--[a-zA-Z][\w-]*", *map(re.escape, _LONG_FLAGS)])
+_FLAG = re.compile(rf"({_NAME})(?:\.([^=\s]+))?(?:=(.*))?", re.DOTALL)
 
 
 def long_form(flag: str) -> str:
