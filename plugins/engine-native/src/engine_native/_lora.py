@@ -60,7 +60,7 @@ class Adapters:
     def load(self, slot: int, adapter: Mapping[str, Sequence[LoraMatrices | None]]) -> None:
         for name, target in self._targets.items():
             parts = [
-                part and (np.ascontiguousarray(part.a), np.ascontiguousarray(part.b))
+                (np.ascontiguousarray(part.a), np.ascontiguousarray(part.b)) if part else None
                 for part in adapter.get(name, ())
             ]
             target.load(self._backend, slot, parts)

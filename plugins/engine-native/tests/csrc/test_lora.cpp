@@ -33,11 +33,11 @@ struct Adapter {
 
   void load_into(LoraTarget& target, Backend& backend, int slot) const {
     std::vector<Row> flat;
-    std::vector<LoraMatrices> parts;
+    std::vector<LoraMatrices> parts(a.size());
     for (std::size_t part = 0; part < a.size(); ++part) {
-      parts.push_back({.rank = static_cast<int>(a[part].size()),
-                       .a = flat.emplace_back(flattened(a[part])).data(),
-                       .b = flat.emplace_back(flattened(b[part])).data()});
+      parts[part] = {.rank = static_cast<int>(a[part].size()),
+                     .a = flat.emplace_back(flattened(a[part])).data(),
+                     .b = flat.emplace_back(flattened(b[part])).data()};
     }
     target.load(backend, slot, parts);
   }
@@ -100,9 +100,9 @@ struct Model {
                  .read_slots = {},
                  .write_slots = {},
                  .lora_slots = slots});
-    std::vector<Row> found;
+    std::vector<Row> found(rows.size());
     for (int row = 0; row < std::ssize(rows); ++row) {
-      found.emplace_back(program.all_rows(result)[row], program.all_rows(result)[row] + kWidth);
+      found[row].assign(program.all_rows(result)[row], program.all_rows(result)[row] + kWidth);
     }
     return found;
   }
