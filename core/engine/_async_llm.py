@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, Self
@@ -38,6 +39,8 @@ class AsyncLLM:
         settings.setdefault("distributed_executor_backend", "mp")
         self._engine = EmbeddedEngine(Settings.from_keywords(model=model, **settings))
         self._streams: dict[str, set[UpdateStream]] = {}
+        # Images wait their turn at the image process, and would fill asyncio's own threads.
+        self._image_threads = ThreadPoolExecutor(4, "engine-image-intake")
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
@@ -66,12 +69,14 @@ class AsyncLLM:
                 f"data_parallel_rank must be from 0 to {count - 1}, not {data_parallel_rank!r}."
             )
         engine = self._engine
+        has_images = isinstance(prompt, Mapping) and prompt.get("multi_modal_data") is not None
         with self._open_stream(request_id) as stream:
             # On a thread, so that a long prompt or a grammar holds up no other stream.
-            request = await asyncio.to_thread(
+            request = await asyncio.get_running_loop().run_in_executor(
+                self._image_threads if has_images else None,
                 lambda: engine.request(
                     prompt, sampling_params, priority, engine.adapter(lora_request)
-                )
+                ),
             )
             request.pinned_replica = data_parallel_rank
             results, params = Results(request, request_id), request.params

@@ -1,5 +1,6 @@
 """Images through the server and through `LLM`."""
 
+import asyncio
 import json
 import logging
 import threading
@@ -15,9 +16,10 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import AutoProcessor
 
-from engine import LLM, ConfigError, EngineError, RequestError, SamplingParams
+from engine import LLM, AsyncLLM, ConfigError, EngineError, RequestError, SamplingParams
 from engine.models.towers.tower import Tower
 from engine.runtime.images import setup
+from engine.runtime.images.child import Work
 
 from support.in_process import serving
 from support.models import load_reference
@@ -176,6 +178,63 @@ def test_text_goes_on_while_an_image_is_encoded(post, encodings):
         assert (text.status_code, seeing.done()) == (200, False)
         release.set()
         assert seeing.result().status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("route", "count", "padding"),
+    [
+        ("/v1/chat/completions", 41, 0),  # More than the pool has threads.
+        ("/v1/chat/completions", 1, 70_000),  # Large bodies take turns.
+        ("/v1/responses", 1, 70_000),
+        ("/v1/messages", 1, 70_000),
+        ("/tokenize", 1, 70_000),
+    ],
+)
+def test_text_goes_on_while_images_are_read(post, route, count, padding):
+    began, release = threading.Event(), threading.Event()
+
+    def layout(*_):
+        began.set()
+        release.wait(30)
+        raise RequestError("It is damaged.")
+
+    def ask(*content):
+        if route == "/v1/messages":
+            content = [{"type": "tool_result", "tool_use_id": "1", "content": content}]
+        field = "input" if route == "/v1/responses" else "messages"
+        return post(route, **{field: [user(*content)]}, max_tokens=1, user="x" * padding)
+
+    with patch.object(Work, "layout", layout), ThreadPoolExecutor(count) as pool:
+        seeing = [pool.submit(ask, part(7)) for _ in range(count)]
+        assert began.wait(60)
+        texts = {ask({"type": "text", "text": "Hi"}).status_code for _ in range(min(count, 5))}
+        assert (texts, any(future.done() for future in seeing)) == ({200}, False)
+        release.set()
+        assert all("It is damaged" in future.result().text for future in seeing)
+
+
+def test_async_text_goes_on_while_images_are_read(model):
+    release, layout = threading.Event(), Work.layout
+    with without_image_process():
+        llm = AsyncLLM(
+            model, platform="cpu", kv_cache_memory_bytes=2**20, distributed_executor_backend="uni"
+        )
+
+    async def ask(given):
+        return [result async for result in llm.generate(given, GREEDY, "id")][-1].finished
+
+    async def run():
+        # More than asyncio's own pool has threads.
+        seeing = [asyncio.create_task(ask(prompt(drawn(8, 8)))) for _ in range(33)]
+        try:
+            assert await asyncio.wait_for(asyncio.create_task(ask("Hi")), 30)
+        finally:
+            release.set()
+        assert all(await asyncio.gather(*seeing))
+
+    with patch.object(Work, "layout", lambda *given: release.wait(60) and layout(*given)):
+        asyncio.run(run())
+    llm.shutdown()
 
 
 def test_a_tower_that_fails_ends_one_request(post, encodings):

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +22,7 @@ from engine.server.errors import ApiError, handle_errors
 from engine.server.gate import Gate
 from engine.server.messages.body import CountTokensBody, MessagesBody
 from engine.server.messages.writer import MessageWriter
-from engine.server.parsing import JsonRoute
+from engine.server.parsing import JsonRoute, end_turn
 from engine.server.pooling import writers as pooling
 from engine.server.pooling.bodies import (
     EmbeddingBody,
@@ -38,10 +39,14 @@ from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
 from engine.server.status import add_status_routes
 from engine.server.translating import TranslatedBody
+from engine.text.images import has_images
 
 _B = TypeVar("_B", bound=Body | TranslatedBody | PoolingBody)
+_T = TypeVar("_T")
 
 _REPLICA_HEADER = "X-data-parallel-rank"
+# Of the pool's 40, so many may wait for an image's server or for the image process.
+_IMAGE_THREADS = 8
 
 
 def create_app(settings: ServerSettings, state: ServerState) -> FastAPI:
@@ -74,6 +79,14 @@ def create_app(settings: ServerSettings, state: ServerState) -> FastAPI:
 
 def _add_model_routes(app: FastAPI, state: ServerState) -> None:
     """Templates and tokenizing run in the pool, so that a long prompt holds up no other stream."""
+    image_threads = asyncio.Semaphore(_IMAGE_THREADS)
+
+    async def in_pool(work: Callable[[], _T], body: object, http: Request) -> _T:
+        if isinstance(body, PoolingBody) or not has_images(body):
+            return await run_in_threadpool(work)
+        await end_turn(http)
+        async with image_threads:
+            return await run_in_threadpool(work)
 
     async def generate(start: Callable[[Service, _B], Writer], body: _B, http: Request) -> Response:
         service, arrival = state.service, time.monotonic()
@@ -82,7 +95,7 @@ def _add_model_routes(app: FastAPI, state: ServerState) -> None:
             service.intake.check_generates()
         replica = _pinned_replica(http, service.replica_count)
         http.scope["claim"].take_choices(body.choice_count())
-        writer = await run_in_threadpool(start, service, body)
+        writer = await in_pool(partial(start, service, body), body, http)
         for request in writer.requests:
             request.pinned_replica = replica
         return Generation(service, writer, arrival)
@@ -123,12 +136,12 @@ def _add_model_routes(app: FastAPI, state: ServerState) -> None:
         return await generate(pooling.classes, body, http)
 
     @app.post("/v1/messages/count_tokens")
-    def count_tokens(body: CountTokensBody) -> Response:
-        return JSONResponse(tokens.count(state.service, body))
+    async def count_tokens(body: CountTokensBody, http: Request) -> Response:
+        return await in_pool(lambda: JSONResponse(tokens.count(state.service, body)), body, http)
 
     @app.post("/tokenize")
-    def tokenize(body: TokenizeBody) -> Response:
-        return JSONResponse(tokens.tokenize(state.service, body))
+    async def tokenize(body: TokenizeBody, http: Request) -> Response:
+        return await in_pool(lambda: JSONResponse(tokens.tokenize(state.service, body)), body, http)
 
     @app.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> Response:

@@ -3,6 +3,7 @@
 import asyncio
 from codecs import BOM_UTF8
 from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
 from typing import Any
 
 import numpy as np
@@ -35,11 +36,19 @@ class JsonRoute(APIRoute):
             request = _JsonRequest(http.scope, http.receive)
             if len(body := await request.body()) <= SMALL_BODY_BYTES:
                 return await handle(request)
-            async with large_body:
+            async with AsyncExitStack() as turn:
+                await turn.enter_async_context(large_body)
+                http.scope["turn"] = turn
                 await run_in_threadpool(_check_value_count, body)
                 return await handle(request)
 
         return handle_strictly
+
+
+async def end_turn(http: Request) -> None:
+    """Lets the next large body in, before this one's route begins a long wait."""
+    if turn := http.scope.get("turn"):
+        await turn.aclose()
 
 
 def _check_value_count(body: bytes) -> None:

@@ -47,6 +47,19 @@ def is_image(part: object) -> bool:
     return isinstance(kind, str) and kind in _SHAPES
 
 
+def has_images(holder: object) -> bool:
+    """Of a request's body in any of the APIs, or of a message or a part within one."""
+    fields = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+    lists = (fields.get(name) for name in ("messages", "input", "content", "output"))
+    return is_image(fields) or any(
+        has_images(item)
+        for items in lists
+        if isinstance(items, list)
+        for item in items
+        if not isinstance(item, int | float | str | None)
+    )
+
+
 def image_of(part: Mapping[str, object]) -> object:
     """Its URL, or a program's own object."""
     match part:
