@@ -58,3 +58,10 @@ def check(folder, family, platform, monkeypatch, **settings):
 )
 def test_two_images_in_chunks(tmp_path, monkeypatch, family):
     check(tmp_path, family, "cpu", monkeypatch)
+
+
+def test_an_icon_that_takes_one_token(tmp_path):
+    model, messages = save_vision_model(tmp_path, "mistral3"), chat(drawn(3, 3), drawn(16, 28))
+    with without_image_process(), LLM(model, platform="cpu", dtype="float32") as llm:
+        (result,) = llm.chat(messages, GREEDY, use_tqdm=False)
+    Reference(model, "mistral3").assert_matches(messages, result)  # It encodes the two together.

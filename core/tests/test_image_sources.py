@@ -82,6 +82,7 @@ def test_only_allowed_domains_are_asked(web):
         (f"{other}/a", allowed, "is at 'localhost'"),
         (f"http://127.0.0.1@localhost:{port}/a", allowed, "a plain host"),
         (f"http://localhost\\@127.0.0.1:{port}/a", allowed, "a plain host"),
+        (f"http://127.0.0.1:x:{port}/a", allowed, "URL is not valid"),
         (f"ftp://127.0.0.1:{port}/a", allowed, "must begin with"),
     ):
         with pytest.raises(RequestError, match=cause):
@@ -91,6 +92,12 @@ def test_only_allowed_domains_are_asked(web):
     with pytest.raises(RequestError, match="redirects to 'localhost'"):
         read(f"{here}/to?{other}/secret", **allowed)
     assert "/secret" not in asked
+
+
+def test_a_url_may_have_spaces_and_any_letters(web):
+    url = f"http://127.0.0.1:{web[0]}/Zürich am%20See.png?a=1&b=猫"
+    assert read(url, allowed_media_domains=["127.0.0.1"]) == PNG
+    assert web[1] == ["/Z%C3%BCrich%20am%20See.png?a=1&b=%E7%8C%AB"]
 
 
 def test_a_redirect_reaches_no_file(web, tmp_path):

@@ -33,6 +33,9 @@ class Tower:
         for name in _NOT_FOR_IMAGES:
             setattr(self._model, name, None)
         self._model.load_state_dict(_read(self._model.state_dict(), weights), assign=True)
+        if config.model_type == "mistral3":
+            # transformers squeezes this result, which breaks an icon that takes one token.
+            self._model.multi_modal_projector.register_forward_hook(lambda _, __, x: x[None])
         self._takes = inspect.signature(self._model.get_image_features).parameters
 
     @torch.inference_mode()

@@ -3,11 +3,12 @@
 import base64
 import os
 import stat
+import string
 import time
 import urllib.request
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
-from urllib.parse import SplitResult, unquote, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from engine._errors import RequestError
 from engine._settings import Settings
@@ -88,6 +89,8 @@ class Sources:
         try:
             for redirects in range(_MOST_REDIRECTS + 1):
                 self._check_domain(url, "redirects to" if redirects else "is at")
+                # Python reads a redirect's header as Latin-1.
+                url = _quoted(_split(url), "latin-1" if redirects else "utf-8")
                 with opener.open(url, timeout=_left(deadline)) as response:
                     if response.status not in _REDIRECTS:
                         return self._body(response, deadline)
@@ -129,9 +132,17 @@ def _split(url: str) -> SplitResult:
     try:
         if len(url) > _LONGEST_URL:
             raise ValueError("it is too long")
-        return urlsplit(url)
+        parts = urlsplit(url)
+        _ = parts.port  # It refuses any but a number. urllib would take the rest for the host.
+        return parts
     except ValueError as error:
         raise RequestError(f"An image's URL is not valid ({error}). {_AS_DATA}.") from error
+
+
+def _quoted(parts: SplitResult, encoding: str) -> str:
+    """As a browser sends a URL that has spaces, or letters beyond ASCII."""
+    path, query = (quote(x, string.punctuation, encoding) for x in (parts.path, parts.query))
+    return parts._replace(path=path, query=query).geturl()
 
 
 def _left(deadline: float) -> float:
