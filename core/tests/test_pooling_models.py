@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GPTNeoXConfig
 
 from engine import LLM
 from engine._errors import ConfigError, ModelError
@@ -303,6 +303,20 @@ def test_a_decoder_generates_unless_something_says_otherwise(tiny_model, tmp_pat
     monkeypatch.setattr(Repository, "find", find)
     assert defined(folder).pooler is None
     with pytest.raises(ModelError, match="The hub is down"):
+        defined(folder, runner="pooling")
+
+
+def test_a_modules_json_that_cannot_be_used_stops_no_language_model(tiny_model, tmp_path, caplog):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    write_json(folder, "modules.json", {"of": "another tool"})
+    assert defined(folder).pooler is defined(folder, runner="generate").pooler is None
+    assert "not a list of modules" in caplog.text
+    with pytest.raises(ModelError, match="not a list of modules"):
+        defined(folder, runner="pooling")
+    add_modules(folder, MEAN)
+    GPTNeoXConfig(architectures=["GPTNeoXForCausalLM"], num_hidden_layers=1).save_pretrained(folder)
+    assert defined(folder).pooler is None
+    with pytest.raises(ModelError, match="not implemented for the model_type gpt_neox"):
         defined(folder, runner="pooling")
 
 

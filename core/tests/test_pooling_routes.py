@@ -133,6 +133,7 @@ def test_classify(tmp_path):
         ("embedder", "/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "no room"),
         ("embedder", "/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 0}, "or -1"),
         ("embedder", "/v1/embeddings", {"input": "a", "prompt_name": "x"}, "one of: query"),
+        ("embedder", "/v1/embeddings", {"input": [5], "prompt_name": "query"}, "before texts"),
         ("embedder", "/classify", {"input": "a"}, "has no classes"),
         ("embedder", "/v1/completions", {"prompt": "a"}, "generate"),
         ("embedder", "/v1/chat/completions", {"messages": [{"role": "user"}]}, "generate"),

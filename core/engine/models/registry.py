@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -93,6 +94,7 @@ ENCODERS = {
 }
 """By `model_type`: how transformers' names for the model begin."""
 
+_GENERATES = re.compile("(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
 _TOWERS = (
     "audio_tower.",
     "connector.",
@@ -128,6 +130,9 @@ def define(
         refuse(config, is_causal=True)
         refuse(text, is_causal=True)
     conversion, files = conversion or Conversion(), sentence_files or SentenceFiles()
+    is_language_model = any(map(_GENERATES.search, stated_architectures(config)))
+    if is_language_model and text.model_type not in FAMILIES and not is_encoder:
+        files = SentenceFiles()  # It cannot pool, so a modules.json does not keep it from starting.
     if pools(config, is_encoder, conversion, files):
         if not is_encoder and text.model_type not in FAMILIES:
             raise ModelError(

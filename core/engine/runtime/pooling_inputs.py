@@ -127,6 +127,11 @@ class PoolingInputs:
     def _inputs(
         self, prompts: Sequence[Any], prompt: str, options: PoolingOptions
     ) -> list[PoolingInput]:
+        is_asked = prompt and (options.prompt_name or options.instruction)
+        if is_asked and not all(isinstance(given, str) for given in prompts):
+            raise RequestError(
+                "prompt_name and instruction go before texts. Send texts, or leave them out."
+            )
         texts: Iterator[PoolingInput] = iter(())
         if strings := [given for given in prompts if isinstance(given, str)]:
             texts = self._texts(options, prompt).singles(strings, options.add_special_tokens)

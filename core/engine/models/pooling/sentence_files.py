@@ -1,14 +1,17 @@
 """The files that sentence-transformers saves beside a model, in its old layouts and its new one."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from engine._errors import ModelError
 from engine.models.checkpoints.gguf.repository import GgufRepository
 from engine.models.checkpoints.repository import DownloadError, Repository
+
+logger = logging.getLogger(__name__)
 
 Json = Mapping[str, Any]
 # Releases before 2.0 named the file after the model's type.
@@ -31,7 +34,7 @@ class SentenceFiles:
     """config_sentence_transformers.json"""
     tokenizer_limit: object = None
     failure: str | None = None
-    """Why it is not known whether the model has such files."""
+    """Why the files cannot be read. That stops only a model that pools without them too."""
 
 
 def read_sentence_files(repository: Repository) -> SentenceFiles:
@@ -45,6 +48,16 @@ def read_sentence_files(repository: Repository) -> SentenceFiles:
         stated = (repository.read_json("config.json") or {}).get("architectures")
         classifies = "ForSequenceClassification" in str(stated)
         return SentenceFiles(tokenizer_limit=_tokenizer_limit(repository) if classifies else None)
+    try:
+        return _listed_files(repository, listed)
+    except DownloadError:
+        raise  # The list is sound, so the model does pool.
+    except ModelError as error:
+        logger.warning("The files of sentence-transformers cannot be used. %s", error)
+        return SentenceFiles(failure=str(error))
+
+
+def _listed_files(repository: Repository, listed: Path) -> SentenceFiles:
     try:
         entries = [(item["type"], item["path"]) for item in json.loads(listed.read_bytes())]
         if not entries or not all(isinstance(text, str) for entry in entries for text in entry):
