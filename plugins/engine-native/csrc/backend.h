@@ -16,12 +16,19 @@ struct Backend {
   const Kernels& kernels;
   // Whether activations may be rounded to the type of the weights, keys or values that they meet.
   bool round_activations;
+  // Whether they may be rounded to InputType::int8_bounded, which is coarser and faster.
+  bool bound_sums = false;
   ThreadPool pool;
   // One for each thread.
   std::vector<Scratch> scratch;
 
   PackedInput input_for(const Layout& layout) const {
-    return kernels.input_for(layout, round_activations);
+    PackedInput input = kernels.input_for(layout, round_activations);
+    const bool can_bound = kernels.sums_in_shorts && layout.codes == Codes::uint8;
+    if (bound_sums && can_bound && input.type == InputType::int8) {
+      input.type = InputType::int8_bounded;
+    }
+    return input;
   }
 
   // Call it before a loop, since a task may not throw.

@@ -200,6 +200,7 @@ void bind_backend(nb::module_& scope) {
             new (self) Backend(kernels_named(isa), threads, round_activations);
           },
           "isa"_a, "threads"_a, "round_activations"_a)
+      .def_rw("bound_sums", &Backend::bound_sums)
       .def_prop_ro("panel_rows", [](const Backend& self) { return self.kernels.panel_rows; })
       .def_prop_ro("multiplies_bfloat16",
                    [](const Backend& self) { return self.kernels.multiplies_bfloat16; })

@@ -21,7 +21,7 @@ enum class Binary : std::uint8_t { add, multiply, divide, minimum, maximum };
 enum class Recurrence : std::uint8_t { gated_delta_rule, selective_scan };
 
 // What activations are converted to before they meet a matrix.
-enum class InputType : std::uint8_t { float32, bfloat16, int8, int8_halves };
+enum class InputType : std::uint8_t { float32, bfloat16, int8, int8_halves, int8_bounded };
 
 // A chunk of one token's activations or, with `int8_halves`, half of one. One or two such runs are
 // a group, which shares a scale.
@@ -37,12 +37,12 @@ struct Int8Run {
 };
 
 constexpr int chunk_bytes(InputType type) {
-  if (type == InputType::int8) return sizeof(Int8Run<kChunk>);
+  if (type == InputType::int8 || type == InputType::int8_bounded) return sizeof(Int8Run<kChunk>);
   if (type == InputType::int8_halves) return 2 * sizeof(Int8Run<kHalfChunk>);
   return type == InputType::float32 ? 4 * kChunk : 2 * kChunk;
 }
 
-// Where `Kernels::sums_in_shorts`, the products of 8-bit weights in two neighbouring columns, and
+// With InputType::int8_bounded, the products of 8-bit weights in two neighbouring columns, and
 // in the two that are this far on, are added in 16 bits. With weights of up to 255, the positive
 // levels of those four activations may then add up to 128, and so may the negative ones. Their
 // scale sees to that. It costs under a bit, and the exact way takes half as long again.
@@ -64,7 +64,7 @@ struct PackedInput {
   // For a permuted matrix: the value that goes into each column.
   const std::int32_t* order = nullptr;
 
-  bool is_integer() const { return type == InputType::int8 || type == InputType::int8_halves; }
+  bool is_integer() const { return type != InputType::float32 && type != InputType::bfloat16; }
   std::size_t token_bytes() const { return static_cast<std::size_t>(chunks) * chunk_bytes(type); }
   int tokens_in_tile(int first) const { return std::min(tile_tokens, tokens - first); }
   std::byte* tile(int first) const { return data + (first * token_bytes()); }
@@ -178,6 +178,7 @@ struct Kernels {
   int integer_tile_tokens = 0;
   // Whether it takes InputType::bfloat16, which goes with bfloat16 weights, keys and values.
   bool multiplies_bfloat16 = false;
+  // Whether it takes InputType::int8_bounded, which goes with 8-bit codes.
   bool sums_in_shorts = false;
 
   // Writes one token of `input`. `layout` is that of the matrix which it is for.

@@ -80,7 +80,7 @@ def test_quantization_is_near_and_float32_leaves_activations_alone(
         both = prompt_scores(model, quantization=quantization, kv_cache_dtype="float32")
         assert "Activations are rounded to int8" in caplog.text
     assert 1e-3 < np.abs(weights_only - exact).mean() < most
-    assert 1e-3 < np.abs(both - weights_only).mean() < 0.07  # AVX2 rounds the coarsest.
+    assert 1e-3 < np.abs(both - weights_only).mean() < 0.05
 
 
 def test_int4_keeps_the_vocabulary_and_routers_at_8_bits(tmp_path):

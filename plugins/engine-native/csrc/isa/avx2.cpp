@@ -10,7 +10,7 @@ constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
 constexpr int kFloatTile = 4;
 constexpr int kIntTile = 4;
-constexpr bool kCentersInt8 = false;
+constexpr bool kCentersInt8 = true;
 constexpr bool kSumsInShorts = true;
 
 using Floats = float __attribute__((vector_size(32)));
@@ -39,13 +39,33 @@ void narrow_to_int8(const Ints* values, std::int8_t* to) {
 
 __m256i raw(Words words) { return std::bit_cast<__m256i>(words); }
 
-Ints dot_levels(Ints sum, Words low, Words x_low, Words high, Words x_high) {
-  const __m256i shorts = _mm256_add_epi16(_mm256_maddubs_epi16(raw(low), raw(x_low)),
-                                          _mm256_maddubs_epi16(raw(high), raw(x_high)));
-  sum += std::bit_cast<Ints>(_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)));
+Ints add_pairs(Ints sum, __m256i pairs) {
+  sum += std::bit_cast<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
   // Or GCC would reorder the additions, and keep all products on the stack until the last.
   asm("" : "+x"(sum));
   return sum;
+}
+
+// Two products of unsigned levels would overflow 16 bits. So the weights are centered, and their
+// signs move to the activations.
+struct Int8Weights {
+  __m256i signs;
+  __m256i magnitudes;
+
+  static Int8Weights from(Words levels) {
+    const __m256i centered = raw(levels ^ 0x80808080U);
+    return {.signs = centered, .magnitudes = _mm256_abs_epi8(centered)};
+  }
+};
+
+Ints dot_int8(Ints sum, Int8Weights weights, Words x) {
+  const __m256i signed_x = _mm256_sign_epi8(raw(x), weights.signs);
+  return add_pairs(sum, _mm256_maddubs_epi16(weights.magnitudes, signed_x));
+}
+
+Ints dot_narrow(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+  return add_pairs(sum, _mm256_add_epi16(_mm256_maddubs_epi16(raw(low), raw(x_low)),
+                                         _mm256_maddubs_epi16(raw(high), raw(x_high))));
 }
 
 Words look_up(const std::uint8_t* table, Words indices) {

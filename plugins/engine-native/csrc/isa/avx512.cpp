@@ -38,9 +38,14 @@ void narrow_to_int8(const Ints* values, std::int8_t* to) {
   store(to, _mm512_maskz_cvtepi32_epi8(0xffff, std::bit_cast<__m512i>(*values)));
 }
 
+struct Int8Weights {
+  Words levels;
+  static Int8Weights from(Words levels) { return {levels}; }
+};
+
 // In assembly, since around the intrinsics GCC copies each sum to another register and back.
-Ints dot_int8(Ints sum, Words levels, Words x) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(levels), "v"(x));
+Ints dot_int8(Ints sum, Int8Weights weights, Words x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights.levels), "v"(x));
   return sum;
 }
 
@@ -49,8 +54,8 @@ Floats dot_bfloat16(Floats sum, Words weights, Words x) {
   return sum;
 }
 
-Ints dot_levels(Ints sum, Words low, Words x_low, Words high, Words x_high) {
-  return dot_int8(dot_int8(sum, low, x_low), high, x_high);
+Ints dot_narrow(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+  return dot_int8(dot_int8(sum, {low}, x_low), {high}, x_high);
 }
 
 Words look_up(const std::uint8_t* table, Words indices) {

@@ -8,9 +8,10 @@
 //   narrow_to_float16      the reverse
 //   load_int8              kLanes signed bytes as integers
 //   narrow_to_int8         the reverse, for the vectors of half a chunk of integers that fit
-//   dot_levels             two sets of 4 levels in each lane, times 4 activations each
-//   kCentersInt8           whether it takes 8-bit levels as signed, less the middle level
-//   kSumsInShorts          whether it adds two products of each set in 16 bits
+//   Int8Weights, dot_int8  4 levels in each lane, times 4 activations
+//   kCentersInt8           whether dot_int8 subtracts the middle level itself
+//   dot_narrow             two sets of 4 levels below 64 in each lane, times 4 activations each
+//   kSumsInShorts          whether it adds in 16 bits, and so is faster than dot_int8 twice
 //   look_up                each byte, which is below 16, replaced by that entry of a table
 //   dot_bfloat16           only if NATIVE_HAS_BFLOAT16_DOT is defined
 //

@@ -38,7 +38,16 @@ Ints dot_signed(Ints sum, Words a, Words b) {
   return vdotq_s32(sum, vreinterpretq_s8_u32(a), vreinterpretq_s8_u32(b));
 }
 
-Ints dot_levels(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+struct Int8Weights {
+  Words centered;
+  static Int8Weights from(Words levels) { return {levels ^ 0x80808080U}; }
+};
+
+Ints dot_int8(Ints sum, Int8Weights weights, Words x) {
+  return dot_signed(sum, weights.centered, x);
+}
+
+Ints dot_narrow(Ints sum, Words low, Words x_low, Words high, Words x_high) {
   return dot_signed(dot_signed(sum, low, x_low), high, x_high);
 }
 

@@ -39,21 +39,29 @@ void narrow_to_int8(const Ints* values, std::int8_t* to) {
   }
 }
 
+// Even and odd bytes apart, since one product of bytes just fits 16 bits.
+struct Int8Weights {
+  Shorts even;
+  Shorts odd;
+
+  static Int8Weights from(Words levels) {
+    return {.even = std::bit_cast<Shorts>(levels & 0x00ff00ffU),
+            .odd = std::bit_cast<Shorts>((levels >> 8) & 0x00ff00ffU)};
+  }
+};
+
 Ints sum_of_pairs(Shorts products) {
   const auto words = std::bit_cast<Words>(products);
   return (std::bit_cast<Ints>(words << 16) >> 16) + (std::bit_cast<Ints>(words) >> 16);
 }
 
-// Even and odd bytes apart, since one product of bytes just fits 16 bits.
-Ints dot_int8(Ints sum, Words levels, Words x) {
-  const auto even = std::bit_cast<Shorts>(levels & 0x00ff00ffU);
-  const auto odd = std::bit_cast<Shorts>((levels >> 8) & 0x00ff00ffU);
-  return sum + sum_of_pairs(even * (std::bit_cast<Shorts>(x << 8) >> 8)) +
-         sum_of_pairs(odd * (std::bit_cast<Shorts>(x) >> 8));
+Ints dot_int8(Ints sum, Int8Weights weights, Words x) {
+  return sum + sum_of_pairs(weights.even * (std::bit_cast<Shorts>(x << 8) >> 8)) +
+         sum_of_pairs(weights.odd * (std::bit_cast<Shorts>(x) >> 8));
 }
 
-Ints dot_levels(Ints sum, Words low, Words x_low, Words high, Words x_high) {
-  return dot_int8(dot_int8(sum, low, x_low), high, x_high);
+Ints dot_narrow(Ints sum, Words low, Words x_low, Words high, Words x_high) {
+  return dot_int8(dot_int8(sum, Int8Weights::from(low), x_low), Int8Weights::from(high), x_high);
 }
 
 Words look_up(const std::uint8_t* table, Words indices) {

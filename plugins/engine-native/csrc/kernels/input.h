@@ -127,7 +127,8 @@ void pack_input(const float* values, const Layout& layout, const PackedInput& in
     }
     return;
   }
-  const bool centered = kCentersInt8 && layout.codes == Codes::uint8;
+  const bool bounded = type == InputType::int8_bounded;
+  const bool centered = kCentersInt8 && !bounded && layout.codes == Codes::uint8;
   const int level = layout.zero_level() - (centered ? middle_level(Codes::uint8) : 0);
   if (type == InputType::int8_halves) {
     auto* runs = reinterpret_cast<Int8Run<kHalfChunk>*>(tile) + place;
@@ -135,7 +136,7 @@ void pack_input(const float* values, const Layout& layout, const PackedInput& in
   }
   with_constant<2>(layout.input_group() / kChunk, [&](auto count) {
     auto* runs = reinterpret_cast<Int8Run<kChunk>*>(tile) + place;
-    if (kSumsInShorts && layout.codes == Codes::uint8) {
+    if (bounded) {
       return quantize_row<kChunk, count, kSumsInShorts>(row, end, level, runs, stride);
     }
     quantize_row<kChunk, count>(row, end, level, runs, stride);

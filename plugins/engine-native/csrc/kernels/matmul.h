@@ -44,7 +44,7 @@ __attribute__((noinline)) void float_tile(const std::byte* panel, const std::byt
   output.write<kTokens>(sums);
 }
 
-template <Codes kCodes, int kColumns, int kTokens>
+template <Codes kCodes, int kColumns, int kTokens, bool kBounded = false>
 __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byte* codes,
                                             PanelScales scales, const std::byte* input,
                                             Prefetcher prefetcher, const TileOutput& output) {
@@ -62,7 +62,7 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
       }
       int left = runs;
       do {
-        multiply_levels<kCodes, kColumns, kTokens>(sums, codes, x, prefetcher);
+        multiply_levels<kCodes, kColumns, kTokens, kBounded>(sums, codes, x, prefetcher);
         codes += code_bytes<kCodes, kColumns>();
         x += kTokens;
       } while (--left != 0);
@@ -89,16 +89,17 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
 
 using IntegerTile = decltype(&integer_tile<Codes::uint8, kChunk, 1>);
 
-template <Codes kCodes, int kColumns>
+template <Codes kCodes, int kColumns, bool kBounded = false>
 IntegerTile integer_tile_for(int count) {
   IntegerTile found = nullptr;
-  with_constant<kIntTile>(count,
-                          [&](auto tokens) { found = integer_tile<kCodes, kColumns, tokens>; });
+  with_constant<kIntTile>(
+      count, [&](auto tokens) { found = integer_tile<kCodes, kColumns, tokens, kBounded>; });
   return found;
 }
 
 IntegerTile integer_tile_for(Codes codes, InputType type, int count) {
   using enum Codes;
+  if (type == InputType::int8_bounded) return integer_tile_for<uint8, kChunk, kSumsInShorts>(count);
   switch (codes) {
     case uint4: return integer_tile_for<uint4, kChunk>(count);
     case uint5: return integer_tile_for<uint5, kChunk>(count);

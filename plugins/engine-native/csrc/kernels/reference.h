@@ -40,7 +40,8 @@ inline float summed_magnitude(Values x, std::size_t i) {
 }
 
 // pack_input: the values that a product really multiplies by. `group` of them share a scale.
-inline Row rounded_input(Values x, InputType type, std::size_t group, bool bounds_sums) {
+inline Row rounded_input(Values x, InputType type, std::size_t group) {
+  const bool bounds_sums = type == InputType::int8_bounded;
   const float top = bounds_sums ? kMostSummedLevels : 127;
   return generate(x.size(), [&](std::size_t i) {
     if (type == InputType::float32) return x[i];

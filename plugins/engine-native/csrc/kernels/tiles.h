@@ -96,33 +96,49 @@ NATIVE_INLINE void multiply_floats(Sums<kTokens>& sums, const std::byte* weights
 }
 
 // Adds the products of levels over one run of columns.
-template <Codes kCodes, int kColumns, int kTokens>
+template <Codes kCodes, int kColumns, int kTokens, bool kBounded>
 NATIVE_INLINE void multiply_levels(Sums<kTokens, Ints>& sums, const std::byte* codes,
                                    const Int8Run<kColumns>* x, Prefetcher& prefetcher) {
-  constexpr bool kIsInt8 = kCodes == Codes::uint8;
-  // From a quad to the one that it is multiplied with. Narrow codes share their bytes with the
-  // next.
-  constexpr int kApart = kIsInt8 ? kSummedApart / 4 : 1;
-  constexpr std::uint32_t kSigns = kIsInt8 && kCentersInt8 ? 0x80808080U : 0;
-  if constexpr (!kIsInt8 && bits_of(kCodes) > 4) prefetcher.advance<kStepBytes>();
-  NATIVE_UNROLL
-  for (int quad = 0; quad < kColumns / 4; ++quad) {
-    if ((quad & kApart) != 0) continue;
-    prefetcher.advance<(kIsInt8 ? 2 : 1) * kStepBytes>();
-    Words first[kPanelVectors];
-    Words second[kPanelVectors];
-    NATIVE_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      first[v] = load_levels<kCodes>(codes, quad, v) ^ kSigns;
-      second[v] = load_levels<kCodes>(codes, quad + kApart, v) ^ kSigns;
-    }
-    NATIVE_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      const Words x_first = splat_word(x[t].levels + (4 * quad));
-      const Words x_second = splat_word(x[t].levels + (4 * (quad + kApart)));
+  if constexpr (kCodes == Codes::uint8 && !kBounded) {
+    NATIVE_UNROLL_BY(4)
+    for (int column = 0; column < kColumns; column += 4, codes += kStepBytes) {
+      prefetcher.advance<kStepBytes>();
+      Int8Weights w[kPanelVectors];
       NATIVE_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        sums[t][v] = dot_levels(sums[t][v], first[v], x_first, second[v], x_second);
+        w[v] = Int8Weights::from(load_levels<kCodes>(codes, 0, v));
+      }
+      NATIVE_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const Words values = splat_word(x[t].levels + column);
+        NATIVE_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          sums[t][v] = dot_int8(sums[t][v], w[v], values);
+        }
+      }
+    }
+  } else {
+    constexpr int kApart = kBounded ? kSummedApart / 4 : 1;
+    if constexpr (bits_of(kCodes) > 4 && !kBounded) prefetcher.advance<kStepBytes>();
+    NATIVE_UNROLL
+    for (int quad = 0; quad < kColumns / 4; ++quad) {
+      if ((quad & kApart) != 0) continue;
+      prefetcher.advance<(kBounded ? 2 : 1) * kStepBytes>();
+      Words first[kPanelVectors];
+      Words second[kPanelVectors];
+      NATIVE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        first[v] = load_levels<kCodes>(codes, quad, v);
+        second[v] = load_levels<kCodes>(codes, quad + kApart, v);
+      }
+      NATIVE_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const Words x_first = splat_word(x[t].levels + (4 * quad));
+        const Words x_second = splat_word(x[t].levels + (4 * (quad + kApart)));
+        NATIVE_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          sums[t][v] = dot_narrow(sums[t][v], first[v], x_first, second[v], x_second);
+        }
       }
     }
   }

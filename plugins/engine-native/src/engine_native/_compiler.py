@@ -44,6 +44,7 @@ class NativeCompiler(Compiler):
 
         plan, weights = _store.load_or_create(cache_dir, write)
         backend = _kernels.Backend(isa, threads, _precision.rounds_activations(config, plan))
+        backend.bound_sums = _precision.bounds_sums(config)
         precision = _precision.describe(config, plan, backend)
         _log.info("Native kernels: %s on %d threads. %s", isa, threads, precision)
         return CompiledStep(config, backend, plan, weights)

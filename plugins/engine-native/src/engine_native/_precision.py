@@ -12,6 +12,11 @@ def rounds_activations(config: WorkerConfig, plan: Plan) -> bool:
     return config.dtype == "bfloat16" or (config.dtype == "float16" and has_integers)
 
 
+def bounds_sums(config: WorkerConfig) -> bool:
+    """A pooling model only prefills, so it gains the most from coarser activations."""
+    return config.quantization == "int8" and config.model.output_size is not None
+
+
 def describe(config: WorkerConfig, plan: Plan, backend: _kernels.Backend) -> str:
     cache = config.kv_cache_dtype or config.dtype
     weights = config.quantization or ("as stored" if config.dtype == "float32" else "16-bit")

@@ -39,15 +39,14 @@ void check_products(const Kernels& kernels, const Matrix& matrix, const std::vec
   std::vector<Row> x = random_rows(19, layout.columns);
   std::ranges::fill(x[1], -1.0F);  // The extreme level everywhere, where a sum could saturate.
   std::ranges::fill(x[2], 0.0F);
-  for (const bool round : {false, true}) {
+  for (const auto& [round, bound] : {std::pair{false, false}, {true, false}, {true, true}}) {
     Backend backend(kernels, 2, round);
+    backend.bound_sums = bound;
     const InputType type = backend.input_for(layout).type;
     std::vector<Row> expected;
     for (const Row& token : x) {
       const Row ordered = in_order(token, matrix.input_order());
-      const Row rounded =
-          reference::rounded_input(ordered, type, layout.input_group(),
-                                   kernels.sums_in_shorts && layout.codes == Codes::uint8);
+      const Row rounded = reference::rounded_input(ordered, type, layout.input_group());
       expected.push_back(reference::linear(rounded, weights, bias));
     }
     const Row all = product(backend, matrix, x, bias);
