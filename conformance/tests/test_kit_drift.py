@@ -113,8 +113,9 @@ BREAKING = [
     ("engine.Logprob.rank changed its position from 1 to 2",
      "_outputs.py", "    rank: int\n", "    decoded_token: str | None\n    rank: int\n"),
     ("engine.Logprob.decoded_token changed its position from 2 to 1", "_outputs.py", "", ""),
-    ("engine.CompletionOutput.finish_reason changed its field from Literal['stop', 'length'] | None"
-     " to Literal['end', 'length'] | None", "_outputs.py", 'Literal["stop"', 'Literal["end"'),
+    ("engine.CompletionOutput.finish_reason changed its field"
+     " from Literal['stop', 'length', 'abort'] | None to Literal['end', 'length', 'abort'] | None",
+     "_outputs.py", 'Literal["stop"', 'Literal["end"'),
     ("engine.ConfigError changed its bases from ['EngineError', 'ValueError'] to ['EngineError']",
      "_errors.py", "ConfigError(EngineError, ValueError)", "ConfigError(EngineError)"),
     ("engine.contract.Activation has the new value 'mish', which is behind no new Feature",

@@ -1,5 +1,6 @@
 """The kit on every plugin of this repository. A new folder in plugins/ is found by itself."""
 
+import os
 import tomllib
 from pathlib import Path
 
@@ -13,6 +14,16 @@ PLUGINS, LIBRARIES = {"cpu": "cpu"}, {}
 for path in sorted(Path(__file__).parents[2].glob("plugins/*/pyproject.toml")):
     groups = tomllib.loads(path.read_text())["project"].get("entry-points", {})
     (PLUGINS if ENTRY_POINT_GROUP in groups else LIBRARIES)[path.parent.name] = str(path.parent)
+
+# In simulation rocm runs cuda's code with other tiles, and all checks would take as long again.
+# Unless EVERY_CHECK is set, it gets those that reach each kernel.
+SAMPLES = {
+    "engine-rocm": [
+        *("platform", "worker", "attention", "ops", "generation.offline", "compiler.buckets"),
+        *("feature.routed-experts", "feature.latent-attention", "feature.attention-sinks"),
+        *("feature.bidirectional-attention", "feature.tensor-parallel"),
+    ]
+}
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
@@ -34,7 +45,8 @@ def test_static(name):
 @pytest.mark.parametrize("name", PLUGINS)
 def test_running(name):
     """Each plugin must run somewhere: on its device, in simulation, or both."""
-    report = check(PLUGINS[name], tiers=["simulated", "device"])
+    only = () if os.environ.get("EVERY_CHECK") else SAMPLES.get(name, ())
+    report = check(PLUGINS[name], tiers=["simulated", "device"], only=only)
     statuses = {tier.status for tier in report.tiers}
     print(as_text(report))
     assert statuses - {"not run"} == {"passed"}, as_text(report)

@@ -26,7 +26,8 @@ def test_penalties_and_masks_overlap_on_a_thread(tiny_model, platform, plugin_fo
     if platform == "frozen":  # The template plugin of 1.0.
         monkeypatch.syspath_prepend(FROZEN)
         monkeypatch.setenv("FROZEN_PRETEND", "1")
-        install_plugin(plugin_folder, "frozen", "from engine_frozen import *", distribution="shim")
+        source = "from engine_frozen import *"
+        install_plugin(plugin_folder, "frozen", source, distribution="frozen-shim")
     with LLM(tiny_model, platform=platform, **SMALL) as llm:
         assert_overlap_changes_nothing(llm, [0])
 

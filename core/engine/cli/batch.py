@@ -80,7 +80,7 @@ class BatchRun:
         intake = self._engine.intake
         prompts = [(key, given.pop(key)) for key in _PROMPT_KEYS if key in given]
         priority = given.pop("priority", None) or 0
-        adapter = self._adapter(given.pop("model", self._engine.model))
+        adapter = self._adapter(given.pop("model")) if "model" in given else None
         if unknown := given.keys() - _SAMPLING_KEYS:
             raise RequestError(
                 f"The key {min(unknown)!r} is not known. A line has one of "

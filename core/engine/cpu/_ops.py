@@ -1,6 +1,7 @@
 """The reference ops, with faster ways for float32 on a CPU."""
 
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,6 @@ from torch.nn import functional
 
 from engine.contract import Activation
 from engine.sdk import TorchDevice, TorchOps
-from engine.sdk._lora import LoraTarget
 
 # Up to this many tokens, reading a matrix takes longer than multiplying by it.
 _FEW_TOKENS = 48
@@ -42,7 +42,7 @@ class CpuOps(TorchOps):
         gate, up = x.chunk(2, dim=-1)
         return self.activation(gate, kind).mul_(up)
 
-    def add_lora(self, y: Tensor, x: Tensor, target: LoraTarget, slots: Tensor) -> Tensor:
+    def add_lora(self, y: Tensor, x: Tensor, target: Any, slots: Tensor) -> Tensor:
         """Each row meets only its own slot, at that adapter's rank."""
         if slots is not self._slots:  # A step's layers all get the same.
             used = filter(None, slots.unique().tolist())
