@@ -17,7 +17,7 @@ from engine.models.definition import Definition
 from engine.models.layers.vision import Vision
 from engine.runtime.images.encoder import Encoder
 from engine.runtime.images.messages import Job, Layout
-from engine.runtime.images.setup import image_limit, vision_of, why_text_only
+from engine.runtime.images.setup import image_limit, image_refusal, vision_of
 from engine.scheduling.images import PromptImage, PromptImages
 from engine.text.images import Placeholder
 from engine.text.tokenizer import Tokenizer, prompt_too_long
@@ -91,12 +91,9 @@ class ImageInputs:
         repository: Repository,
         tokenizer: Tokenizer | None,
     ) -> None:
-        vision, refusal = vision_of(definition), why_text_only(definition, settings)
-        if vision and not refusal and config.model.input_size is None:
-            missing = ", ".join(sorted(vision.requires - config.capabilities.features))
-            refusal = f"the platform lacks {missing or 'what they need'}. Use another platform."
-        self._refusal, self._ready = f"Images are refused, since {refusal}", None
-        if vision and tokenizer and not refusal:
+        vision = vision_of(definition)
+        self._refusal, self._ready = image_refusal(definition, settings, config), None
+        if vision and tokenizer and not self._refusal:
             self._ready = _Reader(settings, vision, repository, tokenizer)
         elif vision:
             logger.info("%s", self._refusal)
@@ -115,7 +112,7 @@ class ImageInputs:
     @property
     def _reader(self) -> "_Reader":
         if self._ready is None:
-            raise RequestError(self._refusal)
+            raise RequestError(str(self._refusal))
         return self._ready
 
 

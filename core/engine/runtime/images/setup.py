@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from engine._errors import ConfigError
 from engine._settings import Settings
+from engine.contract import WorkerConfig
 from engine.models.definition import Definition
 from engine.models.layers.decoder import Decoder
 from engine.models.layers.vision import Vision
@@ -17,7 +18,7 @@ _USUAL_LIMIT = 999
 def with_images(definition: Definition, settings: Settings) -> Definition:
     """The model takes images if it can, on a platform that has all that they need."""
     check_settings(settings)
-    if isinstance(definition, Decoder) and not why_text_only(definition, settings):
+    if isinstance(definition, Decoder) and not _why_text_only(definition, settings):
         return replace(definition, takes_images=True)
     return definition
 
@@ -26,7 +27,16 @@ def vision_of(definition: Definition) -> Vision | None:
     return definition.vision if isinstance(definition, Decoder) and not definition.pooler else None
 
 
-def why_text_only(definition: Definition, settings: Settings) -> str | None:
+def image_refusal(definition: Definition, settings: Settings, config: WorkerConfig) -> str | None:
+    """What to tell a request with an image, unless the engine takes it."""
+    vision, cause = vision_of(definition), _why_text_only(definition, settings)
+    if vision and not cause and config.model.input_size is None:
+        missing = ", ".join(sorted(vision.requires - config.capabilities.features))
+        cause = f"the platform lacks {missing or 'what they need'}. Use another platform."
+    return cause and f"Images are refused, since {cause}"
+
+
+def _why_text_only(definition: Definition, settings: Settings) -> str | None:
     """With the remedy. The platform has its say later."""
     limit = image_limit(settings)
     if vision_of(definition) is None:

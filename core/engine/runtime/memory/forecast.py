@@ -8,7 +8,7 @@ from engine._settings import Settings
 from engine.contract import Unsupported
 from engine.models.ladder.forms import rung
 from engine.runtime import cache_plan
-from engine.runtime.images.setup import vision_of, why_text_only
+from engine.runtime.images.setup import image_refusal, vision_of
 from engine.runtime.memory import messages
 from engine.runtime.memory.planner import Plan, Planner
 from engine.runtime.memory.search import Remedy, find_remedy
@@ -91,10 +91,8 @@ def _warnings(planner: Planner, plan: Plan) -> list[str]:
         found.append(messages.past_share(estimate))
     if estimate.config.model.input_size:
         found.append("The vision tower runs in the host's memory, and is not counted here.")
-    elif (vision := vision_of(planner.definition)) is not None:
-        lacking = ", ".join(sorted(vision.requires - estimate.config.capabilities.features))
-        cause = why_text_only(planner.definition, settings) or f"the platform lacks {lacking}."
-        found.append(f"Images are refused, since {cause}")
+    elif vision_of(planner.definition):
+        found.append(str(image_refusal(planner.definition, settings, estimate.config)))
     if estimate.usable_bytes is None:
         found.append("The devices' memory is not known. Give it, as in --device-memory 24G.")
     if settings.distributed_executor_backend == "ray":
