@@ -15,22 +15,14 @@ from engine_conformance._running._bench import Bench
 from engine_conformance._running._runner import run_check
 from engine_conformance._running._subject import Subject
 
+from support.faulty import FaultyPlatform
 from support.template import WITH_BUCKET, added, edit, planted
 
 ROLES = {"ops": sdk.TorchOps, "attention": sdk.ReferenceAttention, "worker": sdk.TorchWorker}
 
 
-class Platform(CpuPlatform):
-    def __init__(self, role=None, method=None, fault=None):
-        """`fault(sound, *arguments)` takes the place of that method of that role."""
-        self.classes = dict(ROLES)
-        if role:
-            sound = getattr(ROLES[role], method)
-
-            def faulty(part, *arguments):
-                return fault(sound.__get__(part), *arguments)
-
-            self.classes[role] = type("Faulty", (ROLES[role],), {method: faulty})
+class Platform(FaultyPlatform):
+    roles = ROLES
 
     def create_attention(self, config):
         return self.classes["attention"](sdk.TorchDevice(config))

@@ -15,6 +15,8 @@ from engine_conformance._running._bench import Bench
 from engine_conformance._running._runner import run_check
 from engine_conformance._running._subject import Subject
 
+from support.faulty import FaultyPlatform
+
 IDS = list(CHECKS)
 NEW = IDS[IDS.index("feature.primitives") : IDS.index("feature.packed") + 1]
 EVERY_FORMAT = (PackedSupport(codes=get_args(CodeType), offsets=True, permuted=True),)
@@ -69,17 +71,8 @@ ROLES = {
 }
 
 
-class Platform(CpuPlatform):
-    def __init__(self, role=None, method=None, fault=None):
-        """`fault(sound, *arguments)` takes the place of that method of that role."""
-        self.classes = dict(ROLES)
-        if role:
-            sound = getattr(ROLES[role], method)
-
-            def faulty(part, *arguments):
-                return fault(sound.__get__(part), *arguments)
-
-            self.classes[role] = type("Faulty", (ROLES[role],), {method: faulty})
+class Platform(FaultyPlatform):
+    roles = ROLES
 
     def capabilities(self, *arguments):
         return replace(super().capabilities(*arguments), packed=EVERY_FORMAT)
