@@ -20,8 +20,8 @@ from engine.runtime.executors.executor import Executor
 from engine.runtime.executors.thread import RankThread
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
+from engine.scheduling.budget import Limits
 from engine.scheduling.cache import Cache
-from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 
 BLOCK_SIZE = 16

@@ -28,7 +28,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: engine
-          image: registry.example.com/engine:1.0.0
+          image: registry.example.com/engine:1.1.0
           args:
             - serve
             - Qwen/Qwen3-0.6B

@@ -7,9 +7,9 @@ import pytest
 
 from engine import SamplingParams
 from engine.contract import CachePlan, Capabilities, Feature
+from engine.scheduling.budget import Limits
 from engine.scheduling.cache import Cache
 from engine.scheduling.prompt import Prompt
-from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 

@@ -136,7 +136,7 @@ def test_a_named_platform_loads_no_other(plugin_folder):
     ids=["load", "probe"],
 )
 def test_a_plugin_that_hangs_is_given_up(plugin_folder, monkeypatch, source):
-    monkeypatch.setattr("engine.platforms.survey._SECONDS", 0.2)
+    monkeypatch.setattr("engine.platforms.probing._SECONDS", 0.2)
     name = f"hang{len(source)}"  # The stuck thread keeps the import lock of its module's name.
     install_plugin(plugin_folder, name, source)
     with pytest.raises(PlatformError, match=f"engine-{name} 0.3 .*timed out"):

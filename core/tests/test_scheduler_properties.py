@@ -13,12 +13,12 @@ from engine.runtime.pooling_inputs import PoolingInput
 from engine.runtime.pooling_loop import pooling_request
 from engine.scheduling.adapters import AdapterSlots
 from engine.scheduling.blocks import BlockPool
+from engine.scheduling.budget import Limits
 from engine.scheduling.cache import Cache
 from engine.scheduling.embeddings import ImageEmbeddings
 from engine.scheduling.pooling import PoolingScheduler
 from engine.scheduling.prerequisites import Prerequisites
 from engine.scheduling.prompt import Prompt
-from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 

@@ -188,7 +188,7 @@ def test_only_probes_and_metrics_need_no_key(server, http):
             assert unlocked == {"/health", "/metrics", "/ping"}
         for wrong in (b"Bearer sesam", b"Bearer sesame2", b"Basic sesame", b"Bearer \xff"):
             assert stranger.get("/version", headers={"Authorization": wrong}).status_code == 401
-    assert http.get("/version").json() == http.get("/llm/version").json() == {"version": "1.0.0"}
+    assert http.get("/version").json() == http.get("/llm/version").json() == {"version": "1.1.0"}
 
 
 @pytest.mark.parametrize(("origin", "allowed"), [("app", True), ("other", False)])

@@ -1,1 +1,1 @@
-"""Finding the installed platforms, and choosing one."""
+"""ProbedPlatform the installed platforms, and choosing one."""

@@ -9,6 +9,7 @@ from engine.contract import Host
 from engine.platforms.discovery import Plugin, installed_plugins, plugin_named
 from engine.platforms.hardware import missing_plugins
 from engine.platforms.imports import import_error, torch_remedy
+from engine.platforms.probing import ProbedPlatform, probe_all, probe_one
 from engine.platforms.selection import (
     Selection,
     Verdict,
@@ -16,7 +17,6 @@ from engine.platforms.selection import (
     best_of,
     selection_once_installed,
 )
-from engine.platforms.survey import Finding, examine, survey
 from engine.sdk._host_reading import container, torch_build
 
 _PACKAGES = ("core", "torch", "transformers", "huggingface-hub", "numpy", "safetensors")
@@ -34,7 +34,9 @@ def report(
     """With the platform that a model can be planned for, which need not be ready yet."""
     name = asked_for(host, name, simulate)
     plugins = {name: plugin_named(name)} if name else installed_plugins()
-    findings = [examine(host, plugins[name], True)] if simulate else survey(host, plugins.values())
+    findings = (
+        [probe_one(host, plugins[name], True)] if simulate else probe_all(host, plugins.values())
+    )
     if torch_error := import_error(host, "torch", {}):
         remedy = torch_remedy(host, torch_error)
         findings = [f.unusable(torch_error, remedy) if f.ready else f for f in findings]
@@ -66,13 +68,13 @@ def report(
     return found, selection_once_installed(findings, named=bool(name))
 
 
-def _as_asked(finding: Finding) -> Verdict:
+def _as_asked(finding: ProbedPlatform) -> Verdict:
     if finding.ready:
         return Verdict(finding, "as asked for")
     return Verdict(None, f"{finding.name} was asked for, and cannot be used")
 
 
-def _row(finding: Finding, plugin: Plugin) -> dict[str, Any]:
+def _row(finding: ProbedPlatform, plugin: Plugin) -> dict[str, Any]:
     probe = finding.probe
     distributions = {
         entry.dist.name: entry.dist.version for entry in plugin.entry_points if entry.dist

@@ -9,7 +9,7 @@ from engine._errors import ConfigError, PlatformError
 from engine.contract import Host, PlatformInterface, Probe, Status
 from engine.platforms.discovery import installed_plugins, plugin_named
 from engine.platforms.hardware import missing_plugins
-from engine.platforms.survey import Finding, examine, survey
+from engine.platforms.probing import ProbedPlatform, probe_all, probe_one
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Verdict:
-    chosen: Finding | None
+    chosen: ProbedPlatform | None
     why: str
     """One line."""
 
@@ -62,7 +62,7 @@ def asked_for(host: Host, name: str | None, simulate: bool) -> str:
     return name
 
 
-def best_of(findings: Sequence[Finding]) -> Verdict:
+def best_of(findings: Sequence[ProbedPlatform]) -> Verdict:
     findings = [finding for finding in findings if finding.automatic]
     ready = [finding for finding in findings if finding.ready]
     stuck = [f.name for f in findings if f.accelerator and _in_trouble(f)]
@@ -82,7 +82,7 @@ def best_of(findings: Sequence[Finding]) -> Verdict:
     return Verdict(best, why)
 
 
-def selection_once_installed(findings: Sequence[Finding], named: bool) -> Selection | None:
+def selection_once_installed(findings: Sequence[ProbedPlatform], named: bool) -> Selection | None:
     """What would be selected, if the software that is missing for known devices were there."""
     installed = [finding.once_installed() for finding in findings]
     if named:
@@ -93,9 +93,9 @@ def selection_once_installed(findings: Sequence[Finding], named: bool) -> Select
     return None
 
 
-def _named(host: Host, name: str, simulate: bool) -> Finding:
+def _named(host: Host, name: str, simulate: bool) -> ProbedPlatform:
     plugin = plugin_named(name)
-    finding = examine(host, plugin, simulate) if simulate else survey(host, [plugin])[0]
+    finding = probe_one(host, plugin, simulate) if simulate else probe_all(host, [plugin])[0]
     if not finding.ready:
         instead = "\nTo run without it, give --platform cpu." if finding.accelerator else ""
         raise PlatformError(f"{finding}{instead}")
@@ -108,7 +108,7 @@ def _named(host: Host, name: str, simulate: bool) -> Finding:
 
 def _automatic(host: Host) -> Selection:
     plugins = installed_plugins()
-    findings = survey(host, plugins.values())
+    findings = probe_all(host, plugins.values())
     verdict = best_of(findings)
     troubles = [*filter(_in_trouble, findings), *missing_plugins(host, plugins)]
     if verdict.chosen is None:
@@ -120,21 +120,21 @@ def _automatic(host: Host) -> Selection:
     return _with_alternatives(verdict.chosen, findings)
 
 
-def _with_alternatives(chosen: Finding, findings: Sequence[Finding]) -> Selection:
+def _with_alternatives(chosen: ProbedPlatform, findings: Sequence[ProbedPlatform]) -> Selection:
     others = [f for f in findings if f.automatic and f.ready and f is not chosen]
     others = [] if chosen.accelerator else sorted(others, key=_merit, reverse=True)
     alternatives = tuple(replace(_selection(other), automatic=True) for other in others)
     return replace(_selection(chosen), alternatives=alternatives, automatic=True)
 
 
-def _selection(chosen: Finding) -> Selection:
+def _selection(chosen: ProbedPlatform) -> Selection:
     assert chosen.platform is not None, "it is ready"
     return Selection(chosen.name, chosen.platform, chosen.probe)
 
 
-def _merit(finding: Finding) -> tuple[int, int]:
+def _merit(finding: ProbedPlatform) -> tuple[int, int]:
     return finding.probe.priority, len(finding.probe.devices)
 
 
-def _in_trouble(finding: Finding) -> bool:
+def _in_trouble(finding: ProbedPlatform) -> bool:
     return finding.probe.status in (Status.UNUSABLE, Status.BROKEN)

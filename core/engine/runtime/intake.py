@@ -22,7 +22,7 @@ from engine.runtime.images.inputs import ImageInputs
 from engine.runtime.planning import step_limits
 from engine.runtime.pooling_inputs import PoolingInput, PoolingInputs
 from engine.runtime.pooling_loop import pooling_request
-from engine.runtime.request import Choice, Request
+from engine.runtime.request import OutputProcessor, Request
 from engine.scheduling.prompt import Adapter, Prompt
 from engine.scheduling.sequence import Sequence
 from engine.text.chat import use_chat_template
@@ -213,7 +213,9 @@ class Intake:
                     priority=priority,
                 )
                 constraint = constraints.pop() if constraints else None
-                request.choices.append(Choice(request, sequence, constraint, form, token_filter))
+                request.choices.append(
+                    OutputProcessor(request, sequence, constraint, form, token_filter)
+                )
             yield request
 
     def pooling_requests(

@@ -12,14 +12,14 @@ from typing import NamedTuple
 from engine._errors import EngineDeadError
 from engine.contract import EngineError, StepResult
 from engine.runtime.executors.executor import Executor, Pending
-from engine.runtime.request import Choice, Listener, Request, Update
+from engine.runtime.request import Listener, OutputProcessor, Request, Update
 from engine.runtime.result_checks import (
     check_agreed,
     check_finite,
     differing_rows,
     rows_not_finite,
 )
-from engine.scheduling.scheduler import Scheduler, Step
+from engine.scheduling.scheduler import ScheduledStep, Scheduler
 from engine.scheduling.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _IDLE_SECONDS = 0.5
 
 class _Open(NamedTuple):
     request: Request
-    choice: Choice
+    choice: OutputProcessor
     listener: Listener
 
 
@@ -46,7 +46,7 @@ class StepLoop:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._accepting = threading.Lock()
         self._open: dict[Sequence, _Open] = {}
-        self._in_flight: deque[tuple[Step, Pending]] = deque()
+        self._in_flight: deque[tuple[ScheduledStep, Pending]] = deque()
         self._undelivered: deque[tuple[_Open, Update]] = deque()
         if scheduler.prerequisites:
             scheduler.prerequisites.wake = self._wake
@@ -123,7 +123,7 @@ class StepLoop:
             with suppress(Empty):
                 self._commands.get(timeout=_IDLE_SECONDS)()
 
-    def _launch(self, step: Step) -> None:
+    def _launch(self, step: ScheduledStep) -> None:
         if step.sampling is None:
             self._in_flight.append((step, self._executor.forward(step.batch)))
         else:
@@ -151,7 +151,7 @@ class StepLoop:
             "raise --step-timeout or lower --max-num-batched-tokens."
         )
 
-    def _complete(self, step: Step, results: list[StepResult]) -> None:
+    def _complete(self, step: ScheduledStep, results: list[StepResult]) -> None:
         result = results[0]
         bad_rows, disputed_rows = rows_not_finite(result), differing_rows(results)
         for progress in self.scheduler.update(step, result):

@@ -25,7 +25,7 @@ from engine.platforms.cores import allowed_cpus
 from engine.platforms.selection import Selection
 from engine.runtime.executors.devices import parallel_flags
 from engine.runtime.start_cache import cache_root
-from engine.scheduling.room import Limits
+from engine.scheduling.budget import Limits
 
 logger = logging.getLogger(__name__)
 

@@ -16,14 +16,16 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Choice:
+class PlatformChoice:
     selection: Selection
     config: WorkerConfig
     refusals: Mapping[str, EngineError]
     """Of the platforms that were tried before it."""
 
 
-def first_that_runs(settings: Settings, selection: Selection, definition: Definition) -> Choice:
+def first_that_runs(
+    settings: Settings, selection: Selection, definition: Definition
+) -> PlatformChoice:
     candidates = [selection, *selection.alternatives]
     options = (settings.platform_option or {}).keys()
     # An option says which platform is meant, so one that lacks it is no substitute.
@@ -31,7 +33,7 @@ def first_that_runs(settings: Settings, selection: Selection, definition: Defini
     refusals: dict[str, EngineError] = {}
     for candidate in meant or candidates:
         try:
-            return Choice(candidate, _planned(settings, candidate, definition), refusals)
+            return PlatformChoice(candidate, _planned(settings, candidate, definition), refusals)
         except (Unsupported, ConfigError) as refusal:
             refusals[candidate.name] = refusal
     *_, last = refusals.values()
@@ -42,7 +44,7 @@ def first_that_runs(settings: Settings, selection: Selection, definition: Defini
 
 
 def log_choice(
-    choice: Choice, settings: Settings, first: Selection, definition: Definition
+    choice: PlatformChoice, settings: Settings, first: Selection, definition: Definition
 ) -> None:
     name, config = choice.selection.name, choice.config
     if choice.refusals:

@@ -10,10 +10,10 @@ from engine.contract import EngineError
 from engine.models.pooling.pooler import Pooler
 from engine.runtime.loop import StepLoop
 from engine.runtime.pooling_inputs import PoolingInput
-from engine.runtime.request import Choice, Delta, Request
+from engine.runtime.request import Delta, OutputProcessor, Request
 from engine.scheduling.pooling import PoolingScheduler
 from engine.scheduling.prompt import Prompt
-from engine.scheduling.scheduler import Step
+from engine.scheduling.scheduler import ScheduledStep
 from engine.scheduling.sequence import Sequence
 
 _NO_OUTPUT = SamplingParams(max_tokens=0, temperature=0)
@@ -36,20 +36,20 @@ def pooling_request(
         second_segment=given.second_segment,
     )
     request = Request(_NO_OUTPUT, output, None)
-    request.choices.append(Choice(request, sequence))
+    request.choices.append(OutputProcessor(request, sequence))
     return request
 
 
 class PoolingLoop(StepLoop):
     scheduler: PoolingScheduler
 
-    def _launch(self, step: Step) -> None:
+    def _launch(self, step: ScheduledStep) -> None:
         self._in_flight.append((step, self._executor.pool(step.batch)))
 
     def _sample_late(self) -> None:
         """Nothing is sampled."""
 
-    def _complete(self, step: Step, results: list[Any]) -> None:
+    def _complete(self, step: ScheduledStep, results: list[Any]) -> None:
         vectors = results[0]
         finite = np.isfinite(vectors).all(axis=1).tolist()
         for row, sequence in self.scheduler.update_pooled(step):

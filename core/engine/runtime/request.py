@@ -25,7 +25,7 @@ class Request:
     """The step loop writes it. Its prompt fields are final by the first update, a choice's text by
     its last, and the logprobs are there after `unpack_logprobs`."""
     tokenizer: Tokenizer | None
-    choices: list["Choice"] = field(default_factory=list)
+    choices: list["OutputProcessor"] = field(default_factory=list)
     prompt_logprobs: list[Packed] = field(default_factory=list)
     """From the prompt's second token on."""
     unenforced: list[str] = field(default_factory=list)
@@ -74,7 +74,7 @@ Listener = Callable[[Request, Update], None]
 """Called on the step loop's thread, so it must not block."""
 
 
-class Choice:
+class OutputProcessor:
     """Turns the tokens of one sequence into text and logprobs."""
 
     def __init__(

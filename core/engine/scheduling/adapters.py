@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from engine.contract import Batch
+from engine.scheduling.budget import Chunk
 from engine.scheduling.prerequisites import Outcome, Wake
-from engine.scheduling.room import Chunk
 from engine.scheduling.sequence import Sequence
 
 # An adapter waits so many steps for a slot before one is drained for it. With no patience, requests

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.contract import SCRATCH_BLOCK, Batch
-from engine.scheduling.room import Chunk
+from engine.scheduling.budget import Chunk
 from engine.scheduling.sequence import Sequence
 
 assert SCRATCH_BLOCK == 0, "block tables begin as zeros"

@@ -9,8 +9,8 @@ and at its end.
 from typing import NamedTuple
 
 from engine.contract import Batch, CachePlan
+from engine.scheduling.budget import Chunk
 from engine.scheduling.groups import Group
-from engine.scheduling.room import Chunk
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.slots import Slots
 

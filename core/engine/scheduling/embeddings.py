@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.contract import Batch
+from engine.scheduling.budget import Chunk
 from engine.scheduling.images import PromptImage, PromptImages
 from engine.scheduling.prerequisites import Outcome, Wake
-from engine.scheduling.room import Chunk
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.waiting import WaitingQueue
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from engine.contract import Capabilities
 from engine.scheduling.batching import pack_batch
+from engine.scheduling.budget import Limits, StepBudget
 from engine.scheduling.cache import Cache
 from engine.scheduling.prerequisites import Prerequisites
-from engine.scheduling.room import Limits, Room
-from engine.scheduling.scheduler import Scheduler, Step
+from engine.scheduling.scheduler import ScheduledStep, Scheduler
 from engine.scheduling.sequence import Sequence
 
 
@@ -40,7 +40,7 @@ class PoolingScheduler(Scheduler):
         # No step needs a result of the one before, so it can wait at the rank on any platform.
         self._overlaps = True
 
-    def update_pooled(self, step: Step) -> list[tuple[int, Sequence]]:
+    def update_pooled(self, step: ScheduledStep) -> list[tuple[int, Sequence]]:
         """The inputs that the step has finished, each with its place in the batch."""
         self._steps_in_flight -= 1
         finished = []
@@ -57,9 +57,9 @@ class PoolingScheduler(Scheduler):
             self._stuck_for_space = False
         return finished
 
-    def _pack(self, room: Room) -> Step:
-        batch = pack_batch(room.chunks, self._capabilities.block_size)
-        sequences, firsts = [chunk.sequence for chunk in room.chunks], batch.query_start.tolist()
+    def _pack(self, budget: StepBudget) -> ScheduledStep:
+        batch = pack_batch(budget.chunks, self._capabilities.block_size)
+        sequences, firsts = [chunk.sequence for chunk in budget.chunks], batch.query_start.tolist()
         # A range ends at the last token, and so is what `pack_batch` has taken.
         if any(s.pooled_rows and not isinstance(s.pooled_rows, range) for s in sequences):
             rows = [
@@ -74,4 +74,4 @@ class PoolingScheduler(Scheduler):
                 if (second := sequence.second_segment) is not None:
                     rope[firsts[index] + second : firsts[index + 1]] += self._second_segment_at
             batch = replace(batch, rope_positions=rope)
-        return Step(room.chunks, batch, None)
+        return ScheduledStep(budget.chunks, batch, None)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from engine.contract import Batch
-from engine.scheduling.room import Chunk
+from engine.scheduling.budget import Chunk
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.waiting import WaitingQueue
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from engine.contract import Sampling
-from engine.scheduling.room import Chunk
+from engine.scheduling.budget import Chunk
 
 # Odd, so that each position of a sequence gets another seed.
 _SEED_STRIDE = 0xD1342543DE82EF95

@@ -12,11 +12,11 @@ from engine._speculation import Speculation
 from engine.contract import Batch, Capabilities, Feature, Sampling, StepResult
 from engine.scheduling.batching import pack_batch
 from engine.scheduling.buckets import Buckets
+from engine.scheduling.budget import Chunk, Limits, StepBudget
 from engine.scheduling.cache import Cache, Hit
 from engine.scheduling.drafts import Drafter
 from engine.scheduling.penalties import Penalties
 from engine.scheduling.prerequisites import Prerequisites
-from engine.scheduling.room import Chunk, Limits, Room
 from engine.scheduling.sampling import pack_sampling
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.turns import Turn, Turns
@@ -29,7 +29,7 @@ _NO_ROWS = range(0)
 _priority = attrgetter("priority")
 
 
-class Step(NamedTuple):
+class ScheduledStep(NamedTuple):
     chunks: list[Chunk]
     batch: Batch
     sampling: Sampling | None
@@ -106,7 +106,7 @@ class Scheduler:
         if sequence is self._stuck:
             self._stuck, self._stuck_for_space = None, False
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> ScheduledStep | None:
         """The next step, or None if there is none until something is added or updated."""
         if self._steps_in_flight and not self._may_overlap():
             return None
@@ -121,11 +121,11 @@ class Scheduler:
         for _ in range(len(self._kinds)):
             takes = self._kinds[0]
             self._kinds.rotate()  # Where prefill and decode cannot mix, they take turns.
-            if (room := self._fill(takes)).chunks:
-                return self._launch(room)
+            if (budget := self._fill(takes)).chunks:
+                return self._launch(budget)
         return None
 
-    def late_sampling(self, step: Step) -> Sampling:
+    def late_sampling(self, step: ScheduledStep) -> Sampling:
         """For a step that came without one, once the step before is updated and masks are new.
 
         So a penalty or a grammar holds up only this, and the forward pass runs meanwhile.
@@ -133,7 +133,7 @@ class Scheduler:
         assert self._steps_in_flight == 1
         return pack_sampling(step.chunks, len(step.batch.logit_rows), self._vocab_size)
 
-    def update(self, step: Step, result: StepResult) -> list[Progress]:
+    def update(self, step: ScheduledStep, result: StepResult) -> list[Progress]:
         self._steps_in_flight -= 1
         token_ids, progress, end = result.token_ids.tolist(), [], 0
         for sequence, _, _, rows, scores, samples, drafts in step.chunks:
@@ -171,20 +171,22 @@ class Scheduler:
             and not self._short_of_blocks  # Preemption waits until nothing is in flight.
         )
 
-    def _fill(self, takes: range) -> Room:
-        room = Room(self._limits, self._capabilities.mixed_batches, self._static)
+    def _fill(self, takes: range) -> StepBudget:
+        budget = StepBudget(self._limits, self._capabilities.mixed_batches, self._static)
         turn = Turn(self.running, admits_first=False)
         if self._turns:
             first_waiting = self.waiting.peek() if self.waiting.ready else None
-            turn = self._turns.next(room, takes, self.running, first_waiting)
+            turn = self._turns.next(budget, takes, self.running, first_waiting)
         if turn.admits_first and not self._short_of_blocks:
-            self._admit_waiting(room, takes)
-        self._continue_running(turn.order, room, takes)
+            self._admit_waiting(budget, takes)
+        self._continue_running(turn.order, budget, takes)
         if not turn.admits_first and not self._short_of_blocks:
-            self._admit_waiting(room, takes)
-        return room
+            self._admit_waiting(budget, takes)
+        return budget
 
-    def _continue_running(self, order: Iterable[Sequence], room: Room, takes: range) -> None:
+    def _continue_running(
+        self, order: Iterable[Sequence], budget: StepBudget, takes: range
+    ) -> None:
         last_short = self._long_rope_after
         # Preemption takes later sequences out of `self.running`, which this may be walking.
         for sequence in order:
@@ -196,12 +198,14 @@ class Scheduler:
             if awaits_last or length - start not in takes or not sequence.tables:
                 continue
             stop = length if length - start == 1 else self.cache.prefill_stop(sequence)
-            if not (chunk := room.fit(sequence, start, stop)):
+            if not (chunk := budget.fit(sequence, start, stop)):
                 continue
             if chunk.end < stop and not self._static:
-                chunk = room.fit(sequence, start, chunk.end - self._left_to_others(chunk)) or chunk
-            if chunk.end <= sequence.allocated or self._grow(room, chunk):
-                self._place(room, self._speculate(room, chunk) if self._speculation else chunk)
+                chunk = (
+                    budget.fit(sequence, start, chunk.end - self._left_to_others(chunk)) or chunk
+                )
+            if chunk.end <= sequence.allocated or self._grow(budget, chunk):
+                self._place(budget, self._speculate(budget, chunk) if self._speculation else chunk)
 
     def _left_to_others(self, chunk: Chunk) -> int:
         """A prompt that takes several steps gives up to half of each to those behind it."""
@@ -214,7 +218,7 @@ class Scheduler:
                 wanted += first.length
         return min(wanted, (end - start) // 2)
 
-    def _speculate(self, room: Room, chunk: Chunk) -> Chunk:
+    def _speculate(self, budget: StepBudget, chunk: Chunk) -> Chunk:
         sequence, capabilities, limits = chunk.sequence, self._capabilities, self._limits
         if sequence.drafter is None or not chunk.samples or chunk.end - chunk.start > 1:
             return chunk
@@ -230,11 +234,11 @@ class Scheduler:
         if self._long_rope_after and not sequence.rope_offset:
             most = min(most, self._long_rope_after - chunk.end)
         new_tokens = sequence.tokens(sequence.drafter.seen, sequence.length)
-        chunk = room.with_drafts(chunk, sequence.drafter.propose(new_tokens, most))
-        self._grow(room, chunk)
+        chunk = budget.with_drafts(chunk, sequence.drafter.propose(new_tokens, most))
+        self._grow(budget, chunk)
         return chunk
 
-    def _grow(self, room: Room, chunk: Chunk) -> bool:
+    def _grow(self, budget: StepBudget, chunk: Chunk) -> bool:
         """Give its sequence the blocks for it, at the cost of younger sequences if need be."""
         sequence = chunk.sequence
         while not self.cache.grow(sequence, chunk.end):
@@ -248,7 +252,7 @@ class Scheduler:
                     # The victim may be in this step. Ahead of it, this one wins in the next.
                     self.running[its_place], self.running[own_place] = sequence, victim
                 return False
-            if self._turns and any(placed.sequence is victim for placed in room.chunks):
+            if self._turns and any(placed.sequence is victim for placed in budget.chunks):
                 return False  # It was the victim's turn, and will be this one's.
             self._preempt(victim)
         return True
@@ -279,7 +283,7 @@ class Scheduler:
         self._release(sequence)
         self.waiting.put_back(sequence)
 
-    def _admit_waiting(self, room: Room, takes: range) -> None:
+    def _admit_waiting(self, budget: StepBudget, takes: range) -> None:
         # These wait for the next step. They keep their seats, and hold up nobody behind them.
         deferred: list[Sequence] = []
         while self.waiting.ready:
@@ -289,7 +293,7 @@ class Scheduler:
             if len(self.running) + len(deferred) >= self._limits.max_num_seqs:
                 self._stuck, self._stuck_for_space = sequence, not deferred
                 break
-            if room.is_full:
+            if budget.is_full:
                 break
             hit = self.cache.lookup(sequence)
             if self.prerequisites and self.prerequisites.parks(sequence, hit.start, self.waiting):
@@ -301,11 +305,11 @@ class Scheduler:
                 self.waiting.seat(sequence)
                 deferred.append(sequence)
                 continue
-            chunk = room.fit(sequence, hit.start, hit.stop)
+            chunk = budget.fit(sequence, hit.start, hit.stop)
             if not chunk or not self._admit(sequence, hit):
                 self._stuck, self._stuck_for_space = sequence, chunk is not None
                 break
-            self._place(room, chunk)
+            self._place(budget, chunk)
         for sequence in reversed(deferred):
             self.waiting.put_back(sequence)
 
@@ -324,21 +328,21 @@ class Scheduler:
             self._stuck = None
         return True
 
-    def _place(self, room: Room, chunk: Chunk) -> None:
-        room.add(chunk)
+    def _place(self, budget: StepBudget, chunk: Chunk) -> None:
+        budget.add(chunk)
         if self.cache.place(chunk):
             self._stuck_for_space = False  # It may share those blocks, and need fewer of its own.
 
-    def _pack(self, room: Room) -> Step:
-        chunks = room.chunks
+    def _pack(self, budget: StepBudget) -> ScheduledStep:
+        chunks = budget.chunks
         is_late = self._steps_in_flight and any(
             chunk.sequence.needs_last_token and chunk.sequence.awaited for chunk in chunks
         )
-        sampling = None if is_late else pack_sampling(chunks, room.rows, self._vocab_size)
-        return Step(chunks, pack_batch(chunks, self._capabilities.block_size), sampling)
+        sampling = None if is_late else pack_sampling(chunks, budget.rows, self._vocab_size)
+        return ScheduledStep(chunks, pack_batch(chunks, self._capabilities.block_size), sampling)
 
-    def _launch(self, room: Room) -> Step:
-        chunks, step = room.chunks, self._pack(room)
+    def _launch(self, budget: StepBudget) -> ScheduledStep:
+        chunks, step = budget.chunks, self._pack(budget)
         if self.prerequisites:
             step = step._replace(batch=self.prerequisites.add_to(step.batch, chunks))
         self._steps_in_flight += 1

@@ -6,7 +6,7 @@ another, and the old one is published as it is.
 
 from engine.contract import Batch
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.room import Chunk
+from engine.scheduling.budget import Chunk
 from engine.scheduling.sequence import Sequence
 
 

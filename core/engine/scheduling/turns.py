@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from engine.scheduling.buckets import Buckets
-from engine.scheduling.room import Chunk, Room
+from engine.scheduling.budget import Chunk, StepBudget
 from engine.scheduling.sequence import Sequence
 
 
@@ -29,7 +29,11 @@ class Turns:
         self._prompt_gave_way = False
 
     def next(
-        self, room: Room, takes: range, running: list[Sequence], first_waiting: Sequence | None
+        self,
+        budget: StepBudget,
+        takes: range,
+        running: list[Sequence],
+        first_waiting: Sequence | None,
     ) -> Turn:
         ready = [s for s in running if s.length - s.computed in takes]
         prompts = [s for s in ready if s.length - s.computed > 1]
@@ -42,7 +46,7 @@ class Turns:
             and all(self._queue_last_turn < s.last_turn for s in ready[:1])
             and all(self._gives_way(prompt, first_waiting) for prompt in prompts)
         )
-        return Turn(self._like_the_first(room, ready), admits_first)
+        return Turn(self._like_the_first(budget, ready), admits_first)
 
     def launched(self, chunks: list[Chunk], anyone_waits: bool) -> None:
         """Call it before the sequences count the chunks as computed."""
@@ -56,17 +60,17 @@ class Turns:
         if self._oldest_prompt:
             self._prompt_gave_way = self._oldest_prompt not in sequences
 
-    def _like_the_first(self, room: Room, ready: list[Sequence]) -> Iterator[Sequence]:
+    def _like_the_first(self, budget: StepBudget, ready: list[Sequence]) -> Iterator[Sequence]:
         """Once one has a place, those that need the same context come next.
 
         Else each long sequence would have a narrow step of its own, filled up with short ones.
         """
         context_for, rest = self._buckets.context_for, iter(ready)
-        while not room.chunks:
+        while not budget.chunks:
             if (sequence := next(rest, None)) is None:
                 return
             yield sequence
-        context = context_for(room.chunks[0].end)
+        context = context_for(budget.chunks[0].end)
         yield from sorted(rest, key=lambda s: context_for(s.computed + 1) != context)
 
     def _gives_way(self, prompt: Sequence, waiting: Sequence) -> bool:

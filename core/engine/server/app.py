@@ -17,7 +17,7 @@ from engine.server.adapters import add_adapter_routes
 from engine.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from engine.server.chat import ChatCompletion
 from engine.server.choices import ChoicesWriter
-from engine.server.completions import Completion
+from engine.server.completions import TextCompletion
 from engine.server.errors import ApiError, handle_errors
 from engine.server.gate import Gate
 from engine.server.messages.body import CountTokensBody, MessagesBody
@@ -31,7 +31,7 @@ from engine.server.pooling.bodies import (
     RerankBody,
     ScoreBody,
 )
-from engine.server.responding import Generation, Writer
+from engine.server.responding import GenerationResponse, Writer
 from engine.server.responses.body import ResponsesBody
 from engine.server.responses.writer import ResponseWriter
 from engine.server.service import Service
@@ -98,11 +98,11 @@ def _add_model_routes(app: FastAPI, state: ServerState) -> None:
         writer = await in_pool(partial(start, service, body), body, http)
         for request in writer.requests:
             request.pinned_replica = replica
-        return Generation(service, writer, arrival)
+        return GenerationResponse(service, writer, arrival)
 
     @app.post("/v1/completions")
     async def completions(body: CompletionBody, http: Request) -> Response:
-        return await generate(partial(ChoicesWriter, Completion), body, http)
+        return await generate(partial(ChoicesWriter, TextCompletion), body, http)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody, http: Request) -> Response:

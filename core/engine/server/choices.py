@@ -8,7 +8,7 @@ from typing import TypeVar
 from engine.runtime.request import Delta, Request
 from engine.server.bodies import Body
 from engine.server.errors import explain
-from engine.server.responding import Answer, Event, Json
+from engine.server.responding import ChoiceFormat, Event, Json
 from engine.server.service import Service
 
 _B = TypeVar("_B", bound=Body)
@@ -17,7 +17,9 @@ _DONE = "[DONE]"
 
 
 class ChoicesWriter:
-    def __init__(self, kind: Callable[[Service, _B], Answer], service: Service, body: _B) -> None:
+    def __init__(
+        self, kind: Callable[[Service, _B], ChoiceFormat], service: Service, body: _B
+    ) -> None:
         answer = kind(service, body)
         self.requests, self.stream, self.incremental = answer.requests, body.stream, body.stream
         self._answer, self._options = answer, body.stream_options

@@ -15,7 +15,7 @@ from engine.text.schemas import not_enforced
 _MAX_PROMPT_LOGPROBS = 2_000_000
 
 
-class Completion:
+class TextCompletion:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody) -> None:

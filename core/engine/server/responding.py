@@ -25,7 +25,7 @@ Event = Json | str
 _WHOLE_PART, _STREAM_PART = 1 << 20, 1 << 15
 
 
-class Answer(Protocol):
+class ChoiceFormat(Protocol):
     """What differs between a completion and a chat completion."""
 
     id_prefix: str
@@ -64,7 +64,7 @@ class Writer(Protocol):
         """In place of `closing`. The status is sent by then, so an event has to tell."""
 
 
-class Generation(Response):
+class GenerationResponse(Response):
     """Runs the writer's requests while it is sent, and aborts them if the client hangs up."""
 
     def __init__(self, service: Service, writer: Writer, arrival: float) -> None:

@@ -11,8 +11,8 @@ from engine import PlatformError
 from engine.contract import Host, Status
 from engine.platforms.discovery import plugin_named
 from engine.platforms.hardware import missing_plugins
+from engine.platforms.probing import probe_all
 from engine.platforms.selection import select_platform
-from engine.platforms.survey import survey
 
 from support.plugins import HAS_NATIVE
 
@@ -86,7 +86,7 @@ class AcceleratorCases:
         return machine
 
     def probe(self, machine):
-        return survey(machine.host, [plugin_named(self.platform)])[0].probe
+        return probe_all(machine.host, [plugin_named(self.platform)])[0].probe
 
     def indices(self, machine):
         probe = self.probe(machine)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from engine._settings import Settings
-from engine.runtime.request import Choice
+from engine.runtime.request import OutputProcessor
 from engine.runtime.start import start_engine
 from engine.server.listening import listen, url_of
 from engine.server.metrics import Metrics
@@ -31,7 +31,7 @@ def serving(model, name, key):
 @contextmanager
 def held_at_second_token(error=None):
     """The step loop waits there until the block ends, and then raises `error`, if given."""
-    release, advance = threading.Event(), Choice.advance
+    release, advance = threading.Event(), OutputProcessor.advance
 
     def held(choice, progress, result):
         if len(choice.sequence.output) > 1:
@@ -41,7 +41,7 @@ def held_at_second_token(error=None):
         return advance(choice, progress, result)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Choice, "advance", held)
+        patch.setattr(OutputProcessor, "advance", held)
         try:
             yield release
         finally:

@@ -2,10 +2,10 @@
 
 from engine import SamplingParams
 from engine.contract import CachePlan, Capabilities, StepResult
+from engine.scheduling.budget import Limits
 from engine.scheduling.cache import Cache
 from engine.scheduling.prerequisites import Prerequisites
 from engine.scheduling.prompt import Prompt
-from engine.scheduling.room import Limits
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 

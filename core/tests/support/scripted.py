@@ -8,7 +8,7 @@ from engine.contract import StepResult
 from engine.scheduling.scheduler import Progress
 from engine.server.bodies import ChatBody, CompletionBody
 from engine.server.chat import ChatCompletion
-from engine.server.completions import Completion
+from engine.server.completions import TextCompletion
 from engine.server.encoding import json_pieces
 from engine.server.service import Service
 from engine.text.tokenizer import Tokenizer
@@ -28,7 +28,7 @@ class Scripted:
     def start(self, calls="hermes", reasoning="qwen3", **fields):
         service = Service(self._intake, None, "tiny", ["tiny"], None, calls, reasoning)
         if "prompt" in fields:
-            return Completion(service, CompletionBody(**{"max_tokens": 999, **fields}))
+            return TextCompletion(service, CompletionBody(**{"max_tokens": 999, **fields}))
         messages = [{"role": "user", "content": "Hi"}]
         return ChatCompletion(service, ChatBody(**{"messages": messages, **fields}))
 

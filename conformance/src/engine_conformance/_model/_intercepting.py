@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.contract import ModelInputs, ModelOutputs, ModelSource, ModelStep, Weight
 
-Step = Callable[[ModelInputs[Any]], ModelOutputs[Any]]
+StepFunction = Callable[[ModelInputs[Any]], ModelOutputs[Any]]
 Op = Callable[..., Any]
 ATTENTION_OPS = ("attend", "attend_with_sinks")
 RECURRENT_OPS = ("causal_conv", "gated_delta_rule", "selective_scan")
@@ -26,7 +26,7 @@ class Interceptor:
     def call(self, name: str, op: Op, arguments: Sequence[Any]) -> Any:
         return op(*arguments)
 
-    def run(self, step: Step, inputs: ModelInputs[Any]) -> ModelOutputs[Any]:
+    def run(self, step: StepFunction, inputs: ModelInputs[Any]) -> ModelOutputs[Any]:
         hook = self._called
         watched = replace(
             inputs,

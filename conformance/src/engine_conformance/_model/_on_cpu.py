@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from engine.contract import DType, ModelInputs, ModelOutputs, Weight, WorkerConfig
 from engine_conformance._core import load_installed, this_host
-from engine_conformance._model._intercepting import Interceptor, Op, Step
+from engine_conformance._model._intercepting import Interceptor, Op, StepFunction
 from engine_conformance._model._preparing import Model
 from engine_conformance._model._workload import loaded
 from engine_conformance._results import WrongCall
@@ -65,7 +65,7 @@ class Reference(Interceptor):
         """The worker is warm, and the next step is the one that counts."""
         self._is_warm = True
 
-    def run(self, step: Step, inputs: ModelInputs[Any]) -> ModelOutputs[Any]:
+    def run(self, step: StepFunction, inputs: ModelInputs[Any]) -> ModelOutputs[Any]:
         if not self._is_warm:
             return ModelOutputs(logits=torch.empty(0))
         outputs = super().run(step, inputs)

@@ -25,7 +25,7 @@ from engine_conformance._model._intercepting import (
     RECURRENT_OPS,
     Interceptor,
     Op,
-    Step,
+    StepFunction,
 )
 from engine_conformance._model._recording import Recording, Value
 
@@ -90,7 +90,7 @@ class Tap(Interceptor):
         self._calls += 1
         return result
 
-    def run(self, step: Step, inputs: ModelInputs[Any]) -> ModelOutputs[Any]:
+    def run(self, step: StepFunction, inputs: ModelInputs[Any]) -> ModelOutputs[Any]:
         self._calls = 0
         try:
             super().run(step, inputs)

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from engine.contract import LayerSpec
 
-SURVEY = "engine_survey"
+TRACING_ATTENTION = "engine_tracing"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 # What a model may hand to its attention function without changing the result.
 _HARMLESS = {"dropout", "position_ids", "cache_position"}
@@ -50,7 +50,7 @@ class _Mask:
 
 
 @torch.no_grad()
-def survey(module: Any) -> list[LayerSpec]:
+def trace_attention_layers(module: Any) -> list[LayerSpec]:
     """What each layer asks of attention, learnt from one run on shapes alone."""
     layers: list[LayerSpec] = []
     module.to("meta")
@@ -65,7 +65,7 @@ def survey(module: Any) -> list[LayerSpec]:
     return layers
 
 
-def _survey_mask(
+def _tracing_mask(
     *, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any
 ) -> _Mask:
     span = 2 * (local_size or 8)
@@ -76,7 +76,7 @@ def _survey_mask(
     return _Mask(local_size)
 
 
-def _survey_attention(
+def _tracing_attention(
     module: nn.Module,
     q: Tensor,
     k: Tensor,
@@ -114,5 +114,5 @@ def _survey_attention(
     return q.transpose(1, 2).contiguous(), None
 
 
-AttentionInterface.register(SURVEY, _survey_attention)
-AttentionMaskInterface.register(SURVEY, _survey_mask)
+AttentionInterface.register(TRACING_ATTENTION, _tracing_attention)
+AttentionMaskInterface.register(TRACING_ATTENTION, _tracing_mask)

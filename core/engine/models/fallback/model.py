@@ -17,7 +17,13 @@ from engine.contract import Attend, EngineError, Feature, Forward
 from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
 from engine.models.definition import Definition, model_spec, stated_architectures
-from engine.models.fallback.inspection import SURVEY, Unfit, check_config, check_module, survey
+from engine.models.fallback.inspection import (
+    TRACING_ATTENTION,
+    Unfit,
+    check_config,
+    check_module,
+    trace_attention_layers,
+)
 from engine.models.fallback.text_only import drop_towers
 from engine.models.fallback.weights import place_weights
 from engine.models.layers.parts import Parts
@@ -70,11 +76,13 @@ def through_transformers(
     try:
         check_config(config)
         # On a copy: transformers overwrites the dtype with the one that it builds in.
-        module, towers = _without_weights(copy.deepcopy(config), SURVEY, trust_remote_code)
+        module, towers = _without_weights(
+            copy.deepcopy(config), TRACING_ATTENTION, trust_remote_code
+        )
         check_module(module, name)
         text = module.config.get_text_config()
         text.dtype = config.get_text_config().dtype or config.dtype
-        spec = model_spec(text, name, survey(module), Feature.TORCH_MODULES)
+        spec = model_spec(text, name, trace_attention_layers(module), Feature.TORCH_MODULES)
         max_positions = text.max_position_embeddings
     except Unfit as reason:
         raise _refusal(name, str(reason)) from None

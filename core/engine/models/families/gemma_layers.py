@@ -8,7 +8,7 @@ from engine.contract import Activation, Feature, Weight
 from engine.models.checkpoints.weights import cut, derived
 from engine.models.definition import not_implemented
 from engine.models.layers.experts import Experts
-from engine.models.layers.layer import Layer, Run, Step
+from engine.models.layers.layer import ForwardContext, Layer, Run
 from engine.models.layers.mlp import Mlp
 from engine.models.layers.norm import Norm, rms_norm
 from engine.models.layers.parts import Parts
@@ -39,7 +39,7 @@ class PerLayerEmbedding(Layer):
         )
         norm = Norm("model.per_layer_projection_norm", self.norm_eps).build(parts, self.size)
 
-        def run(x: Tensor, step: Step[Tensor]) -> Tensor:
+        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
             projected = ops.scale(project(x), parts.width**-0.5)
             normed = norm(primitives.reshape(projected, [self.layers, self.size]))
             embedded = ops.scale(embed(step), self.size**0.5)
@@ -49,7 +49,7 @@ class PerLayerEmbedding(Layer):
 
         return run
 
-    def _embedding(self, parts: Parts[Tensor]) -> Callable[[Step[Tensor]], Tensor]:
+    def _embedding(self, parts: Parts[Tensor]) -> Callable[[ForwardContext[Tensor]], Tensor]:
         ops, binary, total = parts.ops, parts.primitives.binary, self.layers * self.size
         table = parts.take("model.embed_tokens_per_layer.weight", self.rows, total)
         embed, _ = parts.embedding(table)
@@ -58,7 +58,7 @@ class PerLayerEmbedding(Layer):
         row = cut(table, range(self.pad_id, self.pad_id + 1))
         pad = ops.constant(Weight(name=row.name, shape=(total,), read=lambda: row.read()[0]))
 
-        def with_images(step: Step[Tensor]) -> Tensor:
+        def with_images(step: ForwardContext[Tensor]) -> Tensor:
             own, is_text = embed(step.inputs.token_ids), step.saved[IS_TEXT]
             is_image = binary(binary(is_text, -1.0, "multiply"), 1.0, "add")
             pads = binary(binary(own, 0.0, "multiply"), pad, "add")
@@ -84,7 +84,7 @@ class PerLayerInput(Layer):
         gate = parts.linear(parts.projection(f"{name}.per_layer_input_gate", size, parts.width))
         widen = parts.linear(parts.projection(f"{name}.per_layer_projection", parts.width, size))
 
-        def run(x: Tensor, step: Step[Tensor]) -> Tensor:
+        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
             own = primitives.narrow(step.saved[_PER_LAYER_INPUTS], self.index * size, size)
             opening = parts.ops.activation(gate(x), self.activation)
             return widen(primitives.binary(opening, step.wanted_rows(own), "multiply"))
@@ -114,7 +114,7 @@ class MlpBesideExperts(Layer):
         before_mlp, before_experts = (norm(f"pre_feedforward_layernorm{x}") for x in ("", "_2"))
         after_mlp, after_experts = (norm(f"post_feedforward_layernorm_{x}") for x in (1, 2))
 
-        def run(x: Tensor, step: Step[Tensor]) -> Tensor:
+        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
             mixed = parts.summed(mix(before_experts(x), route(x)))
             return parts.ops.add(after_mlp(mlp(before_mlp(x), step)), after_experts(mixed))
 

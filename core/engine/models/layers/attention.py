@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 from engine.contract import Feature, LayerSpec
 from engine.models.checkpoints.weights import concatenated, cut, filled, rows_at
-from engine.models.layers.layer import Cache, Layer, Run, Step
+from engine.models.layers.layer import Cache, ForwardContext, Layer, Run
 from engine.models.layers.norm import Norm, rms_norm
 from engine.models.layers.parts import Parts, Projection
 from engine.models.layers.rope import Rope
@@ -54,7 +54,7 @@ class Attention(Layer):
         value_norm = self.value_norm.build(parts, self.spec.head_size) if self.value_norm else None
         primitives, own_size = parts.primitives if self.gated else None, size // parts.shard.ranks
 
-        def run(x: Tensor, step: Step[Tensor]) -> Tensor:
+        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
             q, *rest = heads(x)
             if self.keys_and_values_of:
                 k, v = (step.saved[f"{self.keys_and_values_of}.{name}"] for name in "kv")
@@ -120,7 +120,7 @@ class Attention(Layer):
 
     def _rotation(
         self, parts: Parts[Tensor]
-    ) -> Callable[[Tensor, Tensor, Step[Tensor]], tuple[Tensor, Tensor]]:
+    ) -> Callable[[Tensor, Tensor, ForwardContext[Tensor]], tuple[Tensor, Tensor]]:
         if self.rope is None:
             return lambda q, k, step: (q, k)
         ops = parts.ops
@@ -135,14 +135,14 @@ class Attention(Layer):
 
     def _attend(
         self, parts: Parts[Tensor]
-    ) -> Callable[[Tensor, Tensor, Tensor, Step[Tensor]], Tensor]:
+    ) -> Callable[[Tensor, Tensor, Tensor, ForwardContext[Tensor]], Tensor]:
         index, heads = next(parts.attention_indices), self.spec.heads
         if not self.spec.sinks:
             return lambda q, k, v, step: step.inputs.attend(index, q, k, v)
         stored = parts.take(f"{self.name}.sinks", heads)
         sinks = parts.ops.constant(cut(stored, parts.shard.span(heads)))
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, step: Step[Tensor]) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, step: ForwardContext[Tensor]) -> Tensor:
             assert step.inputs.attend_with_sinks is not None
             return step.inputs.attend_with_sinks(index, q, k, v, sinks)
 

@@ -15,7 +15,7 @@ from engine.contract import (
     Ops,
 )
 from engine.models.definition import Definition
-from engine.models.layers.layer import Layer, Step
+from engine.models.layers.layer import ForwardContext, Layer
 from engine.models.layers.norm import Norm
 from engine.models.layers.parts import Parts
 from engine.models.layers.vision import ImageMerger, Vision
@@ -104,7 +104,7 @@ class _Decoder(Generic[Tensor]):
 
     def run(self, inputs: ModelInputs[Tensor]) -> ModelOutputs[Tensor]:
         ops, model = self._ops, self._model
-        step = Step(self._parts, inputs, self._ropes.cos_sin(inputs))
+        step = ForwardContext(self._parts, inputs, self._ropes.cos_sin(inputs))
         x, residual = _scaled(ops, self._embed(inputs.token_ids), model.embedding_scale), None
         if self._images is not None:
             x = self._images.embedded(x, step)
@@ -132,7 +132,11 @@ class _Block(Generic[Tensor]):
         self._sum_scale = float(parts.take(block.sum_scale, 1).read()) if block.sum_scale else 1.0
 
     def run(
-        self, x: Tensor, residual: Tensor | None, step: Step[Tensor], last_with_cache: bool
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        step: ForwardContext[Tensor],
+        last_with_cache: bool,
     ) -> tuple[Tensor, Tensor | None]:
         ops = self._ops
         x, residual = self._before.run(x, residual)

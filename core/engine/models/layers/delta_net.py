@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from typing import TypeVar
 
 from engine.models.checkpoints.weights import filled
-from engine.models.layers.layer import Run, Step
+from engine.models.layers.layer import ForwardContext, Run
 from engine.models.layers.norm import Norm, rms_norm
 from engine.models.layers.parts import Parts, Projection
 from engine.models.layers.recurrent import Recurrence, recur
@@ -40,7 +40,7 @@ class GatedDeltaNet(Recurrence):
         out = parts.summed_linear(whole, values)
         count, width, gate_start = len(heads), len(values), 2 * len(keys) + len(values)
 
-        def run(x: Tensor, step: Step[Tensor]) -> Tensor:
+        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
             projected, rates = project(x), project_rates(x)
             q, k, v = convolved_heads(projected, step)
             beta = ops.unary(ops.to_float32(ops.narrow(rates, 0, count)), "sigmoid")

@@ -8,7 +8,7 @@ from engine._errors import ModelError
 from engine.contract import ExpertOps, Feature, Weight
 from engine.models.checkpoints.weights import cut, reshaped, transposed
 from engine.models.ladder.experts import ExpertWeights, routed_experts, stack_of
-from engine.models.layers.layer import Layer, Run, Step
+from engine.models.layers.layer import ForwardContext, Layer, Run
 from engine.models.layers.mlp import Gated, Mlp, Nonlinearity
 from engine.models.layers.parts import Parts, Projection, fused
 from engine.models.layers.router import Router
@@ -112,7 +112,7 @@ class MixtureOfExperts(Layer):
     def build(self, parts: Parts[Tensor]) -> Run[Tensor]:
         routed, shared = self._routed(parts), self._shared(parts)
 
-        def run(x: Tensor, step: Step[Tensor]) -> Tensor:
+        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
             result = routed(x)
             return parts.summed(result if shared is None else parts.ops.add(result, shared(x)))
 

@@ -6,14 +6,14 @@ from typing import TypeVar, cast
 
 from engine.contract import Feature, LatentOps, LayerSpec
 from engine.models.checkpoints.weights import reshaped, transposed
-from engine.models.layers.layer import Cache, Layer, Run, Step
+from engine.models.layers.layer import Cache, ForwardContext, Layer, Run
 from engine.models.layers.norm import Norm
 from engine.models.layers.parts import Parts, Projection
 from engine.models.layers.rope import Rope
 from engine.models.sharding import Shard
 
 Tensor = TypeVar("Tensor")
-_Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Step[Tensor]], Tensor]
+_Attend = Callable[[Tensor, Tensor, Tensor, Tensor, ForwardContext[Tensor]], Tensor]
 """Takes the plain and the rotated part of the queries, the latent, and the one rotated key."""
 
 # Of the two inner norms, whatever `rms_norm_eps` is.
@@ -62,7 +62,7 @@ class LatentAttention(Layer):
         whole = parts.projection(f"{name}.o_proj", parts.width, size, self.bias)
         out = parts.summed_linear(whole, parts.shard.span(size))
 
-        def run(x: Tensor, step: Step[Tensor]) -> Tensor:
+        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
             q, compressed = queries(x), compress(x)
             q_rotated, k_rotated = ops.rope(
                 primitives.narrow(q, self.plain_size, rotary),
@@ -108,7 +108,11 @@ class LatentAttention(Layer):
         out_of = ops.head_matrices(reshaped(values.weight, heads, self.value_size, size))
 
         def attend(
-            q: Tensor, q_rotated: Tensor, latent: Tensor, k_rotated: Tensor, step: Step[Tensor]
+            q: Tensor,
+            q_rotated: Tensor,
+            latent: Tensor,
+            k_rotated: Tensor,
+            step: ForwardContext[Tensor],
         ) -> Tensor:
             q = primitives.concat([ops.head_linear(q, into), q_rotated])
             v = primitives.reshape(latent, [1, size])
@@ -127,7 +131,11 @@ class LatentAttention(Layer):
         to_keys, to_values = parts.linear(keys), parts.linear(values)
 
         def attend(
-            q: Tensor, q_rotated: Tensor, latent: Tensor, k_rotated: Tensor, step: Step[Tensor]
+            q: Tensor,
+            q_rotated: Tensor,
+            latent: Tensor,
+            k_rotated: Tensor,
+            step: ForwardContext[Tensor],
         ) -> Tensor:
             repeated = primitives.reshape(primitives.concat([k_rotated] * heads), [heads, rotary])
             k = primitives.concat([primitives.reshape(to_keys(latent), [heads, plain]), repeated])

@@ -13,7 +13,7 @@ Tensor = TypeVar("Tensor")
 Cache = LayerSpec | ConvSpec | RecurrenceSpec
 
 
-class Step(Generic[Tensor]):
+class ForwardContext(Generic[Tensor]):
     def __init__(
         self, parts: Parts[Tensor], inputs: ModelInputs[Tensor], cos_sin: Sequence[Sequence[Tensor]]
     ) -> None:
@@ -29,7 +29,7 @@ class Step(Generic[Tensor]):
         return self._parts.take_logit_rows(x, self.inputs.logit_rows) if self.only_logit_rows else x
 
 
-Run = Callable[[Tensor, Step[Tensor]], Tensor]
+Run = Callable[[Tensor, ForwardContext[Tensor]], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)

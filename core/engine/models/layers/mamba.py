@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from engine.models.checkpoints.weights import concatenated, cut, derived, filled
-from engine.models.layers.layer import Run, Step
+from engine.models.layers.layer import ForwardContext, Run
 from engine.models.layers.norm import Norm, rms_norm
 from engine.models.layers.parts import Parts
 from engine.models.layers.recurrent import Recurrence, recur
@@ -43,7 +43,7 @@ class Mamba2(Recurrence):
         whole = parts.projection(f"{name}.out_proj", parts.width, inner, self.bias)
         out = parts.summed_linear(whole, values)
 
-        def run(x: Tensor, step: Step[Tensor]) -> Tensor:
+        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
             projected = project(x)
             v, k, q = convolved_heads(projected, step)
             dt = time_steps(ops.narrow(projected, gate_start + width, count))

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from engine.contract import Activation, ConvSpec, Feature, Recur, RecurrenceSpec, Weight
 from engine.models.checkpoints.weights import concatenated, cut, derived, reshaped
-from engine.models.layers.layer import Cache, Layer, Run, Step
+from engine.models.layers.layer import Cache, ForwardContext, Layer, Run
 from engine.models.layers.parts import Parts
 from engine.models.sharding import Shard
 
@@ -37,7 +37,7 @@ class ShortConvolution(Layer):
         whole = parts.projection(f"{name}.out_proj", parts.width, size, self.bias)
         out, own = parts.summed_linear(whole, span), len(span)
 
-        def run(x: Tensor, step: Step[Tensor]) -> Tensor:
+        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
             projected = linear(x)
             before, after, x = (ops.narrow(projected, third * own, own) for third in range(3))
             x = ops.binary(convolve(ops.binary(x, before, "multiply"), step), after, "multiply")
@@ -73,7 +73,7 @@ class Recurrence(Layer):
 
     def _convolved_heads(
         self, parts: Parts[Tensor], order: str, bias: bool
-    ) -> Callable[[Tensor, Step[Tensor]], Sequence[Tensor]]:
+    ) -> Callable[[Tensor, ForwardContext[Tensor]], Sequence[Tensor]]:
         """From the start of the projection to the three kinds of heads, ordered as in `qkv`."""
         ops, own = parts.primitives, parts.shard.recurrence(self.spec)
         keys, values, _ = self._spans(parts.shard)
@@ -89,7 +89,7 @@ class Recurrence(Layer):
         starts = [sum(map(len, spans[:index])) for index in range(4)]
         convolve = _convolution(parts, f"{self.name}.conv1d", stored, self.kernel_size, bias, spans)
 
-        def heads(projected: Tensor, step: Step[Tensor]) -> list[Tensor]:
+        def heads(projected: Tensor, step: ForwardContext[Tensor]) -> list[Tensor]:
             x = convolve(ops.narrow(projected, 0, starts[3]), step)
             x = parts.ops.activation(x, self.activation)
             return [
@@ -113,14 +113,14 @@ class Recurrence(Layer):
         return lambda x: ops.unary(ops.binary(ops.to_float32(x), bias, "add"), "softplus")
 
 
-def recur(step: Step[Tensor]) -> Recur[Tensor]:
+def recur(step: ForwardContext[Tensor]) -> Recur[Tensor]:
     assert step.inputs.recur is not None, "a worker with states must fill in ModelInputs.recur"
     return step.inputs.recur
 
 
 def _convolution(
     parts: Parts[Tensor], name: str, channels: int, taps: int, bias: bool, spans: Sequence[range]
-) -> Callable[[Tensor, Step[Tensor]], Tensor]:
+) -> Callable[[Tensor, ForwardContext[Tensor]], Tensor]:
     """Over these spans of the stored channels."""
 
     def place(whole: Weight) -> Tensor:

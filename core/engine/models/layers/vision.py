@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.contract import Feature, ModelSpec
-from engine.models.layers.layer import Step
+from engine.models.layers.layer import ForwardContext
 from engine.models.layers.parts import Parts
 from engine.models.layers.rope import Rope
 
 Tensor = TypeVar("Tensor")
 
 IS_TEXT = "is_text"
-"""In `Step.saved`, if the model takes images: `[T, 1]`, 1 for text and 0 within an image."""
+"""In `ForwardContext.saved`, with images: `[T, 1]`, 1 for text and 0 within an image."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class ImageMerger(Generic[Tensor]):
     def __init__(self, vision: Vision, parts: Parts[Tensor]) -> None:
         self._vision, self._ops, self._primitives = vision, parts.ops, parts.primitives
 
-    def embedded(self, x: Tensor, step: Step[Tensor]) -> Tensor:
+    def embedded(self, x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
         """`x` has the tokens' own embeddings."""
         binary = self._primitives.binary
         if self._vision.mrope:
@@ -103,12 +103,12 @@ class ImageMerger(Generic[Tensor]):
         step.saved[IS_TEXT] = binary(self._part(-1, step), 1.0, "add")
         return self._ops.add(binary(x, step.saved[IS_TEXT], "multiply"), self._part(0, step))
 
-    def after_layer(self, layer: int, x: Tensor, step: Step[Tensor]) -> Tensor:
+    def after_layer(self, layer: int, x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
         if layer >= self._vision.deepstack_layers:
             return x
         return self._ops.add(x, step.wanted_rows(self._part(1 + layer, step)))
 
-    def _turned(self, cos: Tensor, sin: Tensor, step: Step[Tensor]) -> list[Tensor]:
+    def _turned(self, cos: Tensor, sin: Tensor, step: ForwardContext[Tensor]) -> list[Tensor]:
         """All tokens of an image have the rope position of its first, and turn on from there."""
         ops, own_cos, own_sin = self._ops, self._part(-3, step), self._part(-2, step)
 
@@ -120,7 +120,7 @@ class ImageMerger(Generic[Tensor]):
             ops.add(sin, ops.add(times(sin, own_cos), times(cos, own_sin))),
         ]
 
-    def _part(self, index: int, step: Step[Tensor]) -> Tensor:
+    def _part(self, index: int, step: ForwardContext[Tensor]) -> Tensor:
         rows, widths = step.inputs.input_embeddings, self._vision.widths
         assert rows is not None
         return self._primitives.narrow(rows, sum(widths[:index]), widths[index])

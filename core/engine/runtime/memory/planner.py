@@ -16,7 +16,7 @@ from engine.runtime.memory.counting import plain_estimate
 from engine.runtime.memory.estimate import Estimate
 from engine.runtime.model_reader import ModelReader
 from engine.runtime.planning import for_model, plan_worker
-from engine.runtime.platform_choice import Choice, first_that_runs
+from engine.runtime.platform_choice import PlatformChoice, first_that_runs
 
 _LENGTH_STEP = 256
 
@@ -24,7 +24,7 @@ _LENGTH_STEP = 256
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
-    choice: Choice
+    choice: PlatformChoice
     estimate: Estimate
     """For the context that it is expected to get. The workers' may be longer."""
     wanted_len: int
@@ -100,7 +100,7 @@ class Planner:
         )
 
 
-def _check_replicas(choice: Choice, estimate: Estimate) -> None:
+def _check_replicas(choice: PlatformChoice, estimate: Estimate) -> None:
     platform, replicas = choice.selection.platform, estimate.replicas
     if replicas > 1 and not platform.accelerator and not estimate.memory.on_host:
         raise Unsupported(

@@ -43,7 +43,7 @@ class Chunk(NamedTuple):
     """Guessed tokens that follow. Each has a position before `end`, and one of the rows."""
 
 
-class Room:
+class StepBudget:
     def __init__(self, limits: Limits, mixed_batches: bool, static: Buckets | None) -> None:
         self._limits, self._mixed_batches = limits, mixed_batches
         self._buckets = OpenBuckets(static) if static else None

@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Finding:
+class ProbedPlatform:
     name: str
     platform: PlatformInterface | None
     """None if the plugin did not load."""
@@ -37,13 +37,13 @@ class Finding:
         """Whether it has a say when no platform is named."""
         return self.probe.priority >= 0
 
-    def unusable(self, reason: str, remedy: str) -> "Finding":
+    def unusable(self, reason: str, remedy: str) -> "ProbedPlatform":
         """For a platform that was ready but for its software."""
         changed = replace(self.probe, status=Status.UNUSABLE, reason=reason, remedy=remedy)
         changed = replace(changed, devices=(), known_devices=self.probe.devices, reachable=True)
         return replace(self, probe=changed)
 
-    def once_installed(self) -> "Finding":
+    def once_installed(self) -> "ProbedPlatform":
         """Ready, if only its software is missing."""
         probe = self.probe
         if probe.status is not Status.UNUSABLE or not probe.known_devices:
@@ -55,8 +55,8 @@ class Finding:
         return f"The platform {self.name} {state}: {self.probe.reason}.\n  Fix: {self.probe.remedy}"
 
 
-def survey(host: Host, plugins: Iterable[Plugin]) -> list[Finding]:
-    findings = [examine(host, plugin) for plugin in plugins]
+def probe_all(host: Host, plugins: Iterable[Plugin]) -> list[ProbedPlatform]:
+    findings = [probe_one(host, plugin) for plugin in plugins]
     # Where one vendor's hardware shows, the allocation is not why another's is absent.
     present = (Status.READY, Status.UNUSABLE)
     hardware = any(f.automatic and f.accelerator and f.probe.status in present for f in findings)
@@ -68,7 +68,7 @@ def survey(host: Host, plugins: Iterable[Plugin]) -> list[Finding]:
     ]
 
 
-def examine(host: Host, plugin: Plugin, simulate: bool = False) -> Finding:
+def probe_one(host: Host, plugin: Plugin, simulate: bool = False) -> ProbedPlatform:
     platform = None
     try:
         platform = _bounded(plugin, "load", plugin.load)
@@ -88,8 +88,8 @@ def examine(host: Host, plugin: Plugin, simulate: bool = False) -> Finding:
             raise plugin.broken("says that it is ready, but names no device")
     except BrokenPlugin as error:
         broken = Probe(status=Status.BROKEN, reason=error.reason, remedy=error.remedy)
-        return Finding(plugin.name, platform, broken)
-    finding = Finding(plugin.name, platform, probe)
+        return ProbedPlatform(plugin.name, platform, broken)
+    finding = ProbedPlatform(plugin.name, platform, probe)
     for module, remedy in probe.imports.items() if finding.ready else ():
         if failure := import_error(host, module, probe.import_environ):
             return finding.unusable(failure, remedy)
