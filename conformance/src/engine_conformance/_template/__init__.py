@@ -9,7 +9,7 @@ from typing import NamedTuple
 _NAME = re.compile(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*")
 _LONGEST_NAME = 20
 _TAKEN = {"cpu": "it is the built-in one", "conformance": "its package would replace this kit"}
-# By their templates in `files`, which end in `.in` so that no tool takes them for the kit's own.
+# Where each template in `files` is written to. Those end in `.in`, so that no tool reads them.
 _SHARED_PATHS = {
     "pyproject.toml": "pyproject.toml",
     "README.md": "README.md",
@@ -22,6 +22,8 @@ _SHARED_PATHS = {
 
 class _Kind(NamedTuple):
     paths: dict[str, str]
+    first_core: str
+    """The first release of core that has all that the template uses."""
     requirements: tuple[str, ...]
     guide: str
 
@@ -32,6 +34,7 @@ _KINDS = {
             "platform.py": "src/$package/__init__.py",
             "attention.py": "src/$package/_attention.py",
         },
+        first_core="1.0",
         requirements=("numpy>=2", "torch>=2.9"),
         guide="writing-a-plugin.md",
     ),
@@ -42,6 +45,7 @@ _KINDS = {
             "numpy/compiler.py": "src/$package/_compiler.py",
             "numpy/ops.py": "src/$package/_ops.py",
         },
+        first_core="1.1",
         requirements=("numpy>=2",),
         guide="writing-a-plugin-without-torch.md",
     ),
@@ -68,6 +72,7 @@ def write_plugin(name: str, folder: Path, tensors: str = "torch") -> None:
         "distribution": "-".join(["engine", *words]),
         "Name": "".join(map(str.capitalize, words)),
         "NAME": "_".join(words).upper(),
+        "first_core": kind.first_core,
         "requirements": "\n    ".join(f'"{each}",' for each in kind.requirements),
         "guide": kind.guide,
     }
