@@ -290,10 +290,15 @@ def test_a_decoder_generates_unless_something_says_otherwise(tiny_model, tmp_pat
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     assert defined(folder).pooler is None
     assert defined(folder, runner="pooling").pooler.modes == ("lasttoken",)
-    assert defined(folder, {"architectures": ["LlamaModel"]}).pooler
+    headless = {"architectures": ["LlamaModel"]}
+    assert defined(folder, headless).pooler is None
     add_modules(folder, MEAN)
-    assert defined(folder).pooler.modes == ("mean",)
-    assert defined(folder, runner="generate").pooler is None
+    assert defined(folder, runner="pooling").pooler.modes == ("mean",)
+    assert defined(folder, headless).pooler.modes == ("mean",)
+    assert defined(folder, headless, runner="generate").pooler is None
+    # Release 1.0 generated from these.
+    for with_head in ({}, {"architectures": None}, headless | {"tie_word_embeddings": True}):
+        assert defined(folder, with_head).pooler is None
 
     def find(self, name):
         if name == "modules.json":
@@ -306,11 +311,12 @@ def test_a_decoder_generates_unless_something_says_otherwise(tiny_model, tmp_pat
         defined(folder, runner="pooling")
 
 
-def test_a_modules_json_that_cannot_be_used_stops_no_language_model(tiny_model, tmp_path, caplog):
+def test_a_modules_json_that_cannot_be_used_stops_no_language_model(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     write_json(folder, "modules.json", {"of": "another tool"})
     assert defined(folder).pooler is defined(folder, runner="generate").pooler is None
-    assert "not a list of modules" in caplog.text
+    with pytest.raises(ModelError, match="not a list of modules"):
+        defined(folder, {"architectures": ["LlamaModel"]})
     with pytest.raises(ModelError, match="not a list of modules"):
         defined(folder, runner="pooling")
     add_modules(folder, MEAN)

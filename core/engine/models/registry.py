@@ -94,7 +94,7 @@ ENCODERS = {
 }
 """By `model_type`: how transformers' names for the model begin."""
 
-_GENERATES = re.compile("(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
+_GENERATES = re.compile("(ForCausalLM|LMHeadModel|ForConditionalGeneration)$", re.IGNORECASE)
 _TOWERS = (
     "audio_tower.",
     "connector.",
@@ -130,14 +130,11 @@ def define(
         refuse(config, is_causal=True)
         refuse(text, is_causal=True)
     conversion, files = conversion or Conversion(), sentence_files or SentenceFiles()
-    is_language_model = any(map(_GENERATES.search, stated_architectures(config)))
-    if is_language_model and text.model_type not in FAMILIES and not is_encoder:
-        files = SentenceFiles()  # It cannot pool, so a modules.json does not keep it from starting.
-    if pools(config, is_encoder, conversion, files):
+    if pools(config, is_encoder, _has_lm_head(config, text), conversion, files):
         if not is_encoder and text.model_type not in FAMILIES:
             raise ModelError(
                 f"Pooling is not implemented for the model_type {text.model_type}. Use one of "
-                f"{', '.join(ENCODERS)} or a decoder in docs/models.md, or try --runner generate."
+                f"{', '.join(ENCODERS)} or a decoder in docs/models.md."
             )
         what = "config.json or a sentence-transformers file" if files.modules else "config.json"
         with blaming_config(repository.name, bool(overrides), what):
@@ -161,6 +158,14 @@ def define(
             raise refusal from None
         logger.warning("The engine's own definition was passed over: %s", _cause(refusal))
         return definition
+
+
+def _has_lm_head(config: Any, text: Any) -> bool:
+    """A decoder that was saved as a base model, such as `Qwen3Model`, has one if it is tied."""
+    names = stated_architectures(config)
+    if not names or any(map(_GENERATES.search, names)):
+        return True
+    return text.model_type in FAMILIES and bool(getattr(config, "tie_word_embeddings", False))
 
 
 def _encoder(

@@ -41,7 +41,8 @@ CUT = {"truncate_prompt_tokens": -1, "use_tqdm": False}
 
 
 def start(model, platform="cpu"):
-    return LLM(str(model), platform=platform, dtype="float32", kv_cache_memory_bytes=64 << 20)
+    settings = {"runner": "pooling", "dtype": "float32", "kv_cache_memory_bytes": 64 << 20}
+    return LLM(str(model), platform=platform, **settings)
 
 
 def embeddings(model, texts, platform="cpu"):

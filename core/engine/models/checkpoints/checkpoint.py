@@ -95,7 +95,8 @@ class StoredCheckpoint:
 
     def take(self, name: str, *shape: int) -> Weight:
         if (weight := self._weights.get(self._stored_name(name))) is None:
-            raise self.mismatch(f"lack {name}")
+            hint = " (for embeddings, add --runner pooling)" if name == "lm_head.weight" else ""
+            raise self.mismatch(f"lack {name}{hint}")
         if weight.shape != shape:
             raise self.mismatch(f"have {name} as {list(weight.shape)}, not {list(shape)}")
         self.discard(name)

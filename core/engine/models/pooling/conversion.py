@@ -33,17 +33,23 @@ class Conversion:
     pooler_config: Mapping[str, Any] | None = None
 
 
-def pools(config: Any, is_encoder: bool, conversion: Conversion, files: SentenceFiles) -> bool:
+def pools(
+    config: Any, is_encoder: bool, has_lm_head: bool, conversion: Conversion, files: SentenceFiles
+) -> bool:
     asked = conversion.convert in ("embed", "classify")
     if conversion.runner == "generate":
         if asked or conversion.pooler_config or is_encoder:
             cause = "an encoder" if is_encoder else "--convert and --pooler-config"
             raise ConfigError(f"--runner generate does not go with {cause}. Drop it.")
         return False
-    found = is_encoder or bool(files.modules) or _is_classifier(config) or _lacks_head(config)
-    if conversion.runner == "pooling" and conversion.convert == "none" and not found:
+    only_pools = is_encoder or _is_classifier(config)
+    has_modules = bool(files.modules or files.failure)
+    needs_conversion = not (only_pools or has_modules) and has_lm_head
+    if conversion.runner == "pooling" and conversion.convert == "none" and needs_conversion:
         raise ConfigError("This model pools only if it is converted. Drop --convert none.")
-    if not (pooling := found or asked or conversion.runner == "pooling"):
+    # Release 1.0 generated from any decoder with a head, so a modules.json alone does not decide.
+    by_default = only_pools or (has_modules and not has_lm_head)
+    if not (pooling := by_default or asked or conversion.runner == "pooling"):
         for name, given in (
             ("--pooler-config", conversion.pooler_config),
             ("classifier_from_token", getattr(config, "classifier_from_token", None)),
@@ -179,12 +185,6 @@ def _as_classifier(pooler: Pooler, config: Any, files: SentenceFiles) -> Pooler:
 
 def _is_classifier(config: Any) -> bool:
     return any(name.endswith(_CLASSIFIER) for name in stated_architectures(config))
-
-
-def _lacks_head(config: Any) -> bool:
-    """A decoder that was saved without its head can still generate if the head is tied."""
-    bare = type(config).__name__.replace("Config", "Model")
-    return bare in stated_architectures(config) and not getattr(config, "tie_word_embeddings", True)
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The files that sentence-transformers saves beside a model, in its old layouts and its new one."""
 
 import json
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -10,8 +9,6 @@ from typing import Any
 from engine._errors import ModelError
 from engine.models.checkpoints.gguf.repository import GgufRepository
 from engine.models.checkpoints.repository import DownloadError, Repository
-
-logger = logging.getLogger(__name__)
 
 Json = Mapping[str, Any]
 # Releases before 2.0 named the file after the model's type.
@@ -34,7 +31,7 @@ class SentenceFiles:
     """config_sentence_transformers.json"""
     tokenizer_limit: object = None
     failure: str | None = None
-    """Why the files cannot be read. That stops only a model that pools without them too."""
+    """Why the files cannot be read. It is raised only if the model pools."""
 
 
 def read_sentence_files(repository: Repository) -> SentenceFiles:
@@ -50,10 +47,7 @@ def read_sentence_files(repository: Repository) -> SentenceFiles:
         return SentenceFiles(tokenizer_limit=_tokenizer_limit(repository) if classifies else None)
     try:
         return _listed_files(repository, listed)
-    except DownloadError:
-        raise  # The list is sound, so the model does pool.
     except ModelError as error:
-        logger.warning("The files of sentence-transformers cannot be used. %s", error)
         return SentenceFiles(failure=str(error))
 
 
