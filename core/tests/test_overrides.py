@@ -11,6 +11,7 @@ from engine import LLM, ConfigError, EngineError
 from engine._settings import Settings
 from engine.models.checkpoints.repository import Repository
 from engine.models.config import parse_config
+from engine.models.generation import generation_defaults
 from engine.models.source import model_source
 from engine.runtime.model_reader import ModelReader
 
@@ -145,6 +146,21 @@ def test_a_configuration_with_its_own_code_is_overridden(tmp_path, monkeypatch):
     config = parse_config(settings, Repository(str(tmp_path)), True, overrides)
     assert (type(config).__name__, config.its_own) == ("MineConfig", 3)
     assert (config.rope_parameters, config.name_or_path) == (YARN | THETA, str(tmp_path))
+
+
+@pytest.mark.parametrize(("top", "tied"), [({}, True), ({"tie_word_embeddings": False}, False)])
+def test_a_head_that_only_the_text_config_ties(tmp_path, top, tied):
+    settings = {"model_type": "qwen3_vl", "text_config": {"tie_word_embeddings": True}, **top}
+    assert parse_config(settings, Repository(str(tmp_path)), False).tie_word_embeddings is tied
+
+
+def test_generation_settings_that_are_not_applied_are_named(tmp_path, caplog):
+    settings = {"suppress_tokens": [5], "num_beams": 1, "typical_p": 1.0, "bad_words_ids": None}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    generation_defaults(Repository(str(tmp_path)), None, "vllm")
+    assert not caplog.text
+    generation_defaults(Repository(str(tmp_path)), None, "auto")
+    assert "transformers': suppress_tokens. " in caplog.text
 
 
 def test_the_operators_defaults_lie_between_the_models_and_a_requests(tmp_path):

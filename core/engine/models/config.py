@@ -59,6 +59,9 @@ def _parse(settings: dict[str, Any], repository: Repository, trust_remote_code: 
         config.name_or_path = repository.name  # AutoTokenizer corrects some models by name.
         if getattr(config, "eos_token_id", None) is None and "text_config" in settings:
             config.eos_token_id = getattr(config.get_text_config(), "eos_token_id", None)
+        # transformers 4 read this from `text_config`, and 5 reads it only from the top.
+        if (settings.get("text_config") or {}).get("tie_word_embeddings"):
+            config.tie_word_embeddings = settings.get("tie_word_embeddings", True)
         return config
     if "auto_map" not in settings:
         raise ModelError(

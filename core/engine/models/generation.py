@@ -1,5 +1,6 @@
 """What a model's authors advise for generating with it."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from engine._errors import ConfigError, RequestError
 from engine._params import SamplingParams
 from engine.models.checkpoints.repository import Repository
+
+logger = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
 _SAMPLING_NAMES = {
@@ -20,6 +23,23 @@ _SAMPLING_NAMES = {
 }
 _OVERRIDDEN_NAMES = _SAMPLING_NAMES | {
     name: name for name in ("presence_penalty", "frequency_penalty", "skip_special_tokens")
+}
+
+# These change the output of transformers' `generate`. Each has the value that turns it off.
+_NOT_IMPLEMENTED = {
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "bad_words_ids": [],
+    "sequence_bias": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
 }
 
 
@@ -67,6 +87,15 @@ def generation_defaults(
                 f"--generation-config must be auto, vllm or a folder with {_FILE}, not {source!r}."
             )
         advice = Repository(source).read_json(_FILE) or {}
+    if ignored := [
+        key for key, off in _NOT_IMPLEMENTED.items() if advice.get(key) not in (None, off)
+    ]:
+        logger.warning(
+            "These settings in %s are not applied, so outputs may differ from transformers': %s. "
+            "A request can rule tokens out with logit_bias or bad_words.",
+            _FILE,
+            ", ".join(ignored),
+        )
     sampling = {ours: advice.get(theirs) for theirs, ours in _SAMPLING_NAMES.items()}
     return GenerationDefaults(frozenset(end_ids), _without_nulls(sampling))
 
