@@ -3,8 +3,9 @@
 import os
 import struct
 import threading
+import time
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
@@ -21,6 +22,12 @@ from support.vision import as_bytes, data_url, drawn
 
 PNG = as_bytes(drawn(4, 4))
 RED, WHITE = (255, 0, 0), (255, 255, 255)
+# What a server sends at once, before it goes on with a byte at a time for 3 s.
+SLOW_STARTS = {
+    "/slow-header": b"X-Slow: ",
+    "/slow-chunk-size": b"Transfer-Encoding: chunked\r\n\r\n",
+    "/slow-body": b"\r\n",
+}
 
 
 def read(url, **flags):
@@ -36,10 +43,19 @@ def web_server():
         def do_GET(self):
             asked.append(self.path)
             path, _, target = self.path.partition("?")
+            if path in SLOW_STARTS:
+                with suppress(ConnectionError):
+                    self.wfile.write(b"HTTP/1.1 200 OK\r\n" + SLOW_STARTS[path])
+                    for _ in range(150):
+                        self.wfile.write(b"0")
+                        time.sleep(0.02)
+                return
             self.send_response({"/to": 302, "/loop": 307, "/gone": 404}.get(path, 200))
             self.send_header("Location", target or "/loop")
             if path == "/claims-much":
                 self.send_header("Content-Length", str(2**40))
+            if path == "/cut-short":
+                self.send_header("Content-Length", str(len(PNG) + 7))
             self.end_headers()
             self.wfile.write(PNG)
 
@@ -120,6 +136,20 @@ def test_a_failed_fetch_says_why(web, path, cause):
     flags = {"allowed_media_domains": ["127.0.0.1"], "max_image_bytes": len(PNG) - 1}
     with pytest.raises(RequestError, match=cause):
         read(f"http://127.0.0.1:{web[0]}/{path}", **flags)
+
+
+def test_a_file_that_is_cut_short_is_refused(web):
+    with pytest.raises(RequestError, match="hung up 7 bytes before the end"):
+        read(f"http://127.0.0.1:{web[0]}/cut-short", allowed_media_domains=["127.0.0.1"])
+
+
+@pytest.mark.parametrize("path", SLOW_STARTS)
+def test_the_time_limit_is_for_the_whole_fetch(web, path, monkeypatch):
+    monkeypatch.setattr(sources, "_FETCH_SECONDS", 0.2)
+    start = time.monotonic()
+    with pytest.raises(RequestError, match=r"timed out|took over 0\.2 s"):
+        read(f"http://127.0.0.1:{web[0]}{path}", allowed_media_domains=["127.0.0.1"])
+    assert time.monotonic() - start < 2.5
 
 
 def test_only_files_in_the_allowed_folder_are_read(tmp_path):

@@ -4,7 +4,6 @@ import base64
 import os
 import stat
 import string
-import time
 import urllib.request
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
@@ -12,6 +11,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from engine._errors import RequestError
 from engine._settings import Settings
+from engine.runtime.images.deadline import DeadlineHandler
 
 _FETCH_SECONDS, _MOST_REDIRECTS, _LONGEST_URL = 10, 5, 8192
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -81,19 +81,18 @@ class Sources:
 
     def _fetched(self, url: str) -> bytes:
         # It has no handler for redirects, so that each is checked here before it is followed.
-        opener, deadline = urllib.request.OpenerDirector(), time.monotonic() + _FETCH_SECONDS
+        opener = urllib.request.OpenerDirector()
         opener.add_handler(urllib.request.ProxyHandler())
-        opener.add_handler(urllib.request.HTTPHandler())
-        opener.add_handler(urllib.request.HTTPSHandler())
+        opener.add_handler(DeadlineHandler(_FETCH_SECONDS))
         opener.addheaders = [("User-Agent", "engine")]
         try:
             for redirects in range(_MOST_REDIRECTS + 1):
                 self._check_domain(url, "redirects to" if redirects else "is at")
                 # Python reads a redirect's header as Latin-1.
                 url = _quoted(_split(url), "latin-1" if redirects else "utf-8")
-                with opener.open(url, timeout=_left(deadline)) as response:
+                with opener.open(url) as response:
                     if response.status not in _REDIRECTS:
-                        return self._body(response, deadline)
+                        return self._body(response)
                     url = urljoin(url, response.headers.get("Location", ""))
             raise ValueError(f"over {_MOST_REDIRECTS} redirects")
         except RequestError:
@@ -117,14 +116,16 @@ class Sources:
                 f"--allowed-media-domains. {_AS_DATA}, or add the domain."
             )
 
-    def _body(self, response: HTTPResponse, deadline: float) -> bytes:
+    def _body(self, response: HTTPResponse) -> bytes:
         if response.status != 200:
             raise ValueError(f"its server answered {response.status}")
         self.check_size(response.length or 0)
         content = bytearray()
-        while _left(deadline) and (piece := response.read1(1 << 16)):
+        while piece := response.read1(1 << 16):
             content += piece
             self.check_size(len(content))
+        if response.length:
+            raise ValueError(f"its server hung up {response.length:,} bytes before the end")
         return bytes(content)
 
 
@@ -143,9 +144,3 @@ def _quoted(parts: SplitResult, encoding: str) -> str:
     """As a browser sends a URL that has spaces, or letters beyond ASCII."""
     path, query = (quote(x, string.punctuation, encoding) for x in (parts.path, parts.query))
     return parts._replace(path=path, query=query).geturl()
-
-
-def _left(deadline: float) -> float:
-    if (seconds := deadline - time.monotonic()) <= 0:
-        raise TimeoutError(f"it took over {_FETCH_SECONDS} s")
-    return seconds
