@@ -1,7 +1,6 @@
 """The main program of a rank's own process. It ends when its parent says so, or is gone."""
 
 import os
-import signal
 import sys
 import threading
 from concurrent.futures import Future
@@ -10,15 +9,14 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
+from engine.runtime.child_process import ignore_stop_signals
 from engine.runtime.executors.messages import pack_answer, start_call
 from engine.runtime.executors.thread import RankThread
 from engine.runtime.logs import log_to_stderr
 
 
 def main(connection: Connection) -> None:
-    # systemd and Slurm signal every process of a job, and the parent still needs this one to drain.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_stop_signals()
     log_to_stderr()
     rank = RankThread()
     unanswered: SimpleQueue[Future[Any]] = SimpleQueue()
@@ -37,5 +35,5 @@ def _answer(connection: Connection, unanswered: SimpleQueue[Future[Any]]) -> Non
 
 if __name__ == "__main__":
     main(Connection(int(sys.argv[1])))
-    # The worker may be in the middle of a step, which a normal exit would pull the rug from under.
+    # The worker may be in the middle of a step, and a normal exit would free its memory.
     os._exit(0)

@@ -1,9 +1,7 @@
 """A rank in a child process, as its parent sees it."""
 
-import os
 import socket
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -15,16 +13,14 @@ from typing import Any
 
 from engine._errors import EngineDeadError
 from engine.platforms.cores import running_on
+from engine.runtime.child_process import describe_exit, start_module
 from engine.runtime.executors.messages import pack_call, settle
 
 _EXIT_SECONDS = 5
 _BUSY_SECONDS = 0.5
-_STDERR = 2
 
 
 class RankProcess:
-    """A fresh interpreter: unlike multiprocessing's spawn, it does not rerun the user's script."""
-
     def __init__(
         self,
         environment: Mapping[str, str],
@@ -34,14 +30,7 @@ class RankProcess:
         self._name = name
         ours, theirs = socket.socketpair()
         with theirs, running_on(cpus):
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,  # Standard output is for results.
-                start_new_session=True,  # Ctrl-C is for the parent, which may drain first.
-            )
+            self._process = start_module(f"{__package__}.child", [theirs], environment)
         self._connection = Connection(ours.detach())
         self._outbox: SimpleQueue[bytes] = SimpleQueue()
         self._unanswered: deque[Future[Any]] = deque()
@@ -94,7 +83,7 @@ class RankProcess:
                 self._answered = True
                 settle(self._unanswered.popleft(), answer)
         status = self._process.wait()
-        cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        cause = describe_exit(status)
         with self._lock:
             self._death = EngineDeadError(
                 f"{self._name} {cause}. Signal 9 usually means that memory ran out: "

@@ -6,7 +6,6 @@ learn its own length.
 
 import logging
 import os
-import signal
 import socket
 import sys
 import threading
@@ -23,6 +22,7 @@ from engine.contract import EngineError
 from engine.models.config import read_config
 from engine.models.towers.processor import Processed, Processor
 from engine.models.towers.tower import Tower
+from engine.runtime.child_process import ignore_stop_signals
 from engine.runtime.images.decoding import decode
 from engine.runtime.images.messages import Job, Layout, receive, send
 from engine.runtime.logs import log_to_stderr
@@ -84,9 +84,7 @@ class Work:
 
 
 def main(layouts: socket.socket, encodings: socket.socket) -> None:
-    # systemd and Slurm signal every process of a job, and the parent still needs this one to drain.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_stop_signals()
     log_to_stderr()
     Image.MAX_IMAGE_PIXELS = None  # --max-image-pixels takes its place.
     with suppress(EOFError, OSError):

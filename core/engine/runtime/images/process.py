@@ -4,10 +4,8 @@ In a process of their own, decoders and the tower take no turns at the step loop
 crash of theirs ends only the requests whose images they had.
 """
 
-import os
 import socket
 import subprocess
-import sys
 import threading
 from typing import Any, cast
 
@@ -16,10 +14,10 @@ from numpy.typing import NDArray
 
 from engine._errors import EngineDeadError
 from engine.contract import EngineError
+from engine.runtime.child_process import describe_exit, start_module
 from engine.runtime.images.messages import Job, Layout, receive, send
 
 _LAYOUTS, _ENCODINGS = 0, 1
-_STDERR = 2
 
 
 class ImageProcess:
@@ -71,19 +69,10 @@ class ImageProcess:
         pairs = socket.socketpair(), socket.socketpair()
         self._links = [ours for ours, _ in pairs]
         with pairs[0][1], pairs[1][1]:
-            numbers = [theirs.fileno() for _, theirs in pairs]
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.child", *map(str, numbers)],
-                pass_fds=numbers,
-                env={
-                    **os.environ,
-                    "PYTHONPATH": os.pathsep.join(sys.path),
-                    "OMP_WAIT_POLICY": "PASSIVE",  # A thread that spins takes a core from a step.
-                },
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,  # Standard output is for results.
-                start_new_session=True,  # Ctrl-C is for the parent, which may drain first.
-            )
+            # An OpenMP thread that spins would take a core from the workers.
+            environment = {"OMP_WAIT_POLICY": "PASSIVE"}
+            sockets = [theirs for _, theirs in pairs]
+            process = start_module(f"{__package__}.child", sockets, environment)
             send(self._links[_LAYOUTS], self._job)
         return process
 
@@ -96,8 +85,7 @@ class ImageProcess:
 
 
 def _death(status: int) -> EngineError:
-    cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
     return EngineError(
-        f"The image process {cause}. Signal 9 usually means that memory ran out. "
+        f"The image process {describe_exit(status)}. Signal 9 usually means that memory ran out. "
         "Send the request again, if need be with smaller images."
     )
