@@ -14,7 +14,7 @@ from engine.cli import main
 from engine.platforms.cores import core_shares
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform
-from engine.runtime.executors.devices import rank_configs
+from engine.runtime.executors.devices import rank_configs, visibility_variables
 from engine.runtime.executors.rank import Job
 from engine.runtime.executors.replica import PlacedRank, load
 from engine.runtime.planning import plan_worker
@@ -85,6 +85,16 @@ def test_variables_that_name_devices_name_each_replicas_own(machine, llama):
     cores = [own.capabilities.environments[own.rank]["NEURON_RT_VISIBLE_CORES"] for own in configs]
     assert cores == list("012345")
     assert [own.device_index for own in configs] == [0, 1] * 3
+
+
+@pytest.mark.parametrize("equip", [hosts.h100_host, hosts.mi300x_host, hosts.atlas_a2_host, INF2])
+def test_only_the_variables_that_choose_devices_are_left_to_ray(machine, llama, equip):
+    host = equip(machine, count=4).host
+    selection, settings = select_platform(host), Settings(model=llama, tensor_parallel_size=2)
+    config = plan_worker(settings, selection, definition_of(llama))
+    wanted = {name for own in config.capabilities.environments for name in own if "VISIBLE" in name}
+    assert bool(wanted) == (equip is INF2)
+    assert visibility_variables(selection.platform, config, host) == wanted
 
 
 def test_doctor_counts_the_devices_of_all_replicas(machine, doctor):
@@ -162,9 +172,10 @@ def test_one_replica_loads_ahead_of_those_that_share_its_compile_cache(llama):
 FIXED_CARDS = """
 accelerator = True
 def probe(self, host):
-    return replace(super().probe(host), devices=(Device(name="a"), Device(name="b", index=1)))
+    cards = tuple(Device(name="card", index=int(n)) for n in host.environ.get("X_CARDS", "01"))
+    return replace(super().probe(host), devices=cards)
 def capabilities(self, *asked):
-    return replace(super().capabilities(*asked), environments=({"X_VISIBLE_DEVICES": "0"},))
+    return replace(super().capabilities(*asked), environments=({"A_LEVEL": "0", "X_CARDS": "0"},))
 """
 OWN_CHOICE = """
 def refine_memory_estimate(self, config, plain):
@@ -178,7 +189,7 @@ def refine_memory_estimate(self, config, plain):
         ("pass", {"distributed_executor_backend": "uni"}, "a process for each replica"),
         ("pass", {"data_parallel_size": 10**9}, "needs a CPU for each replica"),
         ("accelerator = True", {}, "size 2 needs as many devices, and the platform odd has 1"),
-        (FIXED_CARDS, {}, "the same devices, through X_VISIBLE_DEVICES"),
+        (FIXED_CARDS, {}, "the same devices, through X_CARDS"),
         (OWN_CHOICE, {}, "one device of its own choice"),
     ],
     ids=["uni", "cores", "cards", "fixed cards", "own choice"],

@@ -8,7 +8,7 @@ import pytest
 from engine import EngineDeadError, EngineError, RequestError, SamplingParams
 from engine.runtime.prefix_index import prefixes_of
 from engine.runtime.request import Delta
-from engine.runtime.router import Router
+from engine.runtime.router import Router, checked_replica
 from engine.scheduling.images import PromptImages
 from engine.scheduling.prompt import Prompt
 
@@ -182,10 +182,11 @@ def test_a_replica_that_dies_as_it_is_chosen_loses_no_request():
         rig.send([1])
 
 
-@pytest.mark.parametrize("rank", [-1, 2])
+@pytest.mark.parametrize("rank", [-1, 2, "2", "one", 0.5])
 def test_a_rank_that_does_not_exist_is_refused(rank):
+    assert [checked_replica(valid, 2) for valid in (None, 0, "1")] == [None, 0, 1]
     with pytest.raises(RequestError, match=f"no data parallel rank {rank}.*0 to 1"):
-        Rig().send([1], to=rank)
+        checked_replica(rank, 2)
 
 
 def test_a_long_prompt_has_few_prefixes():

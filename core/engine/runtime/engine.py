@@ -49,7 +49,7 @@ class Engine:
             memory = host_memory(host)  # Before imports take some, which estimates include.
             reader = ModelReader(settings, host.packages, launcher.import_torch, preview=True)
             plan = _plan(settings, selection, reader, memory)
-            self._start(plan.settings, plan, launcher, reader)
+            self._start(plan, launcher, reader, host)
             unless_started.pop_all()
 
     def prepare_for_chat(self) -> None:
@@ -58,10 +58,9 @@ class Engine:
         if tokenizer and (pooler is None or pooler.text_format.endswith("chat")):
             threading.Thread(target=lambda: tokenizer.pretrained, name="engine-tokenizer").start()
 
-    def _start(
-        self, settings: Settings, plan: Plan, launcher: Launcher, reader: ModelReader
-    ) -> None:
-        repository, selection, config = reader.repository, plan.choice.selection, plan.choice.config
+    def _start(self, plan: Plan, launcher: Launcher, reader: ModelReader, host: Host) -> None:
+        settings, repository = plan.settings, reader.repository
+        selection, config = plan.choice.selection, plan.choice.config
         definition, eos_token_id = reader.definition()
         weights = None if settings.load_format == "dummy" else repository
         adapters = Adapters(settings, definition, config, weights)
@@ -72,7 +71,7 @@ class Engine:
             weights=weights,
             max_cpu_loras=settings.max_cpu_loras or settings.max_loras,
         )
-        replicas = launcher.launch(job, selection.platform)
+        replicas = launcher.launch(job, selection.platform, host)
 
         advisor = reader.holder_of("generation_config.json")
         defaults = generation_defaults(advisor, eos_token_id, settings.generation_config)

@@ -33,7 +33,7 @@ class Request:
     replica: int = 0
     """The engine that serves it, of `--data-parallel-size`."""
     pinned_replica: int | None = None
-    """The replica that its client has asked for."""
+    """The replica that its client has asked for, from `checked_replica`."""
     pooled: NDArray[np.float32] | None = None
     """The result of a model that pools, once it has finished."""
 

@@ -32,6 +32,18 @@ class Loop(Protocol):
     def close(self) -> None: ...
 
 
+def checked_replica(rank: int | str | None, count: int) -> int | None:
+    """A client's choice among `count` replicas, as a value for `Request.pinned_replica`."""
+    if rank is None:
+        return None
+    if str(rank) not in map(str, range(count)):
+        raise RequestError(
+            f"There is no data parallel rank {rank!s:.40}. "
+            f"Ask for one from 0 to {count - 1}, or for none."
+        )
+    return int(rank)
+
+
 @dataclass
 class _Replica:
     number: int
@@ -160,11 +172,6 @@ class Router:
             if alive := [replica for replica in self._replicas if not replica.loop.death]:
                 return alive
             raise EngineDeadError(str(self.death))
-        if not 0 <= pinned < len(self._replicas):
-            raise RequestError(
-                f"There is no data parallel rank {pinned}. "
-                f"Ask for one from 0 to {len(self._replicas) - 1}, or for none."
-            )
         if death := self._replicas[pinned].loop.death:
             raise EngineDeadError(f"Data parallel rank {pinned} is gone. Ask for another. {death}")
         return [self._replicas[pinned]]

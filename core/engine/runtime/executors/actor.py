@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,6 @@ from engine.models.checkpoints.stored import stored_files
 from engine.platforms.cores import allowed_cpus, core_shares
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform
-from engine.runtime.executors.devices import is_visibility_variable
 from engine.runtime.executors.messages import pack_answer, start_call
 from engine.runtime.executors.network import LOOPBACK, interface_variables
 from engine.runtime.executors.rank import Job, Rank
@@ -43,7 +42,10 @@ class RankActor:
 
         return str(ray.util.get_node_ip_address())
 
-    def prepare(self, variables: Mapping[str, str], backend: str, one_host: bool) -> None:
+    def prepare(
+        self, variables: Mapping[str, str], visibility: Set[str], backend: str, one_host: bool
+    ) -> None:
+        """Of the `variables`, those in `visibility` choose devices, which here is Ray's job."""
         if one_host:
             os.environ.update(interface_variables(backend, LOOPBACK))
         else:
@@ -51,10 +53,10 @@ class RankActor:
             for name, interface in interface_variables(backend, self.address()).items():
                 os.environ.setdefault(name, interface)
         for name, value in variables.items():
-            if not is_visibility_variable(name):
-                os.environ[name] = value
-            elif self._grant and name == self._grant.variable:  # Which device is for Ray to say.
+            if self._grant and name == self._grant.variable:
                 os.environ[name] = self._grant.device
+            elif name not in visibility:
+                os.environ[name] = value
 
     def take_cores(self, number: int, count: int) -> None:
         """As one of so many ranks on this host. Ray counts CPUs, but confines nobody to them."""

@@ -38,14 +38,14 @@ _CLOSE_SECONDS = 2
 _WATCH_SECONDS = 1
 
 
-def ray_replicas(job: Job, count: int, cleanup: ExitStack) -> list[Replica]:
+def ray_replicas(job: Job, count: int, visibility: set[str], cleanup: ExitStack) -> list[Replica]:
     """A rank for each device. `cleanup` gives all of it back to the cluster."""
     _join(cleanup)
     config = job.config
     teams = _start_actors(config, count, cleanup)
     try:
         hosts = [ray.get([actor.address.remote() for actor in actors]) for actors in teams]
-        configs = [_prepare(config, *team) for team in zip(teams, hosts, strict=True)]
+        configs = [_prepare(config, visibility, *team) for team in zip(teams, hosts, strict=True)]
         if count > 1 and not config.capabilities.ray_resource:
             _divide_cores([*itertools.chain(*teams)], [*itertools.chain(*hosts)])
     except ray.exceptions.RayError as error:
@@ -90,12 +90,15 @@ def _start_actors(config: WorkerConfig, replicas: int, cleanup: ExitStack) -> li
     ]
 
 
-def _prepare(config: WorkerConfig, actors: list[Any], hosts: list[str]) -> WorkerConfig:
+def _prepare(
+    config: WorkerConfig, visibility: set[str], actors: list[Any], hosts: list[str]
+) -> WorkerConfig:
     """Sets the variables of one replica's ranks. Returns `config`, with where they meet."""
     capabilities, one_host = config.capabilities, len(set(hosts)) == 1
     environments = capabilities.environments or ({},) * len(actors)
     for actor, variables in zip(actors, environments, strict=True):
-        ray.get(actor.prepare.remote(dict(variables), capabilities.collective_backend, one_host))
+        backend = capabilities.collective_backend
+        ray.get(actor.prepare.remote(dict(variables), visibility, backend, one_host))
     if len(actors) == 1:
         return config
     return replace(config, rendezvous=ray.get(actors[0].rendezvous.remote(one_host)))

@@ -1,13 +1,42 @@
 """Gives each rank of each replica on this host a device. A plugin never hears of replicas."""
 
 from dataclasses import replace
-from itertools import chain
 
-from engine.contract import PlatformInterface, Unsupported, WorkerConfig
+from engine.contract import Host, PlatformInterface, Unsupported, WorkerConfig
 
 
-def is_visibility_variable(name: str) -> bool:
-    return "_VISIBLE_" in name
+def visibility_variables(platform: PlatformInterface, config: WorkerConfig, host: Host) -> set[str]:
+    """Those in `Capabilities.environments` that choose a rank's devices.
+
+    The platform shows which: it fills them in from the devices' numbers, or its probe obeys them.
+    """
+    environments, devices = config.capabilities.environments, config.probe.devices
+    if config.simulate or not platform.accelerator or not any(environments):
+        return set()
+    renumbered = tuple(replace(device, index=device.index + len(devices)) for device in devices)
+    probe = replace(config.probe, devices=renumbered)
+    others = platform.capabilities(probe, config.model, config).environments[-1]
+
+    def changes_probe(name: str, value: str) -> bool:
+        found = platform.probe(replace(host, environ={**host.environ, name: value})).devices
+        return [device.index for device in found] != [device.index for device in devices]
+
+    return {
+        name
+        for name, value in environments[-1].items()
+        if others.get(name) != value or changes_probe(name, value)
+    }
+
+
+def check_separate_devices(platform: PlatformInterface, config: WorkerConfig, host: Host) -> None:
+    """For several replicas on this host."""
+    second = rank_configs(platform, config, 1)[0]
+    same_variables = second.capabilities.environments == config.capabilities.environments
+    if same_variables and (names := visibility_variables(platform, config, host)):
+        raise Unsupported(
+            f"The platform would give every replica the same devices, through {min(names)}. "
+            "Drop --data-parallel-size, or use --distributed-executor-backend ray."
+        )
 
 
 def parallel_flags(ranks: int, replicas: int) -> str:
@@ -29,11 +58,6 @@ def rank_configs(
             # Its variables name the devices, and its worker then sees no others.
             capabilities = replace(config.capabilities, environments=environments)
             config, first = replace(config, probe=probe, capabilities=capabilities), 0
-        elif name := next(filter(is_visibility_variable, chain(*environments)), None):
-            raise Unsupported(
-                f"The platform would give every replica the same devices, through {name}. "
-                "Drop --data-parallel-size, or use --distributed-executor-backend ray."
-            )
     return [
         replace(config, rank=rank, device_index=(first + rank) % len(devices))
         for rank in range(config.world_size)

@@ -9,11 +9,15 @@ from pathlib import Path
 
 from engine._errors import ConfigError
 from engine._settings import Settings
-from engine.contract import Capabilities, PlatformInterface, WorkerConfig
+from engine.contract import Capabilities, Host, PlatformInterface, WorkerConfig
 from engine.models.checkpoints.stored import stored_files
 from engine.platforms.cores import allowed_cpus, core_shares
 from engine.platforms.selection import Selection
-from engine.runtime.executors.devices import rank_configs
+from engine.runtime.executors.devices import (
+    check_separate_devices,
+    rank_configs,
+    visibility_variables,
+)
 from engine.runtime.executors.network import LOOPBACK, interface_variables
 from engine.runtime.executors.process import RankProcess
 from engine.runtime.executors.rank import Job
@@ -49,11 +53,14 @@ class Launcher:
             for process in processes:
                 process.call("import_torch")
 
-    def launch(self, job: Job, platform: PlatformInterface) -> list[Replica]:
+    def launch(self, job: Job, platform: PlatformInterface, host: Host) -> list[Replica]:
         if self._backend == "ray":
             from engine.runtime.executors.cluster import ray_replicas
 
-            return ray_replicas(job, self._replicas, self.shared)
+            visibility = visibility_variables(platform, job.config, host)
+            return ray_replicas(job, self._replicas, visibility, self.shared)
+        if self._replicas > 1:
+            check_separate_devices(platform, job.config, host)
         if self._backend != "mp" and not job.config.capabilities.environments:
             self._cleanup.callback((thread := RankThread()).close)
             return [[PlacedRank(thread, job)]]
