@@ -6,6 +6,7 @@ import shutil
 import sys
 import venv
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import nox
@@ -22,6 +23,9 @@ PROJECTS = [
     for pattern in ("conformance/pyproject.toml", "plugins/*/pyproject.toml")
     for path in sorted(Path().glob(pattern))
 ]
+NATIVE = Path("plugins/engine-native")
+# `./dev` leaves it out on a machine with no C++ compiler.
+HAS_NATIVE = find_spec("engine_native") is not None
 
 
 @nox.session(default=False)
@@ -70,7 +74,7 @@ def pythons(session: nox.Session, version: str) -> None:
         f"python-{version}",
         version,
         *("hatchling", "pillow", "pytest-xdist", "ray", "triton"),
-        *(f"--editable={project}" for project in PROJECTS),
+        *(f"--editable={project}" for project in PROJECTS if HAS_NATIVE or project != NATIVE),
     )
     session.run(
         *(python, "-m", "pytest", "--numprocesses=2", *session.posargs),
@@ -171,14 +175,16 @@ def _llama_cpp(session: nox.Session, root: Path) -> tuple[Path, Path]:
 
 
 def _lint_cpp(session: nox.Session) -> None:
-    plugin, build = Path("plugins/engine-native"), Path(".nox/clang-tidy")
-    folders = plugin / "csrc", plugin / "tests"
+    build, folders = Path(".nox/clang-tidy"), (NATIVE / "csrc", NATIVE / "tests")
     files = [
         path for folder in folders for path in folder.rglob("*") if path.suffix in CPP_SUFFIXES
     ]
     session.run("clang-format", "--dry-run", "--Werror", *files)
+    if not HAS_NATIVE:
+        session.warn("clang-tidy is NOT run, since the native platform does not compile here.")
+        return
     session.run(
-        *("cmake", "-S", plugin, "-B", build, "-GNinja", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"),
+        *("cmake", "-S", NATIVE, "-B", build, "-GNinja", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"),
         *("-DNATIVE_TESTS=ON", f"-DPython_EXECUTABLE={shutil.which('python')}"),
         silent=True,
     )

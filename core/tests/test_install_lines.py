@@ -65,9 +65,9 @@ def test_every_line_in_the_manual_and_in_a_remedy_gives_ours_as_paths():
 
 
 def write_decoy(folder, name):
-    stem = f"{name.replace('-', '_')}-1.0.99"
+    stem = f"{name.replace('-', '_')}-1.99.0"
     files = {
-        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0.99\n",
+        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.99.0\n",
         "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         "RECORD": "",
     }
@@ -96,4 +96,4 @@ def test_pip_takes_ours_though_higher_versions_are_on_offer(tmp_path):
     ours = {name: PROJECTS[name]["version"] for name in ("core", "engine-triton", "engine-rocm")}
     in_a_clone, from_wheels = lines_in(install_line("rocm").replace("(in a clone), or:", ""))
     assert taken(in_a_clone, ROOT) == taken(from_wheels, tmp_path) == ours
-    assert taken("--find-links dist core", tmp_path) == {"core": "1.0.99"}
+    assert taken("--find-links dist core", tmp_path) == {"core": "1.99.0"}

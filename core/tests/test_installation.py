@@ -1,6 +1,7 @@
 """The product as a user installs it: outside the checkout, from wheels and from a git URL."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -15,11 +16,14 @@ from packaging.metadata import Metadata
 from packaging.requirements import Requirement
 
 from support.models import SMOL
+from support.plugins import HAS_NATIVE, NATIVE
 from support.servers import running_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 ROOT = Path(__file__).parents[2]
 PLUGINS = {path.parent.name: path.parent for path in sorted(ROOT.glob("plugins/*/pyproject.toml"))}
+if not HAS_NATIVE:
+    del PLUGINS["engine-native"]
 PROJECTS = {"core": ROOT, "engine-conformance": ROOT / "conformance", **PLUGINS}
 
 
@@ -121,24 +125,37 @@ def test_a_plugin_installs_beside_core_alone(environment, dist, name):
     assert_doctor_shows(environment, platforms_of("core", name))
 
 
-def test_all_install_together(environment, dist):
-    install(environment, *wheels(dist, *PROJECTS))
+def git_urls(_, *names):
+    if not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("it needs git and a clone")
+    url = f"git+{ROOT.as_uri()}"
+    folders = [PROJECTS[name].relative_to(ROOT) for name in names]
+    return [f"{url}#subdirectory={folder}" if folder.name else url for folder in folders]
+
+
+@pytest.mark.parametrize("source", [wheels, git_urls])
+def test_all_install_together_and_do_their_jobs(environment, dist, tiny_model, source):
+    """Each platform generates, an accelerator's in simulation, and the kit checks a plugin."""
+    install(environment, *source(dist, *PROJECTS), "triton")
     run(environment, "pip", "check")
     assert_doctor_shows(environment, platforms_of(*PROJECTS))
-    assert "usage: engine-conformance" in run(environment, "engine-conformance", "--help")
+
+    def generate(platform):
+        flags = ["--platform", platform, "--dtype=float32", "--max-model-len=128"]
+        flags += ["--max-num-seqs=1", "--temperature=0", "--max-tokens=4", "--prompt=Hello"]
+        flags += ["--simulate"] * (platform not in ("cpu", "native", "openvino"))
+        return run(environment, "engine", "generate", tiny_model, *flags)
+
+    texts = {platform: generate(platform) for platform in platforms_of(*PROJECTS)}
+    assert texts["cpu"].strip() and texts == dict.fromkeys(texts, texts["cpu"])
+    report = run(environment, "engine-conformance", "check", "openvino", "--tier=static", "--json")
+    assert [tier["status"] for tier in json.loads(report)["tiers"]] == ["passed"]
 
 
-def from_git(_, plugin):
-    url = f"git+{ROOT.as_uri()}"
-    return [url, f"{url}#subdirectory=plugins/{plugin}"]
-
-
-@pytest.mark.parametrize("source", [wheels, from_git])
-@pytest.mark.parametrize(
-    ("platform", "flags"), [("native", ["--quantization=int8"]), ("openvino", [])]
-)
-def test_a_platform_streams_to_16_chats(environment, dist, source, platform, flags):
-    install(environment, *source(dist, f"engine-{platform}"))
+@pytest.mark.parametrize("platform", [NATIVE, "openvino"])
+def test_a_platform_streams_to_16_chats(environment, dist, platform):
+    install(environment, *wheels(dist, f"engine-{platform}"))
+    flags = ["--quantization=int8"] * (platform == "native")
     command = [environment / "bin" / "engine"]
     with running_server(SMOL, "--platform", platform, *flags, command=command) as server:
         client = server.client()
