@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from engine.text.calls.formats import FORMATS, LISTED
+from engine.text.calls.formats import FORMATS, JSON_LIST
 from engine.text.calls.json_parser import JsonCallParser
 from engine.text.reasoning import REASONING_FORMATS, ReasoningSplitter
 
@@ -50,7 +50,7 @@ def cuttings(text):
 )
 def test_tool_calls(form, text, content, calls):
     for pieces in cuttings(text):
-        parser, shown, found = JsonCallParser(FORMATS.get(form, LISTED), ["weather"]), "", []
+        parser, shown, found = JsonCallParser(FORMATS.get(form, JSON_LIST), ["weather"]), "", []
         for count, piece in enumerate(pieces, start=1):
             new, parts = parser.push(piece, last=count == len(pieces))
             shown += new

@@ -201,6 +201,12 @@ def test_call_ids_are_nine_letters_or_digits(model):
     assert len(ids) == 4 and all(len(i) == 9 and i.isalnum() for i in ids)
 
 
+@pytest.mark.parametrize("empty", [False, "", [], {}])
+def test_an_empty_value_of_a_newer_field_is_absent_as_in_release_1_0(model, empty):
+    fields = dict.fromkeys(["allowed_token_ids", "bad_words", "truncate_prompt_tokens"], empty)
+    assert model.start(**fields).requests[0].params == model.start().requests[0].params
+
+
 def test_a_tools_strict_key_reaches_the_template(model):
     tools = [{"function": {"name": "f", "strict": True}}]
     answer = model.start(tools=tools, chat_template_kwargs={"show_tools": True})

@@ -6,7 +6,7 @@ import pytest
 from llguidance import LLMatcher
 
 from engine.text.calls import grammars, parameters
-from engine.text.calls.formats import FORMATS, LISTED
+from engine.text.calls.formats import FORMATS, JSON_LIST
 from engine.text.calls.named_parser import NamedCallParser
 from engine.text.calls.parameters import Parameters
 
@@ -51,7 +51,7 @@ def test_the_branches_of_a_schema_are_not_read_again_for_each_key(nodes_read):
 
 
 def test_types_are_guessed_once_shared_definitions_have_taken_too_long(monkeypatch):
-    monkeypatch.setattr(parameters, "_MOST_STEPS", 150)
+    monkeypatch.setattr(parameters, "_MAX_STEPS", 150)
     schema = {
         "properties": {key: {"$ref": "#/$defs/long"} for key in "abc"},
         "$defs": {"long": {"enum": list(map(str, range(100)))}},
@@ -61,8 +61,8 @@ def test_types_are_guessed_once_shared_definitions_have_taken_too_long(monkeypat
 
 def test_calls_are_forced_as_json_if_their_own_grammar_takes_too_long(monkeypatch):
     assert forced(XML, {"a": {"type": "string"}})[0] is XML
-    monkeypatch.setattr(grammars, "_MOST_SECONDS", -1)
-    assert forced(XML, {"a": {"type": "string"}})[0] is LISTED
+    monkeypatch.setattr(grammars, "_MAX_SECONDS", -1)
+    assert forced(XML, {"a": {"type": "string"}})[0] is JSON_LIST
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "gemma4"])

@@ -7,7 +7,7 @@ import torch
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from engine.server.adapters import add_adapter_routes
+from engine.server.api.adapters import add_adapter_routes
 from engine.server.errors import handle_errors
 from engine.server.state import ServerState
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from engine.server.messages.body import MessagesBody
+from engine.server.api.messages.body import MessagesBody
 
 from support.apis import CONTEXT, FAULT, KEY, call, damaged, message_of, named_events, script
-from support.parrot import parrot_app
+from support.mock_model import mock_app
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "input_schema": CITY, "cache_control": {"type": "ephemeral"}}
@@ -15,7 +15,7 @@ WEATHER = {"name": "weather", "input_schema": CITY, "cache_control": {"type": "e
 
 @pytest.fixture(scope="module")
 def app(tmp_path_factory):
-    with parrot_app(tmp_path_factory.mktemp("parrot")) as app:
+    with mock_app(tmp_path_factory.mktemp("mock")) as app:
         yield app
 
 
@@ -37,7 +37,7 @@ def text(words):
 
 
 def post(http, *turns, headers=None, **fields):
-    body = {"model": "parrot", "max_tokens": 32000, "messages": [user(script(*turns))], **fields}
+    body = {"model": "mock", "max_tokens": 32000, "messages": [user(script(*turns))], **fields}
     return http.post("/v1/messages?beta=true", json=body, headers=headers)
 
 
@@ -157,7 +157,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         ({"headers": {"x-api-key": "wrong"}}, 401, "authentication_error", "X-Api-Key"),
         ({"headers": {"content-type": "text/plain"}}, 415, "invalid_request_error", "JSON"),
         ({"headers": {"content-length": "9" * 12}}, 413, "request_too_large", "bytes"),
-        ({"model": "huge"}, 404, "not_found_error", "Use 'parrot'"),
+        ({"model": "huge"}, 404, "not_found_error", "Use 'mock'"),
         ({"max_tokens": None}, 400, "invalid_request_error", "max_tokens: Field required"),
         ({"system": "x" * CONTEXT}, 400, "invalid_request_error", "prompt is too long"),
         ({"messages": [user([IMAGE])]}, 400, "invalid_request_error", "no vision tower"),

@@ -12,7 +12,7 @@ from support.servers import running_server
 
 # It repeats what stands between the prompt's first two tildes (token 93), and then ends (257).
 # With no tildes it is the random model.
-PARROT = """
+ECHO_PLATFORM = """
 def capabilities(self, *given):
     return replace(super().capabilities(*given), features=frozenset())
 
@@ -49,9 +49,9 @@ VALID_CALLS = [("weather", {"unit": "C"}), ("weather", {"unit": "F"}), ("time", 
 
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("parrot")
-    install_plugin(folder, "parrot", cpu_variant(PARROT))
-    flags = "--platform parrot --served-model-name tiny --no-enable-prefix-caching "
+    folder = tmp_path_factory.mktemp("echo")
+    install_plugin(folder, "echo", cpu_variant(ECHO_PLATFORM))
+    flags = "--platform echo --served-model-name tiny --no-enable-prefix-caching "
     flags += "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
     (folder / "t.jinja").write_text(TEMPLATE)
     flags += f" --chat-template {folder / 't.jinja'}"

@@ -7,11 +7,11 @@ import openai
 import pytest
 from openai.types.responses import Response
 
-from engine.server.responses.body import ResponsesBody
-from engine.server.responses.custom_input import InputReader
+from engine.server.api.responses.body import ResponsesBody
+from engine.server.api.responses.custom_input import InputReader
 
 from support.apis import CONTEXT, FAULT, KEY, call, damaged, named_events, response_of, script
-from support.parrot import parrot_app
+from support.mock_model import mock_app
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY}
@@ -22,7 +22,7 @@ MAPS = {"type": "namespace", "name": "maps", "description": "Places.", "tools": 
 
 @pytest.fixture(scope="module")
 def app(tmp_path_factory):
-    with parrot_app(tmp_path_factory.mktemp("parrot")) as app:
+    with mock_app(tmp_path_factory.mktemp("mock")) as app:
         yield app
 
 
@@ -35,7 +35,7 @@ def http(app):
 def as_chat(app):
     def translate(**fields):
         body = ResponsesBody(**{"input": "Hi", **fields})
-        return body.as_chat(app[1].intake.tokenizer, body.toolbox())
+        return body.as_chat(app[1].intake.tokenizer, body.tool_set())
 
     return translate
 
@@ -85,7 +85,7 @@ def test_the_sdks_stream_helper_parses_a_typed_answer(http):
         city: str
 
     client = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key=KEY, http_client=http)
-    asked = {"model": "parrot", "input": script('{"city": "Rome"}'), "text_format": Place}
+    asked = {"model": "mock", "input": script('{"city": "Rome"}'), "text_format": Place}
     with client.responses.stream(**asked) as stream:
         assert stream.get_final_response().output_parsed.city == "Rome"
 

@@ -17,6 +17,7 @@ from support.scripted import Forbidden, Scripted
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 RECORD = {"type": "object", "additionalProperties": INTEGER}
+A_OR_B = {"properties": {"a": INTEGER, "b": INTEGER}, "additionalProperties": False}
 UNIQUE = TypeAdapter(set[int]).json_schema()
 
 
@@ -49,6 +50,8 @@ def check(model, good, bad, **fields):
         ({**STRING, "format": "date"}, "2020-01-01", "soon"),
         ({"properties": {"not": {"const": {"if": 1}}}}, {"not": {"if": 1}}, {"not": {}}),
         ({**STRING, "$defs": {"unused": UNIQUE}}, "a", 1),
+        ({**A_OR_B, "maxProperties": 1}, {"b": 1}, {"a": 1, "b": 1}),
+        ({**A_OR_B, "minProperties": 1}, {"b": 1}, {}),
     ],
 )
 def test_what_can_be_enforced_is(model, schema, good, bad):
@@ -91,6 +94,14 @@ def test_the_same_holds_for_a_forced_call(model, tool_choice):
         model.start(tools=[{"function": {**function, "strict": True}}], tool_choice=tool_choice)
 
 
+@pytest.mark.parametrize("strict", ["yes please", 2, {}, [True]])
+def test_a_strict_that_is_no_boolean_is_ignored_as_in_release_1_0(model, strict):
+    function = {"name": "f", "parameters": {"properties": {"a": UNIQUE}}, "strict": strict}
+    forced = {"tools": [{"function": function}], "tool_choice": "required"}
+    for fields in (forced, held_to(UNIQUE, strict=strict)):
+        assert "uniqueItems" in model.start(**fields).extras()["warnings"][0]
+
+
 def test_the_log_names_a_keyword_once_and_no_property(model, caplog):
     function = {"name": "f", "parameters": {"properties": {"private": {"contains": STRING}}}}
     for _ in range(2):
@@ -122,7 +133,7 @@ def test_a_choice_of_thousands(model):
 @pytest.mark.parametrize("count", [499, 2000])
 def test_many_optional_properties(model, count, monkeypatch):
     # The largest is near the budget of CPU time, and this is no timed test.
-    monkeypatch.setattr("engine.text.grammar._SECONDS_SAVED_UP", 60)
+    monkeypatch.setattr("engine.text.grammar._BURST_SECONDS", 60)
     schema = {"type": "object", "properties": {f"p{number}": INTEGER for number in range(count)}}
     text = '{"p0": 1, "p498": 2}'
     assert model.run(text, **held_to(schema))[0][0]["message"]["content"] == text

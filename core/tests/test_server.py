@@ -10,9 +10,8 @@ import httpx
 import openai
 import pytest
 
-from engine import SamplingParams
+from engine import RequestError, SamplingParams
 from engine.server.app import _pinned_replica
-from engine.server.errors import ApiError
 
 from support.servers import running_server, wait_until
 
@@ -158,7 +157,7 @@ def test_unknown_routes_and_methods_are_errors_in_the_same_shape(http):
 @pytest.mark.parametrize("rank", ["2", "-1", "one"])
 def test_a_request_may_name_only_a_replica_that_there_is(rank):
     assert _pinned_replica(SimpleNamespace(headers={"X-data-parallel-rank": "1"}), 2) == 1
-    with pytest.raises(ApiError, match="from 0 to 1"):
+    with pytest.raises(RequestError, match="from 0 to 1"):
         _pinned_replica(SimpleNamespace(headers={"X-data-parallel-rank": rank}), 2)
 
 

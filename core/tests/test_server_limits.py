@@ -7,9 +7,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from engine.server.admission import Claim, Load
+from engine.server.admission import Load, Reservation
 from engine.server.errors import ApiError
 from engine.server.settings import ServerSettings
+from engine.server.transport.json_route import _check_value_count
 
 from support.servers import running_server
 
@@ -68,12 +69,12 @@ def test_a_body_of_too_many_values_is_not_parsed(server, item, count, status):
 
 def test_large_bodies_have_a_limit_together_and_small_ones_still_pass():
     load, settings = Load(), ServerSettings(max_body_bytes=1 << 20)
-    *held, refused, small = (Claim(load, settings) for _ in range(18))
+    *held, refused, small = (Reservation(load, settings) for _ in range(18))
     for claim in held:
-        claim.take_body_bytes(1 << 20)
+        claim.reserve_body_bytes(1 << 20)
     with pytest.raises(ApiError, match="429"):
-        refused.take_body_bytes(1 << 20)
-    small.take_body_bytes(1000)
+        refused.reserve_body_bytes(1 << 20)
+    small.reserve_body_bytes(1000)
     for claim in (*held, refused, small):
         claim.release()
     assert load == Load()
@@ -81,9 +82,16 @@ def test_large_bodies_have_a_limit_together_and_small_ones_still_pass():
 
 def test_large_requests_leave_room_in_the_queue_for_small_ones():
     load, settings = Load(), ServerSettings()
-    Claim(load, settings).take_choices(2048)
+    Reservation(load, settings).reserve_choices(2048)
     with pytest.raises(ApiError, match="429"):
-        Claim(load, settings).take_choices(2048)
+        Reservation(load, settings).reserve_choices(2048)
     for _ in range(2048):
-        Claim(load, settings).take_choices(1)
+        Reservation(load, settings).reserve_choices(1)
     assert load.choices == settings.max_num_queued_reqs
+
+
+def test_the_limit_on_json_values_grows_with_the_largest_body():
+    body = b"[" + b"[]," * 300_000 + b"1]"
+    with pytest.raises(ApiError, match="raise --max-body-bytes"):
+        _check_value_count(body, ServerSettings())
+    _check_value_count(body, ServerSettings(max_body_bytes=32 * 2**20))

@@ -9,10 +9,10 @@ import httpx
 import pytest
 
 from engine import ConfigError
-from engine.server.listening import listen, url_of
 from engine.server.run import _http
 from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
+from engine.server.transport.listening import listen, url_of
 
 pytestmark = pytest.mark.usefixtures("in_folder")
 SERVER = {"ssl_certfile": "server.pem", "ssl_keyfile": "server.key"}
@@ -44,10 +44,10 @@ def in_folder(folder, monkeypatch):
 
 
 @contextmanager
-def serving(most_connections=100, **flags):
+def serving(max_connections=100, **flags):
     settings, state = (
         ServerSettings(port=0, **flags),
-        ServerState(most_connections=most_connections),
+        ServerState(max_connections=max_connections),
     )
     with listen(settings) as listener, _http(listener, settings, state):
         yield httpx.URL(url_of(listener, settings))
@@ -79,7 +79,7 @@ def test_a_client_needs_a_certificate_of_the_authority():
 @pytest.mark.parametrize("shakes_hands", [False, True])
 def test_silent_connections_give_way_to_a_request(shakes_hands):
     context = ssl.create_default_context(cafile="server.pem")
-    with serving(most_connections=4, **SERVER) as url, ExitStack() as stack:
+    with serving(max_connections=4, **SERVER) as url, ExitStack() as stack:
         silent = []
         for _ in range(8):
             peer = socket.create_connection((url.host, url.port), timeout=30)

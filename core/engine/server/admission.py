@@ -1,4 +1,4 @@
-"""What all open requests together may hold. Only the event loop's thread uses this."""
+"""Admission control: limits on all open requests together. Used only on the event loop."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from engine.server.settings import ServerSettings
 
 SMALL_BODY_BYTES = 64 * 1024
 # The bodies of open requests may hold this many times --max-body-bytes.
-_FULL_BODIES = 16
+_MAX_FULL_BODIES = 16
 
 
 @dataclass
@@ -16,27 +16,27 @@ class Load:
     body_bytes: int = 0
 
 
-class Claim:
-    """One request's part of the load. Taking more than is left raises a 429."""
+class Reservation:
+    """One request's share of the load. Reserving more than is left raises a 429."""
 
     def __init__(self, total: Load, settings: ServerSettings) -> None:
         self._total, self._own, self._settings = total, Load(), settings
 
     def check_choices(self, count: int) -> None:
         limit, others = self._settings.max_num_queued_reqs, self._total.choices
-        # A large request leaves room for small ones. Alone it is taken, as waiting would not help.
+        # A large request must leave space for small ones. Alone, it is always admitted.
         if others and others + count + min(count - 1, limit // 8) > limit:
             raise queue_is_full(f"{limit} choices", "--max-num-queued-reqs")
 
-    def take_choices(self, count: int) -> None:
+    def reserve_choices(self, count: int) -> None:
         self.check_choices(count)
         self._own.choices += count
         self._total.choices += count
 
-    def take_body_bytes(self, count: int) -> None:
+    def reserve_body_bytes(self, count: int) -> None:
         self._own.body_bytes += count
         self._total.body_bytes += count
-        limit = _FULL_BODIES * self._settings.max_body_bytes
+        limit = _MAX_FULL_BODIES * self._settings.max_body_bytes
         if self._total.body_bytes > limit and self._own.body_bytes > SMALL_BODY_BYTES:
             raise queue_is_full(f"{limit:,} bytes of requests", "--max-body-bytes")
 

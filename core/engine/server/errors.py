@@ -1,4 +1,4 @@
-"""Every failure in the shape that the route's clients read: OpenAI's, or Anthropic's."""
+"""Error responses, in OpenAI's or Anthropic's shape as the route requires."""
 
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from engine.server.outcome import note_error
 
 ApiError = HTTPException
 
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE_LENGTH = 2000
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -34,7 +34,7 @@ class CodedError(HTTPException):
         self.code = code
 
 
-class Failure(NamedTuple):
+class ErrorInfo(NamedTuple):
     status: int
     message: str
     param: str | None
@@ -49,18 +49,18 @@ class Failure(NamedTuple):
         usual = "invalid_request_error" if self.status < 500 else "api_error"
         kind, message = _ANTHROPIC_TYPES.get(self.status, usual), self.message
         if message.startswith("This model's maximum context length"):
-            # Agents on this API know these words as the sign to shorten their history.
+            # Agents on this API shorten their history when they see these words.
             message = f"prompt is too long. {message}"
         details = {"details": {"error_code": self.code}} if self.code else {}
         return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 
-def explain(error: Exception) -> Failure:
-    """What the client is told. The request's line in the log gets it too."""
+def describe_error(error: Exception) -> ErrorInfo:
+    """The status and message for the client. The message also goes to the access log."""
     param = None
     match error:
         case RequestValidationError():
-            # Of the types that a field may have, the one that fitted furthest says most.
+            # For a union type, the error with the deepest path is the most specific.
             cause = max(error.errors()[:16], key=lambda found: len(found["loc"]))
             path = [str(part) for part in cause["loc"][1:]]
             param = path[0] if path else None
@@ -78,13 +78,13 @@ def explain(error: Exception) -> Failure:
         case _:
             status, message = 500, "The server has failed on this request. See its log."
     # A message may quote the request, at any length, and a lone surrogate cannot be sent.
-    message = message[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+    message = message[:_MAX_MESSAGE_LENGTH].encode(errors="backslashreplace").decode()
     note_error(message)
-    return Failure(status, message, param, error.code if isinstance(error, CodedError) else None)
+    return ErrorInfo(status, message, param, error.code if isinstance(error, CodedError) else None)
 
 
 def error_response(error: Exception, scope: Scope) -> JSONResponse:
-    failure, routes = explain(error), "/v1/messages"
+    failure, routes = describe_error(error), "/v1/messages"
     is_anthropic = scope["path"].startswith((routes, scope.get("root_path", "") + routes))
     body = failure.for_anthropic() if is_anthropic else failure.for_openai()
     return JSONResponse(body, failure.status, getattr(error, "headers", None))

@@ -31,7 +31,7 @@ class Metrics:
         registry.register(_SchedulerState(replicas, labels))
         families: dict[str, Any] = {}
         self.replicas = [
-            _ReplicaMetrics(_Maker(registry, families, own), replica, settings)
+            _ReplicaMetrics(_SeriesFactory(registry, families, own), replica, settings)
             for replica, own in zip(replicas, labels, strict=True)
         ]
         # vLLM has all but `code`.
@@ -44,7 +44,7 @@ class Metrics:
 
 
 @dataclass(frozen=True)
-class _Maker:
+class _SeriesFactory:
     """Makes one replica's series, in families that all replicas share."""
 
     registry: CollectorRegistry
@@ -72,7 +72,7 @@ class _Maker:
 
 
 class _ReplicaMetrics:
-    def __init__(self, make: _Maker, replica: StepLoop, settings: Settings) -> None:
+    def __init__(self, make: _SeriesFactory, replica: StepLoop, settings: Settings) -> None:
         counter, histogram, cache = make.counter, make.histogram, replica.scheduler.cache
         make.gauge("engine_up", "1 until the engine fails.").set_function(lambda: not replica.death)
         make.gauge(
@@ -86,7 +86,7 @@ class _ReplicaMetrics:
         ).set(1)
 
         self.prefix_caching = settings.enable_prefix_caching
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens taken in.")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens processed.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
         self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up.")
         self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
@@ -94,7 +94,7 @@ class _ReplicaMetrics:
             reason: counter("request_success", "Choices finished.", finished_reason=reason)
             for reason in ("stop", "length")
         }
-        self.aborted = counter("request_aborted", "Choices whose client hung up.")
+        self.aborted = counter("request_aborted", "Choices whose client disconnected.")
         self.failed = counter("request_failed", "Choices that ended with an error.")
 
         self.first_token = histogram("time_to_first_token_seconds", "Arrival to first token.")
@@ -115,8 +115,8 @@ class _ReplicaMetrics:
 
 
 @dataclass(slots=True)
-class _Running:
-    """A choice from its first update on."""
+class _ChoiceTimes:
+    """A running choice's timestamps."""
 
     metrics: _ReplicaMetrics
     scheduled: float
@@ -132,7 +132,7 @@ class Recorder:
 
     def __init__(self, metrics: Metrics, arrival: float) -> None:
         self._metrics, self._arrival, self._submitted = metrics, arrival, time.monotonic()
-        self._running: dict[tuple[Request, int], _Running] = {}
+        self._running: dict[tuple[Request, int], _ChoiceTimes] = {}
         self._unfinished: dict[Request, int] = {}
 
     def record(self, request: Request, update: Delta) -> None:
@@ -153,7 +153,7 @@ class Recorder:
             count = sum(not output.finished() for output in request.output.outputs)
             (metrics.failed if failed else metrics.aborted).inc(count)
 
-    def _start(self, request: Request, index: int, now: float) -> _Running:
+    def _start(self, request: Request, index: int, now: float) -> _ChoiceTimes:
         metrics, output = self._metrics.replicas[request.replica], request.output
         if request not in self._unfinished:
             self._unfinished[request] = len(request.choices)
@@ -167,9 +167,9 @@ class Recorder:
         metrics.queue_time.observe(scheduled - self._submitted)
         metrics.prefill_time.observe(now - scheduled)
         metrics.first_token.observe(now - self._arrival)
-        return _Running(metrics, scheduled, now, now)
+        return _ChoiceTimes(metrics, scheduled, now, now)
 
-    def _finish(self, request: Request, index: int, choice: _Running) -> None:
+    def _finish(self, request: Request, index: int, choice: _ChoiceTimes) -> None:
         metrics, outputs = choice.metrics, request.output.outputs
         tokens, decode_time = len(outputs[index].token_ids), choice.latest - choice.first
         metrics.latency.observe(choice.latest - self._arrival)

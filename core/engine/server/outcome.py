@@ -1,4 +1,4 @@
-"""What the routes learn of an HTTP request that its line in the log should tell."""
+"""What the routes record about an HTTP request for the access log."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar

@@ -1,4 +1,4 @@
-"""The server's life. HTTP has a thread of its own; this one loads, watches and shuts down."""
+"""Startup and shutdown. HTTP has a thread of its own; this one loads, watches and shuts down."""
 
 import gc
 import logging
@@ -19,14 +19,14 @@ from engine._settings import Settings
 from engine.runtime.logs import log_to_stderr
 from engine.runtime.start import start_engine
 from engine.server.app import create_app
-from engine.server.connections import HttpServer, connection_limit
-from engine.server.listening import is_local, listen, url_of
 from engine.server.metrics import Metrics
-from engine.server.request_log import RequestLog
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
 from engine.server.stats_log import STATS_SECONDS, StatsLog
+from engine.server.transport.connections import HttpServer, connection_limit
+from engine.server.transport.listening import is_local, listen, url_of
+from engine.server.transport.request_log import RequestLog
 from engine.text.parsers import choose_parsers
 
 if TYPE_CHECKING:
@@ -35,16 +35,16 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-# For last words to reach clients: the errors of open requests, and a dead engine's 503.
-_FAREWELL_SECONDS = 2
-# While a pool thread works on a large request, a step waits this long each time it changes threads.
+# Time for the last responses to reach clients: open requests' errors, and a dead engine's 503.
+_GRACE_SECONDS = 2
+# While a pool thread works on a large request, a step waits this long at each GIL handover.
 _THREAD_SWITCH_SECONDS = 0.001
 
 
 def serve(engine_settings: Settings, settings: ServerSettings) -> None:
     """Returns after a signal. Raises `EngineDeadError` if the engine fails."""
     log_to_stderr("uvicorn")
-    state = ServerState(most_connections=connection_limit(settings))
+    state = ServerState(max_connections=connection_limit(settings))
     # The port comes first: loading can take minutes, and would be wasted.
     with (
         listen(settings) as listener,
@@ -52,7 +52,7 @@ def serve(engine_settings: Settings, settings: ServerSettings) -> None:
         _http(listener, settings, state) as http,
     ):
         logger.info(
-            "Listening on %s. /health is 503 until the model is warm.", url_of(listener, settings)
+            "Listening on %s. /health is 503 until the model is loaded.", url_of(listener, settings)
         )
         engine = start_engine(engine_settings)
         with closing(engine.loop) as loop:
@@ -66,11 +66,11 @@ def serve(engine_settings: Settings, settings: ServerSettings) -> None:
                 if not settings.disable_log_stats:
                     stats.log()
             if signals:
-                state.draining, patience = True, settings.shutdown_timeout
-                logger.info("Stopping. Open requests get %g s, or until another signal.", patience)
-                _wait_until(lambda: not state.open_requests or signals[1:] or loop.death, patience)
+                state.draining, timeout = True, settings.shutdown_timeout
+                logger.info("Stopping. Open requests get %g s, or until another signal.", timeout)
+                _wait_until(lambda: not state.open_requests or signals[1:] or loop.death, timeout)
             if loop.death or not signals:
-                time.sleep(_FAREWELL_SECONDS)
+                time.sleep(_GRACE_SECONDS)
                 raise loop.death or EngineDeadError("The HTTP server has failed. See the log.")
 
 
@@ -111,7 +111,7 @@ def _http(
 ) -> Iterator[threading.Thread]:
     write_lines = not settings.disable_uvicorn_access_log
     app = RequestLog(create_app(settings, state), state, write_lines=write_lines)
-    server = HttpServer(app, settings, state.most_connections)
+    server = HttpServer(app, settings, state.max_connections)
     # A daemon, so that a client that does not read cannot keep the process alive.
     thread = threading.Thread(
         target=server.run, args=([listener],), name="engine-http", daemon=True
@@ -121,7 +121,7 @@ def _http(
         yield thread
     finally:
         server.should_exit = True
-        thread.join(_FAREWELL_SECONDS)
+        thread.join(_GRACE_SECONDS)
 
 
 @contextmanager
@@ -148,7 +148,7 @@ def _abandon_loading() -> None:
     for child in children:
         with suppress(psutil.NoSuchProcess):
             child.kill()
-    psutil.wait_procs(children, _FAREWELL_SECONDS)
+    psutil.wait_procs(children, _GRACE_SECONDS)
     os._exit(0)
 
 

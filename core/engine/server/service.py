@@ -34,18 +34,25 @@ class Service:
             raise ConfigError(f"--lora-modules has {name!r}, which names the model too. Rename it.")
 
     def model_name(self, asked: str | None) -> str:
-        self.adapter(asked)
         return asked or self.model_names[0]
 
+    def check_model(self, asked: str | None) -> None:
+        """Raises a 404 unless a request's `model` names the model or an adapter."""
+        if asked and asked not in self.model_names and not self.intake.adapters.named(asked):
+            raise self._unknown_model(asked)
+
     def adapter(self, asked: str | None) -> "Adapter | None":
-        """The one that a request's `model` names, or None for the model itself."""
+        """The adapter that a request's `model` names, or None for the model itself."""
         if not asked or asked in self.model_names:
             return None
         if (adapter := self.intake.adapters.named(asked)) is None:
-            raise ApiError(
-                404, f"The model {asked[:200]!r} does not exist here. Use {self.model_names[0]!r}."
-            )
+            raise self._unknown_model(asked)
         return adapter
+
+    def _unknown_model(self, asked: str) -> ApiError:
+        return ApiError(
+            404, f"The model {asked[:200]!r} does not exist here. Use {self.model_names[0]!r}."
+        )
 
     def check_fits(self, request: Request, max_tokens: int | None) -> None:
         """Over HTTP, asking for more than the context holds is an error, as with OpenAI."""

@@ -39,7 +39,7 @@ class ServerSettings:
 
     ssl_certfile: str | None = setting(None, "serve HTTPS with this certificate chain, in PEM")
     ssl_keyfile: str | None = setting(None, "its private key, unless that file holds it too")
-    ssl_ca_certs: str | None = setting(None, "the authorities that sign clients' certificates")
+    ssl_ca_certs: str | None = setting(None, "the CA certificates that sign clients' certificates")
     ssl_cert_reqs: int = setting(
         0, "a client's certificate is 0: not asked for, 1: optional, 2: required", type=int
     )
@@ -47,7 +47,7 @@ class ServerSettings:
 
     log_level: str | None = setting(
         None,
-        "the least level that is logged (default: VLLM_LOGGING_LEVEL, or INFO)",
+        "the lowest level that is logged (default: VLLM_LOGGING_LEVEL, or INFO)",
         type=str.upper,
         choices=LOG_LEVELS,
     )
@@ -88,9 +88,9 @@ class ServerSettings:
     )
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _RANGES.items():
-            if not least <= (value := getattr(self, name)) <= most:
-                wanted = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        for name, (low, high) in _RANGES.items():
+            if not low <= (value := getattr(self, name)) <= high:
+                wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise ConfigError(f"{flag_name(name)} must be {wanted}, not {value}.")
         for name in ("host", "served_model_name", "api_key", *_TLS_FILES):
             value = getattr(self, name)
@@ -109,7 +109,7 @@ class ServerSettings:
         object.__setattr__(self, "allowed_origins", _origins(self.allowed_origins or ()))
 
     def _check_tls(self) -> None:
-        """Half of a setup must not leave the server more open than its operator thinks."""
+        """An incomplete TLS setup must not leave the server less protected than intended."""
         for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
             if getattr(self, name) and not self.ssl_certfile:
                 raise ConfigError(f"{flag_name(name)} needs --ssl-certfile. Give that too.")

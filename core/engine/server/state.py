@@ -1,4 +1,4 @@
-"""Where the server is in its life: loading, serving, draining or dead."""
+"""The server's state: loading, serving, draining or dead."""
 
 import sys
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class ServerState:
     draining: bool = False
     open_requests: int = 0
     load: Load = field(default_factory=Load)
-    most_connections: int = sys.maxsize
+    max_connections: int = sys.maxsize
 
     @property
     def service(self) -> Service:

@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates, detokenizing and stop strings."""
+"""Text and tokens: tokenizing, chat templates, structured output, reasoning and tool calls."""

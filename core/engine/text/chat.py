@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from engine._errors import ConfigError, RequestError
 from engine.text.history import HistoryStyle
 from engine.text.images import Placeholder, as_parts, has_marks, image_of, is_image, with_marks
-from engine.text.probing import Probe
+from engine.text.probing import TemplateProbe
 from engine.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -40,9 +40,9 @@ def use_chat_template(tokenizer: Tokenizer, given: str) -> None:
         tokenizer.pretrained.chat_template = read_chat_template(given)
         render_chat(tokenizer, [{"role": "user", "content": ""}])
     except RequestError as error:
-        # A sound template may well refuse that one message.
-        if isinstance(fault := error.__cause__, TemplateSyntaxError):
-            raise ConfigError(f"--chat-template, line {fault.lineno}: {fault} Fix it.") from error
+        # A valid template may refuse that one message.
+        if isinstance(cause := error.__cause__, TemplateSyntaxError):
+            raise ConfigError(f"--chat-template, line {cause.lineno}: {cause} Fix it.") from error
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"--chat-template: {error}. Name a UTF-8 file with a template."
@@ -111,9 +111,8 @@ def render_chat(
         conversation, tools = style.messages(conversation), list(map(style.tool, tools or ()))
         _check_count(len(conversation))  # A template may need a message for each call.
     if "enable_thinking" in variables and "enable_thinking" not in source:
-        variables.setdefault(
-            "thinking", variables["enable_thinking"]
-        )  # DeepSeek's and Kimi's name.
+        # DeepSeek's and Kimi's name for it.
+        variables.setdefault("thinking", variables["enable_thinking"])
     try:
         if placeholder:
             escaped = placeholder.escaped(tokenizer, [conversation, tools, variables])
@@ -151,7 +150,7 @@ def _check_count(count: int) -> None:
 @lru_cache(maxsize=4)
 def _history_style(tokenizer: Tokenizer, template: str | None, source: str) -> HistoryStyle:
     """`source` is here for the cache's key, since the tokenizer's template may be replaced."""
-    return Probe(tokenizer, template).style()
+    return TemplateProbe(tokenizer, template).style()
 
 
 def _with_parts(conversation: list[dict[str, Any]], always: bool) -> list[dict[str, Any]]:
@@ -188,8 +187,10 @@ def _for_template(source: str, message: Message) -> dict[str, Any]:
         role = "system"
     # Templates test whether a key is there, and clients send back the nulls that they were given.
     plain = {key: value for key, value in message.items() if value not in (None, [])}
-    if role == "assistant" and (thought := plain.get("reasoning", plain.get("reasoning_content"))):
-        plain["reasoning"] = plain["reasoning_content"] = thought  # Templates read either.
+    if role == "assistant" and (
+        reasoning := plain.get("reasoning", plain.get("reasoning_content"))
+    ):
+        plain["reasoning"] = plain["reasoning_content"] = reasoning  # Templates read either.
     return {**plain, "role": role, "content": content_of(message)}
 
 

@@ -1,4 +1,4 @@
-"""Text from tokens as they come."""
+"""Incremental detokenization."""
 
 from codecs import utf_8_decode
 
@@ -8,7 +8,7 @@ from engine.text.tokenizer import INCOMPLETE, Tokenizer
 
 _CONTEXT_TOKENS = 6
 # Only bytes that form no character keep a window from sliding for this long.
-_LONGEST_WINDOW = 24
+_MAX_WINDOW = 24
 
 
 def detokenizer_for(
@@ -39,7 +39,7 @@ class ByteDetokenizer:
 
 
 class Detokenizer:
-    """Decodes each token behind a few earlier ones, since its text can depend on them."""
+    """Decodes each token after a few earlier ones, since its text can depend on them."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
         self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
@@ -68,7 +68,7 @@ class Detokenizer:
         elif not self._tokenizer.token_bytes(token_id):
             self._window.pop()  # It is beyond the tokenizer's vocabulary.
         # A character that is under way gets the three more bytes that it may need.
-        too_long = len(self._window) > _LONGEST_WINDOW + (0 if complete == text else 3)
+        too_long = len(self._window) > _MAX_WINDOW + (0 if complete == text else 3)
         return new + self._shorten(text) if too_long else new
 
     def _shorten(self, text: str) -> str:

@@ -1,4 +1,4 @@
-"""Holds an output to a grammar, token by token, with llguidance."""
+"""Constrained decoding: a grammar's token mask at each step, with llguidance."""
 
 import copy
 import json
@@ -14,28 +14,30 @@ from numpy.typing import NDArray
 from engine._errors import RequestError
 from engine._structured import StructuredOutputsParams
 from engine.text.lark import Lark, quoted
-from engine.text.reasoning import Thinking
+from engine.text.reasoning import ReasoningStart
 from engine.text.schemas import JSON_STYLE, enforceable
 from engine.text.tokenizer import Tokenizer
 
 # Ten times the defaults. An object takes four items in a row for each optional property.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000)
 # Masks are computed between steps, so every request waits for them. Most take about 1 ms.
-_SECONDS_A_STEP, _LEAST_SECONDS_A_TOKEN, _SECONDS_SAVED_UP = 0.02, 0.001, 0.5
+_SECONDS_PER_STEP, _MIN_SECONDS_PER_TOKEN, _BURST_SECONDS = 0.02, 0.001, 0.5
 
 
 class _TimeBudget:
     """The CPU time that all choices of a request together may spend on its grammar."""
 
     def __init__(self, choices: int) -> None:
-        self._seconds_a_token = max(_SECONDS_A_STEP / choices, _LEAST_SECONDS_A_TOKEN)
-        self._left, self._choices = _SECONDS_SAVED_UP, choices
+        self._seconds_per_token = max(_SECONDS_PER_STEP / choices, _MIN_SECONDS_PER_TOKEN)
+        self._left, self._choices = _BURST_SECONDS, choices
 
     def spend(self, seconds: float) -> None:
-        self._left = min(self._left + self._seconds_a_token - seconds, _SECONDS_SAVED_UP)
+        self._left = min(self._left + self._seconds_per_token - seconds, _BURST_SECONDS)
         if self._left < 0:
             shared = f" for each of {self._choices} choices" if self._choices > 1 else ""
-            raise _refusal(f"it takes over {self._seconds_a_token * 1000:.3g} ms a token{shared}")
+            raise _grammar_error(
+                f"it takes over {self._seconds_per_token * 1000:.3g} ms a token{shared}"
+            )
 
 
 class Constraint:
@@ -52,7 +54,7 @@ class Constraint:
         is_reasoning: bool,
         opener: list[int],
     ) -> None:
-        """`in_reasoning` is the mask there, and `opener` the first tokens that would lead there."""
+        """`in_reasoning` is the mask during reasoning, and `opener` the tokens that start it."""
         self._matchers = self._unused = matchers
         self._budget, self._opener = budget, [] if is_reasoning else opener
         self._in_reasoning, self._is_reasoning = in_reasoning, is_reasoning
@@ -66,7 +68,7 @@ class Constraint:
         return is_answering and all(m.is_stopped() for m in self._matchers)
 
     def accept(self, token_id: int, is_reasoning: bool) -> None:
-        """`is_reasoning` is how the output stands after that token."""
+        """`is_reasoning` is the state after that token."""
         is_opening = self._opener[:1] == [token_id]
         self._opener = self._opener[1:] if is_opening else []
         if is_reasoning and (is_opening or self._is_reasoning):
@@ -80,7 +82,7 @@ class Constraint:
         if not self._is_reasoning:
             pairs = zip(self._matchers, self._masks, strict=True)
             fitting = [m for m, mask in pairs if mask[token_id // 32] >> token_id % 32 & 1]
-            # If none fits and nothing is being opened, they say so.
+            # If none fits and no opener is under way, keep all, so that they report the error.
             self._matchers = fitting if fitting or self._opener else self._matchers
             for matcher in self._matchers:
                 matcher.consume_token(token_id)
@@ -108,10 +110,10 @@ class Grammars:
         self,
         wanted: StructuredOutputsParams,
         count: int,
-        thinking: Thinking | None,
+        thinking: ReasoningStart | None,
         alternative: str | None,
     ) -> tuple[list[Constraint], list[str]]:
-        """Also the parts of a schema that they do not enforce.
+        """A constraint for each choice, and the parts of the schema that are not enforced.
 
         `alternative` is a Lark grammar that the answer may follow instead.
         """
@@ -121,9 +123,9 @@ class Grammars:
         try:
             grammars = [_grammar(wanted, json.dumps(schema))]
         except Exception as error:  # Its GBNF reader raises a bare Exception.
-            raise _refusal(str(error)) from error
+            raise _grammar_error(str(error)) from error
         if thinking and thinking.form.answer_opener and not thinking.forces_calls:
-            grammars = [self._behind(thinking.form.answer_opener, grammars[0])]
+            grammars = [self._with_prefix(thinking.form.answer_opener, grammars[0])]
         if alternative:
             grammars.append(LLMatcher.grammar_from_lark(alternative))
         vocabulary = self._indexed_vocabulary()
@@ -132,23 +134,23 @@ class Grammars:
             _check(matcher)
         opener = self._opener(thinking.form.opener) if thinking else []
         is_open = thinking is not None and thinking.is_open
-        first = Constraint(matchers, _TimeBudget(count), self._all_but_ends(), is_open, opener)
+        first = Constraint(matchers, _TimeBudget(count), self._all_but_eos(), is_open, opener)
         return [copy.copy(first) for _ in range(count)], unenforced
 
     def _opener(self, tag: str) -> list[int]:
-        """No tokens if the tag begins as plain text, which could lead any model astray."""
+        """Empty if the tag begins with an ordinary token, which any answer might begin with."""
         token_ids = self._tokenizer.encode(tag, False)
         is_added = token_ids[0] in self._tokenizer.added_ids.values()
         return token_ids if is_added or len(token_ids) == 1 else []
 
-    def _behind(self, tag: str, grammar: str) -> str:
+    def _with_prefix(self, tag: str, grammar: str) -> str:
         lark = Lark(self._tokenizer)
         outer = {"lark_grammar": lark.grammar(f"{lark.tag(tag)} @answer")}
         is_json = grammar.lstrip().startswith("{")
         first, *others = json.loads(grammar)["grammars"] if is_json else [{"lark_grammar": grammar}]
         return json.dumps({"grammars": [outer, {**first, "name": "answer"}, *others]})
 
-    def _all_but_ends(self) -> NDArray[np.int32]:
+    def _all_but_eos(self) -> NDArray[np.int32]:
         """Reasoning is free, but may not end the output before it has its answer."""
         allowed = np.ones(-(-self._indexed_vocabulary().vocab_size // 32) * 32, np.bool_)
         allowed[self._end_ids] = False
@@ -184,10 +186,10 @@ def _grammar(wanted: StructuredOutputsParams, schema: str) -> str:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise _refusal(matcher.get_error())
+        raise _grammar_error(matcher.get_error())
 
 
-def _refusal(cause: str) -> RequestError:
+def _grammar_error(cause: str) -> RequestError:
     brief = " ".join(cause.partition("<state>")[0].split())[:300]
     if "Current row has" in brief:  # Its own advice, on recursion, seldom fits.
         brief = "too many alternatives are open at one place"

@@ -1,4 +1,4 @@
-"""gpt-oss's output: a row of messages, each with a header that says whom it is for."""
+"""gpt-oss's output: Harmony messages, each with a header for its channel and recipient."""
 
 import re
 
@@ -16,7 +16,7 @@ class HarmonySplitter:
     """Works as `ReasoningSplitter` does. A call goes to the answer, with one spelling of header."""
 
     is_answering = False
-    """Never for good, since another message may follow."""
+    """Never final, since another message may follow."""
 
     def __init__(self, has_tools: bool) -> None:
         self.is_reasoning, self._has_tools = False, has_tools
@@ -40,7 +40,7 @@ class HarmonySplitter:
         text, has_reasoning, has_content = self._text, False, False
         while not text.at_end:
             if (yield from text.take(NEXT_MESSAGE)):
-                self.is_reasoning = False  # A grammar holds the header too.
+                self.is_reasoning = False  # A grammar constrains the header too.
             spaces = yield from text.spaces()
             header = ""
             if (yield from text.peek(*_HEADERS, "to=")):

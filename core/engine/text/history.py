@@ -22,7 +22,7 @@ CALL_ID_LENGTH = 9
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryStyle:
-    """Templates differ in these, and none says how. The defaults suit most."""
+    """What a template requires, as `TemplateProbe` finds it. The defaults suit most."""
 
     text_arguments: bool = False
     """It joins the arguments as JSON text, and cannot take an object."""
@@ -39,7 +39,7 @@ class HistoryStyle:
     reasoning_or_content: bool = False
     """Beside calls it takes one or the other."""
     reasoning_padding: tuple[str, str] = ("", "")
-    """What it puts around the reasoning, which has that already as the model wrote it."""
+    """What it puts around the reasoning. The model wrote that too, so it is stripped first."""
     described_tools: bool = False
     """It cannot do without a tool's description or parameters."""
 
@@ -87,7 +87,7 @@ class HistoryStyle:
         return {**call, "id": self._id(call["id"])} if "id" in call else call
 
     def _arguments(self, given: Any) -> Any:
-        """OpenAI's clients hold them as JSON text. That of a call that was cut short is no JSON."""
+        """OpenAI's clients send JSON text, which is invalid if the call was truncated."""
         value = given
         if isinstance(given, str):
             with suppress(ValueError, RecursionError):
@@ -107,7 +107,7 @@ class HistoryStyle:
 
 
 def _calls(message: Json) -> list[Json]:
-    """Those that are well formed."""
+    """The message's well-formed tool calls."""
     calls = message["tool_calls"] if isinstance(message.get("tool_calls"), list) else []
     return [c for c in calls if isinstance(c, dict) and isinstance(c.get("function"), dict)]
 
@@ -123,7 +123,7 @@ def _number_ids(messages: list[Json]) -> None:
 
 
 def _one_call_each(messages: list[Json]) -> Iterator[Json]:
-    """Each call in a message of its own, with its result behind it."""
+    """Each call in a message of its own, followed by its result."""
     turns: list[tuple[Json, list[Json]]] = []
     for message in messages:
         if message["role"] == "tool" and turns:

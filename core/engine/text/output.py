@@ -1,11 +1,11 @@
-"""From one output's tokens to its reasoning and its answer, which stop strings end."""
+"""Detokenizes one output, splits reasoning from the answer, and applies stop strings."""
 
 from dataclasses import dataclass
 
 from engine._params import SamplingParams
 from engine.text.calls.formats import CallFormat
 from engine.text.detokenizer import detokenizer_for
-from engine.text.reasoning import Thinking
+from engine.text.reasoning import ReasoningStart
 from engine.text.stops import StopStrings
 from engine.text.tokenizer import Tokenizer
 
@@ -14,7 +14,7 @@ from engine.text.tokenizer import Tokenizer
 class OutputFormat:
     new_message: bool = False
     """Whether the output is a text of its own, and does not continue the prompt's."""
-    thinking: Thinking | None = None
+    thinking: ReasoningStart | None = None
     calls: CallFormat | None = None
     """The tool calls that the model may write. Their tags stay in the answer, for its parser."""
 
@@ -45,13 +45,13 @@ class OutputText:
         return self._splitter is not None and self._splitter.is_reasoning
 
     def push(self, token_id: int, may_stop: bool) -> tuple[str, str]:
-        """What is new of the reasoning, and of the answer."""
+        """The new reasoning text, and the new answer text."""
         if token_id not in self._hidden:
             text = self._detokenizer.push(token_id)
         elif not self._is_tag(text := self._tokenizer.token_text(token_id)):
             return "", "" if self.is_reasoning else self._stops.push(text, may_stop, hidden=True)
         else:
-            # A character that was left unfinished before a tag must not turn up behind it.
+            # A character that was left unfinished before a tag must not appear after it.
             self._detokenizer = detokenizer_for(self._tokenizer, self._tokenizer.anchor, True)
         reasoning, answer = self._splitter.push(text) if self._splitter else ("", text)
         return reasoning, self._stops.push(answer, may_stop)

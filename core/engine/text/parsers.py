@@ -65,20 +65,22 @@ def _source(tokenizer: "Tokenizer") -> str:
 
 
 def _calls_format(tokenizer: "Tokenizer") -> str:
-    """The first that reads a call as the template writes it."""
+    """The first format whose parser reads a call as the template writes it."""
     from engine.text.chat import render_chat
 
-    remedy = "Name its format with --tool-call-parser, or give a --chat-template that has tools."
+    fix = "Name its format with --tool-call-parser, or give a --chat-template that has tools."
     messages, tools = probing.sample(probing.ARGUMENTS), [probing.TOOL]
     try:
         prompt = render_chat(tokenizer, messages[:1], tools=tools)
         text = render_chat(tokenizer, messages, tools=tools)
     except RequestError as error:
-        raise ConfigError(f"Cannot tell how this model calls tools. {error} {remedy}") from error
+        raise ConfigError(f"Cannot tell how this model calls tools. {error} {fix}") from error
     turn = text.removeprefix(prompt).rpartition(probing.QUESTION)[2]
     if (name := next((name for name in FORMATS if _reads(name, turn)), None)) is None:
-        fault = "writes them in no known format" if probing.VALUE in turn else "does not show them"
-        raise ConfigError(f"Cannot tell how this model calls tools: its template {fault}. {remedy}")
+        problem = (
+            "writes them in no known format" if probing.VALUE in turn else "does not show them"
+        )
+        raise ConfigError(f"Cannot tell how this model calls tools: its template {problem}. {fix}")
     if probing.DESCRIPTION not in prompt:
         logger.warning(
             "The chat template does not show the model a request's tools. "

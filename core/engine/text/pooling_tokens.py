@@ -1,4 +1,4 @@
-"""Texts and pairs as tokens for a model that pools: many at once, and cut as transformers cuts."""
+"""Tokenizes texts and pairs for a pooling model, in batches, and truncates as transformers does."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
@@ -11,9 +11,9 @@ from engine.text.truncation import MOST_TOKENS_FROM_A_CUT
 
 Side = Literal["left", "right"]
 """The end that is cut off."""
-_USUAL_CHARACTERS_A_TOKEN, _MOST_CHARACTERS_A_TOKEN = 6, 64
+_TYPICAL_CHARACTERS_PER_TOKEN, _MAX_CHARACTERS_PER_TOKEN = 6, 64
 # A tokenizer takes some 150 bytes of memory for each character that it is given at once.
-_CHARACTERS_AT_ONCE = 1 << 18
+_BATCH_CHARACTERS = 1 << 18
 
 
 class Frame:
@@ -23,11 +23,13 @@ class Frame:
         self.single = _around(tokenizer.backend.encode("a"))
         self.pair = _around(pair := tokenizer.backend.encode("a", "a"))
         of_second_type = pair.type_ids.count(1)
-        self._second_frame = of_second_type - pair.sequence_ids.count(1) if of_second_type else None
+        self._second_specials = (
+            of_second_type - pair.sequence_ids.count(1) if of_second_type else None
+        )
 
     def second_type_from(self, length: int, second: int) -> int | None:
-        """In a framed pair of this length, whose second text has so many tokens."""
-        return None if self._second_frame is None else length - second - self._second_frame
+        """Where token type 1 begins in a pair, given its length and its second text's."""
+        return None if self._second_specials is None else length - second - self._second_specials
 
 
 def _around(encoding: Encoding) -> list[list[int]]:
@@ -49,17 +51,17 @@ def lower_case(tokenizer: Tokenizer) -> None:
 
 
 def plain_tokens(
-    tokenizer: Tokenizer, texts: Iterable[str], most: int, side: Side
+    tokenizer: Tokenizer, texts: Iterable[str], limit: int, side: Side
 ) -> Iterator[list[int]]:
-    """Without special tokens. Of a text with more than `most`, a part that has more is enough."""
-    enough = most + MOST_TOKENS_FROM_A_CUT
-    size = enough * _USUAL_CHARACTERS_A_TOKEN
+    """Without special tokens. A long text is tokenized only until it has over `limit` tokens."""
+    enough = limit + MOST_TOKENS_FROM_A_CUT
+    size = enough * _TYPICAL_CHARACTERS_PER_TOKEN
     for batch in _batches(texts):
         parts = [_kept(text, size, side) for text in batch]
         for text, token_ids in zip(batch, _encoded(tokenizer, parts), strict=True):
             read = size
             while read < len(text) and len(token_ids) <= enough:
-                if read > max(_CHARACTERS_AT_ONCE, most * _MOST_CHARACTERS_A_TOKEN):
+                if read > max(_BATCH_CHARACTERS, limit * _MAX_CHARACTERS_PER_TOKEN):
                     raise RequestError(
                         f"An input has {len(text):,} characters, which make hardly any tokens. "
                         "Shorten it, or remove its runs of white space."
@@ -73,14 +75,14 @@ def cut(token_ids: list[int], length: int, side: Side) -> list[int]:
     return token_ids[:length] if side == "right" else token_ids[max(0, len(token_ids) - length) :]
 
 
-def fitted(texts: Sequence[list[int]], room: int, side: Side) -> list[list[int]]:
-    """One text or a pair, within `room` tokens. The longer one gives way first."""
+def fitted(texts: Sequence[list[int]], budget: int, side: Side) -> list[list[int]]:
+    """One text or a pair, within `budget` tokens. The longer one is truncated first."""
     if len(texts) == 1:
-        return [cut(texts[0], room, side)]
+        return [cut(texts[0], budget, side)]
     first, second = texts
-    shorter = min(len(first), len(second), room // 2)
-    length = room - shorter if len(first) > len(second) else shorter
-    return [cut(first, length, side), cut(second, room - length, side)]
+    shorter = min(len(first), len(second), budget // 2)
+    length = budget - shorter if len(first) > len(second) else shorter
+    return [cut(first, length, side), cut(second, budget - length, side)]
 
 
 def _kept(text: str, characters: int, side: Side) -> str:
@@ -91,7 +93,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
     batch, total = [], 0
     for text in texts:
         batch.append(text)
-        if (total := total + len(text)) > _CHARACTERS_AT_ONCE:
+        if (total := total + len(text)) > _BATCH_CHARACTERS:
             yield batch
             batch, total = [], 0
     yield batch

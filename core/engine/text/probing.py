@@ -19,13 +19,13 @@ TOOL = {
     "type": "function",
     "function": {"name": NAME, "description": DESCRIPTION, "parameters": _SCHEMA},
 }
-_THOUGHT = "sample-thought"
+_REASONING = "sample-thought"
 # The families with a template that offers tools, and leaves it to the caller to write past calls.
-_UNWRITTEN = ("hermes", "granite", "lfm2")
+_CALLS_AS_CONTENT = ("hermes", "granite", "lfm2")
 
 
 def sample(*arguments: str, **fields: str) -> list[Json]:
-    """A question, an answer with a call for each of those, and their results."""
+    """A question, an answer with a call for each of `arguments`, and their results."""
     calls: list[Json] = [
         {"id": f"call_sample_{at}", "function": {"name": NAME, "arguments": given}}
         for at, given in enumerate(arguments)
@@ -37,7 +37,7 @@ def sample(*arguments: str, **fields: str) -> list[Json]:
     ]
 
 
-class Probe:
+class TemplateProbe:
     def __init__(self, tokenizer: "Tokenizer", template: str | None) -> None:
         """Without a `template`, it is the tokenizer's."""
         self._tokenizer, self._template = tokenizer, template
@@ -63,24 +63,24 @@ class Probe:
                     numbered_ids=FORMATS["kimi_k2"].opener in text,
                     one_call=VALUE not in self._render(style, sample("{}", ARGUMENTS)),
                 )
-        form = self._unwritten_format()
+        form = self._content_call_format()
         return HistoryStyle(calls_as_content=form, only_objects=form is not None)
 
-    def _unwritten_format(self) -> CallFormat | None:
+    def _content_call_format(self) -> CallFormat | None:
         if DESCRIPTION not in (text := self._render(HistoryStyle(), sample()[:1])):
             return None
-        tags = {name: FORMATS[name].opener.removesuffix("[") for name in _UNWRITTEN}
-        told = [name for name, tag in tags.items() if tag in text]
+        tags = {name: FORMATS[name].opener.removesuffix("[") for name in _CALLS_AS_CONTENT}
+        in_prompt = [name for name, tag in tags.items() if tag in text]
         known = [n for n, tag in tags.items() if self._tokenizer.has_token(tag)]
-        return next((FORMATS[name] for name in told + known), None)
+        return next((FORMATS[name] for name in in_prompt + known), None)
 
     def _with_reasoning(self, plain: HistoryStyle) -> HistoryStyle:
         for place in ("reasoning", "thinking", "content"):
             style = replace(plain, reasoning_in=place)
-            text = self._render(style, sample(ARGUMENTS, reasoning=_THOUGHT))
-            before, found, after = text.partition(_THOUGHT)
+            text = self._render(style, sample(ARGUMENTS, reasoning=_REASONING))
+            before, found, after = text.partition(_REASONING)
             if found and not after.startswith(("'", '"')):  # As of a list that is merely printed.
-                both = sample(ARGUMENTS, reasoning=_THOUGHT, content="Yes.")
+                both = sample(ARGUMENTS, reasoning=_REASONING, content="Yes.")
                 first, last = ("\n" if end == "\n" else "" for end in (before[-1:], after[:1]))
                 return replace(
                     style,
@@ -92,7 +92,7 @@ class Probe:
     def _render(
         self, style: HistoryStyle, messages: list[Json], tool: Mapping[str, Any] = TOOL
     ) -> str:
-        """Nothing if the template refuses."""
+        """Empty if the template raises."""
         try:
             text: str = self._tokenizer.pretrained.apply_chat_template(
                 style.messages(messages), tools=[tool], chat_template=self._template, tokenize=False

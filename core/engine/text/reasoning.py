@@ -1,4 +1,4 @@
-"""Tells a model's reasoning from its answer."""
+"""Reasoning parsers: they split a model's reasoning from its answer."""
 
 from dataclasses import dataclass, replace
 
@@ -13,14 +13,14 @@ class ReasoningFormat:
     closer: str
     implied: bool = False
     """Whether the model always reasons, and may leave out the opener."""
-    respelled: tuple[str, str] | None = None
+    alternative_tags: tuple[str, str] | None = None
     """Another opener and closer that count as well."""
     in_content: bool = False
     """Whether the client gets the reasoning as a part of the content, between its tags."""
     answer_opener: str = ""
     """Only in Harmony, where an answer has a header too."""
 
-    def start(self, prompt: str, continued: str = "") -> "Thinking | None":
+    def start(self, prompt: str, continued: str = "") -> "ReasoningStart | None":
         """None if the output is all answer. `continued` is the message that the prompt ends in."""
         ending, continued = prompt.rstrip(), continued.strip()
         opener = self.opener.strip()
@@ -29,12 +29,16 @@ class ReasoningFormat:
         if continued:
             before = ending.removesuffix(continued).rstrip()
             opened = continued.startswith(opener) or before.endswith(opener)
-            return Thinking(self, is_open=True) if opened and self.closer not in continued else None
+            return (
+                ReasoningStart(self, is_open=True)
+                if opened and self.closer not in continued
+                else None
+            )
         if self.answer_opener:
-            return Thinking(self, is_open=False)
+            return ReasoningStart(self, is_open=False)
         if ending.endswith(self.closer):
             return None
-        return Thinking(self, is_open=self.implied or ending.endswith(opener))
+        return ReasoningStart(self, is_open=self.implied or ending.endswith(opener))
 
 
 _THINK = ReasoningFormat("<think>", "</think>")
@@ -53,7 +57,7 @@ REASONING_FORMATS = {
     "granite": ReasoningFormat(
         "Here is my thought process:",
         "Here is my response:",
-        respelled=("Here's my thought process:", "Here's my response:"),
+        alternative_tags=("Here's my thought process:", "Here's my response:"),
     ),
     "openai_gptoss": ReasoningFormat(
         harmony.ANALYSIS, "<|end|>" + harmony.NEXT_MESSAGE, answer_opener=harmony.FINAL
@@ -62,8 +66,8 @@ REASONING_FORMATS = {
 
 
 @dataclass(frozen=True)
-class Thinking:
-    """Where an output stands at its start."""
+class ReasoningStart:
+    """The reasoning state in which an output starts."""
 
     form: ReasoningFormat
     is_open: bool
@@ -84,10 +88,10 @@ class Thinking:
 class ReasoningSplitter:
     """The result does not depend on how the text is cut into pieces."""
 
-    def __init__(self, thinking: Thinking, calls: CallFormat | None = None) -> None:
+    def __init__(self, thinking: ReasoningStart, calls: CallFormat | None = None) -> None:
         form, self._calls = thinking.form, calls
-        self._openers = (form.opener, *(form.respelled or ())[:1])
-        closers = (form.closer, *(form.respelled or ())[1:])
+        self._openers = (form.opener, *(form.alternative_tags or ())[:1])
+        closers = (form.closer, *(form.alternative_tags or ())[1:])
         self._start: str | None = ""
         self.is_reasoning = thinking.is_open
         self._close = StopStrings(closers, include_in_output=False)
@@ -95,7 +99,7 @@ class ReasoningSplitter:
             [calls.trigger] if calls and calls.trigger else [], include_in_output=False
         )
         self._from_call: list[str] = []
-        """It is reasoning if the closer still comes, and else the answer."""
+        """The text from a tool call's tag on: reasoning if the closer follows, else the answer."""
         self._in_gap = False
 
     @property
@@ -103,7 +107,7 @@ class ReasoningSplitter:
         return self._start is None and not self.is_reasoning
 
     def push(self, piece: str) -> tuple[str, str]:
-        """What is new of the reasoning, and of the answer."""
+        """The new reasoning text, and the new answer text."""
         if self._start is not None:
             piece = self._start = self._start + piece
             bare = piece.lstrip()
@@ -125,7 +129,7 @@ class ReasoningSplitter:
         return reasoning, piece
 
     def flush(self, cut_short: bool) -> tuple[str, str]:
-        """What was held back. A call in reasoning that was cut short may be a mere draft."""
+        """What was held back. A call in reasoning that was truncated may be only a draft."""
         if not self.is_reasoning:
             return "", self._start or ""
         text = self._until_call((self._start or "") + self._close.flush()) + self._held()

@@ -20,7 +20,7 @@ class Scanner:
     def __init__(self) -> None:
         self._text, self._at, self._ended = "", 0, False
         self.log: list[str] | None = None
-        """If set, it gains all that is read."""
+        """If set, all text that is read is appended to it."""
 
     def feed(self, text: str, last: bool) -> None:
         self._text, self._at, self._ended = self.unread + text, 0, last
@@ -34,7 +34,7 @@ class Scanner:
         return self._ended and self._at == len(self._text)
 
     def peek(self, *tags: str) -> Scan[str]:
-        """The longest of them that comes next, or else nothing."""
+        """The longest tag that comes next, or an empty string."""
         while True:
             found = _any_of(tags, self._ended).match(self._text, self._at)
             if found and not found["begun"]:
@@ -48,7 +48,7 @@ class Scanner:
         return self._read(self._at + len(tag))
 
     def until(self, tags: tuple[str, ...], sink: Sink) -> Scan[str]:
-        """Passes on the text up to the first of them, which is returned and stays unread."""
+        """Passes on the text up to the first tag, which is returned and stays unread."""
         while True:
             found = _any_of(tags, self._ended).search(self._text, self._at)
             if text := self._read(found.start() if found else len(self._text)):
@@ -64,14 +64,14 @@ class Scanner:
         yield from self.until(tags, parts.append)
         return "".join(parts)
 
-    def run(self, characters: re.Pattern[str], most: int = 1 << 40) -> Scan[str]:
-        """Reads on while they fit. The pattern has the form `[...]*`."""
+    def run(self, characters: re.Pattern[str], limit: int = 1 << 40) -> Scan[str]:
+        """Reads characters while they match. The pattern has the form `[...]*`."""
         parts: list[str] = []
         while True:
-            found = characters.match(self._text, self._at, self._at + most)
+            found = characters.match(self._text, self._at, self._at + limit)
             parts.append(self._read(found.end() if found else self._at))
-            most -= len(parts[-1])
-            if self._ended or self._at < len(self._text) or not most:
+            limit -= len(parts[-1])
+            if self._ended or self._at < len(self._text) or not limit:
                 return "".join(parts)
             yield
 
@@ -79,7 +79,7 @@ class Scanner:
         return self.run(_SPACES)
 
     def lines(self, tag: str) -> Scan[bool]:
-        """Reads each line of the tag behind any whitespace. Tells whether all were there."""
+        """Reads each line of the tag after any whitespace. Returns whether all were there."""
         for line in lines_of(tag):
             yield from self.spaces()
             if not (yield from self.take(line)):

@@ -14,7 +14,7 @@ from engine.text.references import resolve
 
 logger = logging.getLogger(__name__)
 
-# Given free whitespace, a model that is at a loss writes it until it runs out of tokens.
+# Given free whitespace, an unsure model may write it until max_tokens.
 JSON_STYLE: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
@@ -22,11 +22,11 @@ JSON_STYLE: Any = {
     "coerce_one_of": True,  # As anyOf. pydantic writes its tagged unions with oneOf.
 }
 # Any of them may come next, so each token's time grows with their number.
-_MOST_OPTIONAL_PROPERTIES = 2000
-_MOST_NAMED = 20
-_MOST_SECONDS = 2
+_MAX_OPTIONAL_PROPERTIES = 2000
+_MAX_LISTED_POINTERS = 20
+_MAX_SECONDS = 2
 # Many objects may refer to one list of keys, and each gets a copy.
-_MOST_COPIED_CHARACTERS = 65_536
+_MAX_COPIED_CHARACTERS = 65_536
 
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
 _COMBINED = ("allOf", "anyOf", "oneOf")
@@ -47,7 +47,7 @@ def enforceable(
 ) -> tuple[Any, list[str]]:
     """A copy without what cannot be enforced, and JSON pointers to that, which begin with `name`.
 
-    A format that llguidance does not know is an annotation, and so is dropped without a word.
+    A format that llguidance does not know is an annotation, and so is dropped with no warning.
     """
     try:
         root = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
@@ -55,7 +55,7 @@ def enforceable(
         raise RequestError(f"The schema cannot be followed: {error}. Send valid JSON.") from error
     dropped: list[str] = []
     seen, unvisited = set(), [(name, root)]
-    deadline, key_rules = time.thread_time() + _MOST_SECONDS, _KeyRules(root)
+    deadline, key_rules = time.thread_time() + _MAX_SECONDS, _PropertyNames(root)
     while unvisited:
         path, node = unvisited.pop()
         if not isinstance(node, dict) or id(node) in seen:
@@ -63,7 +63,7 @@ def enforceable(
         seen.add(id(node))
         if time.thread_time() > deadline:
             raise RequestError(
-                f"The schema takes over {_MOST_SECONDS} s to check. Use fewer or simpler patterns."
+                f"The schema takes over {_MAX_SECONDS} s to check. Use fewer or simpler patterns."
             )
         unvisited += reversed(_children(node, path[:200]))
         _rewrite(node)
@@ -92,8 +92,8 @@ def _warn_once(keyword: str) -> None:
 
 
 def _listing(pointers: list[str]) -> str:
-    more = len(pointers) - _MOST_NAMED
-    return ", ".join(pointers[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+    more = len(pointers) - _MAX_LISTED_POINTERS
+    return ", ".join(pointers[:_MAX_LISTED_POINTERS]) + (f" and {more} more" if more > 0 else "")
 
 
 def _rewrite(node: dict[str, Any]) -> None:
@@ -105,7 +105,7 @@ def _rewrite(node: dict[str, Any]) -> None:
         node["allOf"] = [False]
 
 
-class _KeyRules:
+class _PropertyNames:
     """Turns `propertyNames` into `properties` or `patternProperties`, where that says the same."""
 
     def __init__(self, root: Any) -> None:
@@ -126,7 +126,7 @@ class _KeyRules:
             return False
         self._copied += len(json.dumps(rules))
         values = node.get("additionalProperties", True)
-        match rules if self._copied <= _MOST_COPIED_CHARACTERS else None:
+        match rules if self._copied <= _MAX_COPIED_CHARACTERS else None:
             case {"enum": list(keys)} if isinstance(self._root.setdefault("$defs", {}), dict):
                 # By reference, since copies of nested records would grow exponentially.
                 self._root["$defs"][name := f"values-of-record-{self._copied}"] = values
@@ -142,7 +142,7 @@ class _KeyRules:
 
 def _drop_unenforced(node: dict[str, Any]) -> list[str]:
     dropped = [keyword for keyword in _NEVER_ENFORCED if keyword in node]
-    dropped += [key for key in _SOMETIMES_ENFORCED if key in node and not _takes(node, key)]
+    dropped += [key for key in _SOMETIMES_ENFORCED if key in node and not _is_supported(node, key)]
     for keyword in dropped:
         del node[keyword]
     if "patternProperties" in dropped:  # Or the keys that they allowed would be forbidden.
@@ -150,11 +150,13 @@ def _drop_unenforced(node: dict[str, Any]) -> list[str]:
     return [keyword for keyword in dropped if keyword != "format"]
 
 
-def _takes(node: dict[str, Any], keyword: str) -> bool:
+def _is_supported(node: dict[str, Any], keyword: str) -> bool:
     """Asks about that keyword alone, so that no subschema is compiled again and again."""
     kept = ["type", keyword]
     if keyword in ("minProperties", "maxProperties"):
-        kept += ["properties", "required"]
+        kept += ["properties", "patternProperties", "required"]
+        if node.get("additionalProperties") is False:  # Then "one of these keys" can be enforced.
+            kept.append("additionalProperties")
     alone = {key: node[key] for key in kept if key in node}
     for key in ("properties", "patternProperties"):
         if isinstance(alone.get(key), dict):
@@ -175,10 +177,10 @@ def _check_size(node: dict[str, Any], path: str) -> None:
     properties, required = node.get("properties"), node.get("required")
     if isinstance(properties, dict):
         optional = len(properties.keys() - map(str, required if isinstance(required, list) else ()))
-        if optional > _MOST_OPTIONAL_PROPERTIES:
+        if optional > _MAX_OPTIONAL_PROPERTIES:
             raise RequestError(
                 f"The schema has {optional:,} optional properties at {path[:200]}, more than the "
-                f"limit of {_MOST_OPTIONAL_PROPERTIES:,}. Require some, or nest them in groups."
+                f"limit of {_MAX_OPTIONAL_PROPERTIES:,}. Require some, or nest them in groups."
             )
 
 

@@ -17,13 +17,13 @@ from engine._errors import ModelError, RequestError
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # Far above any language's average, so that a longer text cannot fit and need not be tokenized.
-_MOST_CHARACTERS_A_TOKEN = 64
+_MAX_CHARACTERS_PER_TOKEN = 64
 _UNREADABLE_MODEL = (
     "If its tokenizer.model is SentencePiece's, the file is damaged, or you need to "
     "`pip install sentencepiece protobuf`. If not:"
 )
 # Nobody can type it, and it is unchanged by what templates do to text, such as `tojson`.
-_CUT = str(uuid.uuid4().int)
+_SPLIT_MARK = str(uuid.uuid4().int)
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -38,7 +38,7 @@ def prompt_too_long(size: str, context_len: int) -> RequestError:
     )
 
 
-def _processors_template(name: str, options: Mapping[str, Any]) -> str | None:
+def _processor_chat_template(name: str, options: Mapping[str, Any]) -> str | None:
     """Some models that take images, as Mistral Small 3.1, keep theirs only there."""
     from transformers import ProcessorMixin
 
@@ -50,8 +50,8 @@ def _processors_template(name: str, options: Mapping[str, Any]) -> str | None:
     return cast("str | None", settings.get("chat_template"))
 
 
-class _CutText(str):
-    """A text whose pieces are tokenized apart, so that no special token forms across a cut."""
+class _SplitText(str):
+    """A text whose pieces are tokenized apart, so that no special token forms across two."""
 
     pieces: list[str]
 
@@ -93,7 +93,7 @@ class Tokenizer:
         """The options are those of `AutoTokenizer.from_pretrained`."""
         from transformers import AutoTokenizer  # It takes seconds, and loads torch.
 
-        remedy = "Name another with --tokenizer, or send token ids with --skip-tokenizer-init."
+        fix = "Name another with --tokenizer, or send token ids with --skip-tokenizer-init."
         try:
             # If mistral-common is installed, the default is its tokenizer, which has no backend.
             pretrained = AutoTokenizer.from_pretrained(
@@ -101,15 +101,15 @@ class Tokenizer:
             )
             backend = pretrained.backend_tokenizer
             if not pretrained.chat_template and hasattr(options.get("config"), "vision_config"):
-                pretrained.chat_template = _processors_template(name, options)
+                pretrained.chat_template = _processor_chat_template(name, options)
         except Exception as error:  # A damaged file surfaces as any type of error.
             detail = " ".join(str(error).split())[:200]
             if "tiktoken" in detail:  # transformers' last resort for a tokenizer.model.
                 detail = f"{_UNREADABLE_MODEL} {detail}"
-            raise ModelError(f"Cannot load the tokenizer of {name}: {detail} {remedy}") from error
+            raise ModelError(f"Cannot load the tokenizer of {name}: {detail} {fix}") from error
         # Given no files, transformers makes up a tokenizer that knows only its special tokens.
         if backend.get_vocab_size() <= len(pretrained.all_special_ids):
-            raise ModelError(f"{name} has no tokenizer files. {remedy}")
+            raise ModelError(f"{name} has no tokenizer files. {fix}")
         self._set_up(backend, pretrained.eos_token_id, pretrained)
 
     @classmethod
@@ -170,7 +170,7 @@ class Tokenizer:
         special = [re.escape(text) for text in texts if len(text) > 1]
         self._before_special = re.compile(f"(?=(?:{'|'.join(special) or '(?!)'}))(.)", re.DOTALL)
         self.anchor = self.encode("a", add_special_tokens=False)
-        """Tokens to decode others behind, which then read as in the midst of a text."""
+        """A prefix for decoding, so that the tokens after it read as in the middle of a text."""
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -180,13 +180,13 @@ class Tokenizer:
                 f"The text is not valid Unicode at character {error.start}. Send it as UTF-8."
             ) from error
         # The batch call releases the GIL, so a long prompt does not hold up the step loop.
-        first, *rest = text.pieces if isinstance(text, _CutText) else [text]
+        first, *rest = text.pieces if isinstance(text, _SplitText) else [text]
         (encoding,) = self.backend.encode_batch_fast([first], add_special_tokens=add_special_tokens)
         token_ids: list[int] = encoding.ids
         if rest:
-            # Behind a line break that is then dropped, or SentencePiece would begin with a space.
-            behind = ["\n" + piece for piece in ["", *rest]]
-            lead, *others = self.backend.encode_batch_fast(behind, add_special_tokens=False)
+            # After a line break that is then dropped, or SentencePiece would begin with a space.
+            prefixed = ["\n" + piece for piece in ["", *rest]]
+            lead, *others = self.backend.encode_batch_fast(prefixed, add_special_tokens=False)
             token_ids += [token_id for other in others for token_id in other.ids[len(lead) :]]
         return token_ids
 
@@ -195,39 +195,39 @@ class Tokenizer:
 
     def check_length(self, characters: int) -> None:
         """Refuse a text that is sure not to fit, before any work is done on it."""
-        if self.context_len and characters > _MOST_CHARACTERS_A_TOKEN * self.context_len:
+        if self.context_len and characters > _MAX_CHARACTERS_PER_TOKEN * self.context_len:
             raise prompt_too_long(f"{characters:,} characters", self.context_len)
 
     def escape(self, text: str) -> str:
         """Mark what reads like a special token, before it goes into a larger text."""
-        return self._before_special.sub(rf"\g<1>{_CUT}", text)
+        return self._before_special.sub(rf"\g<1>{_SPLIT_MARK}", text)
 
     def escape_token(self, text: str, token: str) -> str:
         """As `escape`, for one token, which need not be special."""
-        return text.replace(token, token[0] + _CUT + token[1:])
+        return text.replace(token, token[0] + _SPLIT_MARK + token[1:])
 
     def marked(self, text: str) -> str:
         """The way back from `with_escapes`, for a text that is to be edited."""
-        return _CUT.join(text.pieces) if isinstance(text, _CutText) else text
+        return _SPLIT_MARK.join(text.pieces) if isinstance(text, _SplitText) else text
 
     def with_escapes(self, marked: str) -> str:
         """The larger text without the marks. `encode` gives plain tokens for what was marked."""
-        if _CUT not in marked:
+        if _SPLIT_MARK not in marked:
             return marked
-        text = _CutText(marked.replace(_CUT, ""))
-        text.pieces = marked.split(_CUT)
+        text = _SplitText(marked.replace(_SPLIT_MARK, ""))
+        text.pieces = marked.split(_SPLIT_MARK)
         return text
 
     def tail(self, text: str, characters: int) -> str:
         """The end of a text, with the escapes that fall within it."""
-        if not isinstance(text, _CutText):
+        if not isinstance(text, _SplitText):
             return text[-characters:]
         pieces = []
         for piece in reversed(text.pieces):
             pieces.append(piece[-characters:])
             if (characters := characters - len(piece)) <= 0:
                 break
-        return self.with_escapes(_CUT.join(reversed(pieces)))
+        return self.with_escapes(_SPLIT_MARK.join(reversed(pieces)))
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
@@ -241,7 +241,7 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def _token_bytes(self, token_id: int) -> bytes:
-        # Decoded behind another, since alone it may lose its leading space.
+        # Decoded after another, since alone it may lose its leading space.
         before = self.decode(self.anchor, skip_special_tokens=False)
         text = self.decode([*self.anchor, token_id], skip_special_tokens=False)[len(before) :]
         if INCOMPLETE in text:

@@ -4,7 +4,7 @@ from engine.text.tokenizer import Tokenizer
 
 MOST_TOKENS_FROM_A_CUT = 32
 """Where a text is cut, up to this many tokens differ from those of the whole."""
-_USUAL_CHARACTERS_A_TOKEN = 6
+_TYPICAL_CHARACTERS_PER_TOKEN = 6
 
 
 def last_tokens(
@@ -17,16 +17,16 @@ def last_tokens(
     before, after = _added_tokens(tokenizer) if add_special_tokens else ([], [])
     if len(before) + len(after) >= count:
         before = after = []
-    room = count - len(before) - len(after)
-    wanted = room + MOST_TOKENS_FROM_A_CUT
-    characters = wanted * _USUAL_CHARACTERS_A_TOKEN
+    budget = count - len(before) - len(after)
+    wanted = budget + MOST_TOKENS_FROM_A_CUT
+    characters = wanted * _TYPICAL_CHARACTERS_PER_TOKEN
     while len(token_ids := tokenizer.encode(tokenizer.tail(text, characters), False)) < wanted:
         if characters >= len(text):
             break
         tokenizer.check_length(characters)
         characters *= 2
-    if len(token_ids) > room:
-        token_ids = token_ids[-room:]
+    if len(token_ids) > budget:
+        token_ids = token_ids[-budget:]
         text = tokenizer.decode(token_ids, skip_special_tokens=False)
     return str(text), before + token_ids + after
 

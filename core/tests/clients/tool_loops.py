@@ -1,4 +1,4 @@
-"""Agents' libraries, set up as docs/clients.md says, against the parrot. Run by `./dev clients`."""
+"""Agents' libraries, set up as docs/clients.md says, against a mock model: `./dev clients`."""
 
 from clients.loopback import recording_proxy  # First: it sets what the clients read at import.
 
@@ -96,7 +96,7 @@ USAGE = {
 def test_openai_agents(proxy, weather, cities, typed):
     agent = agents.Agent(
         name="Forecaster",
-        model="parrot",
+        model="mock",
         instructions="Be brief.",
         tools=[agents.function_tool(weather)],
         output_type=Report if typed else None,
@@ -115,7 +115,7 @@ def test_openai_agents(proxy, weather, cities, typed):
 
 
 @pytest.mark.parametrize(
-    ("model", "route"), [("openai:parrot", "/v1/responses"), ("anthropic:parrot", "/v1/messages")]
+    ("model", "route"), [("openai:mock", "/v1/responses"), ("anthropic:mock", "/v1/messages")]
 )
 def test_pydantic_ai(proxy, weather, cities, model, route):
     agent = pydantic_ai.Agent(model, instructions="Be brief.", tools=[weather])
@@ -132,8 +132,8 @@ def test_pydantic_ai(proxy, weather, cities, model, route):
 @pytest.mark.parametrize(
     ("model", "path", "route"),
     [
-        ("hosted_vllm/parrot", "/v1", "/v1/chat/completions"),
-        ("anthropic/parrot", "", "/v1/messages"),
+        ("hosted_vllm/mock", "/v1", "/v1/chat/completions"),
+        ("anthropic/mock", "", "/v1/messages"),
     ],
 )
 def test_litellm_completion(proxy, weather, cities, model, path, route):
@@ -157,7 +157,7 @@ def test_litellm_completion(proxy, weather, cities, model, path, route):
     check_loop(proxy, route)
 
 
-@pytest.mark.parametrize("model", ["hosted_vllm/parrot", "openai/parrot"])
+@pytest.mark.parametrize("model", ["hosted_vllm/mock", "openai/mock"])
 def test_litellm_responses(proxy, weather, cities, model):
     # For a model that it does not know, it asks for a whole answer and only plays a stream.
     litellm.register_model({model: {"supports_native_streaming": True}})
@@ -182,7 +182,7 @@ def test_litellm_responses(proxy, weather, cities, model):
 
 def test_anthropic(proxy, weather, cities):
     runner = anthropic.Anthropic().beta.messages.tool_runner(
-        model="parrot",
+        model="mock",
         max_tokens=32000,
         system="Be brief.",
         thinking={"type": "adaptive"},
@@ -199,7 +199,7 @@ def test_anthropic(proxy, weather, cities):
 
 def test_anthropic_without_a_stream(proxy):
     messages = anthropic.Anthropic().messages
-    asked = {"model": "parrot", "messages": [{"role": "user", "content": task()}]}
+    asked = {"model": "mock", "messages": [{"role": "user", "content": task()}]}
     asked["tools"] = [{"name": "weather", "input_schema": CITY}]
     messages.create(**asked, max_tokens=500)
     message = Message.model_validate_json(proxy.answers[0][1], strict=True)
@@ -219,7 +219,7 @@ def test_anthropic_without_a_stream(proxy):
 )
 def test_anthropic_reads_errors(proxy, key, content, error, words):
     messages = anthropic.Anthropic(api_key=key).messages
-    asked = {"model": "parrot", "max_tokens": 9, "messages": [{"role": "user", "content": content}]}
+    asked = {"model": "mock", "max_tokens": 9, "messages": [{"role": "user", "content": content}]}
     with pytest.raises(error, match=words) as raised:
         list(messages.create(**asked, stream=True))
     ErrorResponse.model_validate(raised.value.body, strict=True)

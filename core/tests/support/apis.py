@@ -1,4 +1,4 @@
-"""Scripts for the parrot, and the rules that streams of Responses and Messages must keep.
+"""Scripts for the mock model, and the rules that streams of Responses and Messages must keep.
 
 The clients' environment imports this too, so it needs nothing but `openai`.
 """
@@ -10,13 +10,13 @@ from pydantic import TypeAdapter
 
 KEY, CONTEXT = "sesame", 4096
 FAULT = "\a"
-"""The parrot's logits are NaN where it would say this."""
+"""The mock model's logits are NaN where it would say this."""
 
 _RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 
 
 def script(*turns):
-    """A user's message that tells the parrot what to say in each turn."""
+    """A user's message that tells the mock model what to say in each turn."""
     return "".join(f"«{turn}»" for turn in turns)
 
 

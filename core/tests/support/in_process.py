@@ -9,12 +9,12 @@ import pytest
 from engine._settings import Settings
 from engine.runtime.request import OutputProcessor
 from engine.runtime.start import start_engine
-from engine.server.listening import listen, url_of
 from engine.server.metrics import Metrics
 from engine.server.run import _http
 from engine.server.service import Service
 from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
+from engine.server.transport.listening import listen, url_of
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import itertools
 import json
 
-from engine.server.bodies import ChatBody
-from engine.server.tools import ToolUse
+from engine.server.api.completions.bodies import ChatBody
+from engine.server.api.completions.tools import ToolUse
 from engine.text.chat import render_chat
 from engine.text.reasoning import REASONING_FORMATS
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from engine.contract import StepResult
 from engine.scheduling.scheduler import Progress
-from engine.server.bodies import ChatBody, CompletionBody
-from engine.server.chat import ChatCompletion
-from engine.server.completions import TextCompletion
-from engine.server.encoding import json_pieces
+from engine.server.api.completions.bodies import ChatBody, CompletionBody
+from engine.server.api.completions.chat import ChatCompletion
+from engine.server.api.completions.text import TextCompletion
 from engine.server.service import Service
+from engine.server.transport.json_stream import json_pieces
 from engine.text.tokenizer import Tokenizer
 
 from support.intakes import bare_intake
@@ -47,7 +47,7 @@ class Scripted:
                     own += map(_as_sent, answer.chunks(request, update)) if stream else ()
         if stream:
             return parts
-        return [[_as_sent(answer.whole(request, choice.whole()))] for choice in request.choices]
+        return [[_as_sent(answer.choice(request, choice.whole()))] for choice in request.choices]
 
     def says(self, script, **fields):
         """Reasoning, content, calls and finish reason, which no way of asking may change."""

@@ -22,7 +22,7 @@ _PYTHON_QUOTES = ('"""', "'''", '"', "'")
 _BRACKETS = {"{": ("{", "}"), "[": ("[", "]"), "(": ("[", "]")}
 _AFTER_VALUE = (",", ":", "}", "]", ")")
 # A longer value that may be a string is taken for one, so that it can be streamed.
-_LONGEST_NUMBER = 32
+_MAX_NUMBER_LENGTH = 32
 
 
 def json_object(text: Scanner, out: Sink) -> Scan[None]:
@@ -102,12 +102,12 @@ def _escape(text: Scanner) -> Scan[str]:
 
 
 class ElementReader:
-    """Reads arguments in the manner of XML."""
+    """Reads XML-style arguments."""
 
     def __init__(
         self, text: Scanner, out: Sink, form: Elements, enders: tuple[str, ...], forced: bool
     ) -> None:
-        """`enders` may follow the last. If `forced`, a grammar made from the schema holds them."""
+        """`enders` may follow the last argument. If `forced`, a grammar enforces the schema."""
         self._text, self._out, self._form, self._forced = text, out, form, forced
         (self._closer,) = lines_of(form.after_value)
         self._followers = (form.before_key, *lines_of(*enders))
@@ -136,7 +136,7 @@ class ElementReader:
             self._out("}")
 
     def _value(self, parameters: Parameters, key: str, mark: str) -> Scan[bool]:
-        """Tells whether it was whole."""
+        """Returns whether the value was complete."""
         types = parameters.types(key)
         if self._form.after_json_key:
             types = frozenset(["string"] if mark == self._form.after_key else ["object"])
@@ -173,19 +173,19 @@ class _Value:
     def __init__(self, out: Sink, types: frozenset[str]) -> None:
         self._out, self._types = out, types
         self._held: list[str] | None = []
-        self._room = 0 if types == {"string"} else _LONGEST_NUMBER
+        self._buffer_left = 0 if types == {"string"} else _MAX_NUMBER_LENGTH
         if types and "string" not in types:
-            self._room = sys.maxsize
+            self._buffer_left = sys.maxsize
 
     def add(self, text: str) -> None:
         if self._held is None:
             self._out(_escaped(text))
             return
         if not self._held and text[0] in "{[" and self._may_nest():
-            self._room = sys.maxsize
+            self._buffer_left = sys.maxsize
         self._held.append(text)
-        self._room -= len(text)
-        if self._room < 0:
+        self._buffer_left -= len(text)
+        if self._buffer_left < 0:
             self._out('"' + _escaped("".join(self._held)))
             self._held = None
 

@@ -41,7 +41,7 @@ class JsonCalls:
 
     @property
     def trigger(self) -> str:
-        """What marks a call in the midst of other text."""
+        """What marks a call in the middle of other text."""
         return self.opener
 
     def find(self, text: str) -> int:
@@ -52,7 +52,7 @@ class JsonCalls:
 
 @dataclass(frozen=True, kw_only=True)
 class Elements:
-    """Arguments in the manner of XML. A string stands as it is, and any other value as JSON."""
+    """XML-style arguments. A string stands as it is, and any other value as JSON."""
 
     before_key: str
     after_key: str
@@ -65,7 +65,7 @@ class Elements:
 
 @dataclass(frozen=True, kw_only=True)
 class Literals:
-    """Arguments in the manner of a programming language, with bare keys."""
+    """Arguments as literals of a programming language, with unquoted keys."""
 
     brackets: str
     after_key: str
@@ -93,7 +93,7 @@ class NamedCalls:
     joiner: str | None = ""
     """None if an answer has one call at most."""
     closer: str = ""
-    one_by_one: bool = False
+    tags_per_call: bool = False
     """Whether each call has an opener and a closer of its own."""
     mixed: bool = True
     """Whether calls may follow content."""
@@ -105,7 +105,7 @@ class NamedCalls:
 
     @property
     def trigger(self) -> str:
-        """What marks a call in the midst of other text, if anything does."""
+        """What marks a call in the middle of other text, if anything does."""
         return self.opener.strip() if self.mixed else ""
 
     def find(self, text: str) -> int:
@@ -132,7 +132,7 @@ _QWEN = NamedCalls(
     after_call="</function>\n",
     joiner="\n",
     closer="</tool_call>",
-    one_by_one=True,
+    tags_per_call=True,
 )
 _UNPADDED = replace(_QWEN, arguments=replace(_QWEN_ARGUMENTS, padding=""))
 _GLM = NamedCalls(
@@ -143,7 +143,7 @@ _GLM = NamedCalls(
     ),
     joiner="\n",
     closer="</tool_call>",
-    one_by_one=True,
+    tags_per_call=True,
 )
 _DEEPSEEK_V31 = NamedCalls(
     opener="<｜tool▁calls▁begin｜>",
@@ -177,7 +177,7 @@ HARMONY = NamedCalls(
     opener="<|channel|>commentary to=functions.",
     after_name=" <|constrain|>json<|message|>",
     joiner=None,
-    one_by_one=True,
+    tags_per_call=True,
 )
 
 # By vLLM's names. `auto` takes the first that reads the template's calls, so the strict come first.
@@ -216,11 +216,11 @@ FORMATS: dict[str, CallFormat] = {
             brackets="{}", after_key=":", comma=",", quote='<|"|>', sorted_keys=True
         ),
         closer="<tool_call|>",
-        one_by_one=True,
+        tags_per_call=True,
     ),
     "mistral": JsonCalls(opener="[TOOL_CALLS]", listed=True),
     "mistral_v11": NamedCalls(
-        opener="[TOOL_CALLS]", before_id="[CALL_ID]", after_name="[ARGS]", one_by_one=True
+        opener="[TOOL_CALLS]", before_id="[CALL_ID]", after_name="[ARGS]", tags_per_call=True
     ),
     "deepseek_v3": replace(
         _DEEPSEEK_V31,
@@ -249,5 +249,5 @@ FORMATS: dict[str, CallFormat] = {
     "llama4_json": _LLAMA,
     "granite": JsonCalls(opener="<|tool_call|>", listed=True, untagged=True),
 }
-LISTED = JsonCalls(opener="", listed=True, untagged=True)
-"""What forced calls look like where the model's own format is not known, or cannot hold them."""
+JSON_LIST = JsonCalls(opener="", listed=True, untagged=True)
+"""What forced calls look like where the model's own format is not known, or cannot express them."""

@@ -1,4 +1,4 @@
-"""Lark grammars that hold a model to calls in a format."""
+"""Lark grammars that constrain a model to tool calls in a format."""
 
 import json
 import re
@@ -6,7 +6,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from engine._structured import MAX_GRAMMAR_CHARACTERS
-from engine.text.calls.formats import LISTED, CallFormat, Elements, JsonCalls, Literals, NamedCalls
+from engine.text.calls.formats import (
+    JSON_LIST,
+    CallFormat,
+    Elements,
+    JsonCalls,
+    Literals,
+    NamedCalls,
+)
 from engine.text.calls.parameters import Parameters, Schema
 from engine.text.lark import Lark, quoted
 from engine.text.references import resolve
@@ -18,13 +25,13 @@ _OBJECT_RULES = {
     *("$ref", "allOf", "anyOf", "oneOf", "enum", "const"),
     *("patternProperties", "minProperties", "maxProperties"),
 }
-_NOTES = {"title", "description", "default", "examples"}
+_ANNOTATIONS = {"title", "description", "default", "examples"}
 _DEFINITIONS = ("$defs", "definitions")
 _KEY = r"/[\w.-]+/"
-_MOST_SECONDS = 1
+_MAX_SECONDS = 1
 
 
-class _UnfitError(Exception):
+class _UnsupportedSchemaError(Exception):
     """The format has no grammar that says what the schema does."""
 
 
@@ -34,33 +41,33 @@ def arguments_schema(parameters: Schema | None) -> dict[str, Any]:
 
 
 def forced_calls_grammar(
-    form: CallFormat, schemas: Mapping[str, Schema], several: bool, tokenizer: Tokenizer
+    form: CallFormat, schemas: Mapping[str, Schema], parallel: bool, tokenizer: Tokenizer
 ) -> tuple[CallFormat, str]:
-    """Calls that fit their schemas, and their format: `LISTED` if this one cannot hold them."""
+    """Calls that fit their schemas, and their format: `JSON_LIST` if `form` cannot be used."""
     try:
-        # Templates part the calls from the reasoning by line breaks.
-        grammar = _Calls(form, tokenizer).grammar(
-            schemas, several, "" if form is LISTED else "\n\n"
+        # Templates separate the calls from the reasoning by line breaks.
+        grammar = _CallsGrammar(form, tokenizer).grammar(
+            schemas, parallel, "" if form is JSON_LIST else "\n\n"
         )
         if len(grammar) <= MAX_GRAMMAR_CHARACTERS:
             return form, grammar
-    except (_UnfitError, RecursionError):
+    except (_UnsupportedSchemaError, RecursionError):
         pass
-    return LISTED, _Calls(LISTED, tokenizer).grammar(schemas, several)
+    return JSON_LIST, _CallsGrammar(JSON_LIST, tokenizer).grammar(schemas, parallel)
 
 
-def free_calls_grammar(
-    form: CallFormat, names: Collection[str], several: bool, tokenizer: Tokenizer
+def any_arguments_grammar(
+    form: CallFormat, names: Collection[str], parallel: bool, tokenizer: Tokenizer
 ) -> str:
     """Calls with any arguments."""
-    return _Calls(form, tokenizer).grammar(dict.fromkeys(names), several)
+    return _CallsGrammar(form, tokenizer).grammar(dict.fromkeys(names), parallel)
 
 
-class _Calls:
+class _CallsGrammar:
     def __init__(self, form: CallFormat, tokenizer: Tokenizer) -> None:
         self._form, self._lark = form, Lark(tokenizer)
 
-    def grammar(self, schemas: Mapping[str, Schema | None], several: bool, gap: str = "") -> str:
+    def grammar(self, schemas: Mapping[str, Schema | None], parallel: bool, gap: str = "") -> str:
         form, lark = self._form, self._lark
         if all(schema is None for schema in schemas.values()):
             # As one lexeme, since the parser would hold an item for each alternative of a rule.
@@ -71,18 +78,18 @@ class _Calls:
         joiner: str | None
         if isinstance(form, NamedCalls):
             joiner = None if form.joiner is None else lark.tag(form.joiner)
-            one_by_one = form.one_by_one
+            tags_per_call = form.tags_per_call
         elif form.listed:
             opener, joiner, closer = f'{opener} "["', '", "', f'"]" {closer}'
-            one_by_one = False
+            tags_per_call = False
         else:
             opener = f'({opener} "\\n"?){"?" if form.untagged else ""}'
             closer = f'"\\n"? {closer}' if closer else ""
             joiner = "(" + (" | ".join(f'{quoted(j)} " "?' for j in form.joiners) or '"\\n"?') + ")"
-            one_by_one = True
-        if one_by_one:
+            tags_per_call = True
+        if tags_per_call:
             call, opener, closer = lark.rule(f"{opener} {call} {closer}"), "", ""
-        more = f"({joiner} {call})*" if several and joiner is not None else ""
+        more = f"({joiner} {call})*" if parallel and joiner is not None else ""
         return lark.grammar(f"{lark.tag(gap)} {opener} {call} {more} {closer}")
 
     def _name(self, name: str) -> str:
@@ -98,17 +105,17 @@ class _Calls:
         name += f" ({tag(form.before_id)} /[a-zA-Z0-9]{{9}}/)?" if form.before_id else ""
         match form.arguments:
             case Elements() as elements:
-                arguments = _Elements(self._lark, schema, elements).rule()
+                arguments = _ElementsGrammar(self._lark, schema, elements).rule()
             case Literals() as literals:
-                arguments = _Literals(self._lark, schema, literals).rule()
+                arguments = _LiteralsGrammar(self._lark, schema, literals).rule()
             case _:
                 arguments = _json(schema or {"type": "object"})
         before, after = tag(form.before_name), tag(form.after_name)
         return f"{before} {name} {after} {arguments} {tag(form.after_call)}"
 
 
-class _Arguments:
-    """A value that the format's own syntax cannot hold to its schema is written as JSON."""
+class _ArgumentsGrammar:
+    """A value that the format's own syntax cannot constrain to its schema is written as JSON."""
 
     def __init__(self, lark: Lark, schema: Schema | None) -> None:
         self._lark, self._is_free = lark, schema is None
@@ -129,13 +136,13 @@ class _Arguments:
         document: dict[str, Any]
         document = dict(schema) if isinstance(schema, Mapping) else {"allOf": [schema]}
         if document.keys() & set(_DEFINITIONS):
-            raise _UnfitError
+            raise _UnsupportedSchemaError
         unvisited = [json.dumps(schema)]
         while unvisited:
             for reference in re.findall(r'"\$ref": "([^"]*)"', unvisited.pop()):
                 found = re.fullmatch(r"#/(\$defs|definitions)/([\w.-]+)", reference, re.ASCII)
                 if not found or (target := resolve(self._parameters.root, reference)) is None:
-                    raise _UnfitError
+                    raise _UnsupportedSchemaError
                 if found[2] not in (definitions := document.setdefault(found[1], {})):
                     definitions[found[2]] = target
                     unvisited.append(json.dumps(target))
@@ -143,12 +150,12 @@ class _Arguments:
 
     def _texts(self, schema: object) -> list[str | None] | bool:
         # Shared definitions are read and copied for each use.
-        if self._lark.size > MAX_GRAMMAR_CHARACTERS or self._lark.seconds > _MOST_SECONDS:
-            raise _UnfitError
+        if self._lark.size > MAX_GRAMMAR_CHARACTERS or self._lark.seconds > _MAX_SECONDS:
+            raise _UnsupportedSchemaError
         return self._parameters.texts(schema)
 
 
-class _Elements(_Arguments):
+class _ElementsGrammar(_ArgumentsGrammar):
     def __init__(self, lark: Lark, schema: Schema | None, form: Elements) -> None:
         super().__init__(lark, schema)
         self._form = form
@@ -159,7 +166,7 @@ class _Elements(_Arguments):
             marks = " | ".join(map(tag, filter(None, (form.after_key, form.after_json_key))))
             return f"({tag(form.before_key)} {_KEY} ({marks}) {self._any_text()})*"
         if (properties := _properties(root, r"[^<>\"\s]+")) is None:
-            raise _UnfitError
+            raise _UnsupportedSchemaError
         members = {
             key: f"{tag(form.before_key)} {quoted(key)} ({self._value(schema)})"
             for key, schema in properties.items()
@@ -186,7 +193,7 @@ class _Elements(_Arguments):
         return f"{self._lark.text_until(closer)} {self._lark.tag(line_break)}"
 
 
-class _Literals(_Arguments):
+class _LiteralsGrammar(_ArgumentsGrammar):
     def __init__(self, lark: Lark, schema: Schema | None, form: Literals) -> None:
         super().__init__(lark, schema)
         self._form, self._comma = form, quoted(form.comma)
@@ -196,13 +203,13 @@ class _Literals(_Arguments):
         opener, closer = map(quoted, self._form.brackets)
         members = self._any_members() if self._is_free else self._object(self._parameters.root)
         if members is None:
-            raise _UnfitError
+            raise _UnsupportedSchemaError
         return f"{opener} {members} {closer}"
 
     def _any_members(self) -> str:
         form, value = self._form, self._lark.reserve()
-        members = self._several(f"{_KEY} {quoted(form.after_key)} {value}")
-        nested = f'"{{" {members} "}}" | "[" {self._several(value)} "]"'
+        members = self._comma_separated(f"{_KEY} {quoted(form.after_key)} {value}")
+        nested = f'"{{" {members} "}}" | "[" {self._comma_separated(value)} "]"'
         scalar = _json({"type": ["number", "boolean", "null"]})
         own = f"{self._any_string()} | {nested} | {scalar}" if form.quote else _json({})
         self._lark.define(value, own if form.quote else f'{own} | "True" | "False" | "None"')
@@ -220,7 +227,9 @@ class _Literals(_Arguments):
 
     def _value(self, schema: Any) -> str:
         texts = self._texts(schema)
-        rules = {k: schema[k] for k in schema.keys() - _NOTES} if isinstance(schema, dict) else {}
+        rules = (
+            {k: schema[k] for k in schema.keys() - _ANNOTATIONS} if isinstance(schema, dict) else {}
+        )
         match rules, bool(self._form.quote):
             case {"anyOf": [_, *_] as choices}, _ if len(rules) == 1:
                 return " | ".join(map(self._value, choices))
@@ -238,7 +247,7 @@ class _Literals(_Arguments):
             case {"$ref": str(reference)}, True if len(rules) == 1:
                 return self._reference(reference)
             case {"type": "array", "items": dict(items)}, True if len(rules) == 2:
-                return f'"[" {self._several(self._lark.rule(self._value(items)))} "]"'
+                return f'"[" {self._comma_separated(self._lark.rule(self._value(items)))} "]"'
             case {"type": "object", "properties": _}, True if members := self._object(rules):
                 return f'"{{" {members} "}}"'
         return self._json(schema)
@@ -246,7 +255,7 @@ class _Literals(_Arguments):
     def _reference(self, reference: str) -> str:
         if reference not in self._references:
             if (target := resolve(self._parameters.root, reference)) is None:
-                raise _UnfitError
+                raise _UnsupportedSchemaError
             self._references[reference] = self._lark.reserve()
             self._lark.define(self._references[reference], self._value(target))
         return self._references[reference]
@@ -254,7 +263,7 @@ class _Literals(_Arguments):
     def _any_string(self) -> str:
         return f"{self._lark.tag(self._form.quote)} {self._lark.text_until(self._form.quote)}"
 
-    def _several(self, item: str) -> str:
+    def _comma_separated(self, item: str) -> str:
         return f"({item} ({self._comma} {item})*)?"
 
 

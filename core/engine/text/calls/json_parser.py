@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 
 from engine.text.calls.formats import JsonCalls
-from engine.text.calls.pieces import MOST_CONTINUED, CallPiece, Pieces
+from engine.text.calls.pieces import MAX_CONTINUED_CHARACTERS, CallPiece, Pieces
 
 _FIRST_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
 _HEADER = re.compile(
@@ -31,7 +31,7 @@ class JsonCallParser:
         """The end of `_held`, while it is the beginning of a tag."""
         self._unconfirmed: list[tuple[str, str]] = []
         self._gap = ""
-        """What will part the content before the calls from that after them."""
+        """The separator between the content before the calls and that after them."""
         self._from_prompt = 0
         """Characters that are held back, but are no part of the output."""
         self._has_content = self._after_call = self._tagged = False
@@ -39,8 +39,8 @@ class JsonCallParser:
         self._named = self._in_arguments = self._is_content = False
 
     def resume(self, continued: str) -> None:
-        """Start behind that text. A call that is open at its end is given whole."""
-        _, pieces = self.push(continued[-MOST_CONTINUED:], last=False)
+        """Start after that text. A call that is open at its end is given whole."""
+        _, pieces = self.push(continued[-MAX_CONTINUED_CHARACTERS:], last=False)
         self._pieces.calls, self._unconfirmed = 0, []
         if self._named:
             self._pieces.begin_call(str(pieces[-1].name), pieces[-1].arguments)
@@ -49,7 +49,7 @@ class JsonCallParser:
         self._gap = ""
 
     def push(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
-        """What is new of the content, and of the calls."""
+        """The new content, and the new pieces of calls."""
         for character in text:
             if self._has_content and not self._mixed:
                 self._pieces.add_content(character)
@@ -106,7 +106,7 @@ class JsonCallParser:
             if call.depth == 0:
                 self._end_call()
         elif (in_prose or not self._mixed) and not call.may_be_call():
-            # Let it flow. Other JSON is followed to its end, since no part of it is a call.
+            # Content. Other JSON is followed to its end, since no part of it is a call.
             self._is_content = '"' in call.text
             if self._is_content:
                 self._release(call.text)
@@ -174,8 +174,8 @@ class JsonCallParser:
         self._after_call = self._tagged = False
 
 
-def is_cut_short(arguments: str) -> bool:
-    """Whether they end before their object does."""
+def is_truncated(arguments: str) -> bool:
+    """Whether the arguments end before their object closes."""
     followed = _JsonObject()
     for character in arguments[1:]:
         followed.follow(character)

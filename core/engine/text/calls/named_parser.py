@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from engine.text.calls.arguments import ElementReader, json_object, literal
 from engine.text.calls.formats import Elements, Literals, NamedCalls
 from engine.text.calls.parameters import Parameters
-from engine.text.calls.pieces import MOST_CONTINUED, CallPiece, Pieces
+from engine.text.calls.pieces import MAX_CONTINUED_CHARACTERS, CallPiece, Pieces
 from engine.text.scanner import Scan, Scanner, lines_of
 
-_NAME, _LONGEST_NAME = re.compile(r"[\w.:/ -]*"), 300
+_NAME, _MAX_NAME_LENGTH = re.compile(r"[\w.:/ -]*"), 300
 
 
 class NamedCallParser:
@@ -34,8 +34,8 @@ class NamedCallParser:
         self._scan = self._answer()
 
     def resume(self, continued: str) -> None:
-        """Start behind that text. A call that is open at its end is given whole."""
-        _, pieces = self.push(continued[-MOST_CONTINUED:], last=False)
+        """Start after that text. A call that is open at its end is given whole."""
+        _, pieces = self.push(continued[-MAX_CONTINUED_CHARACTERS:], last=False)
         self._pieces.calls = 0
         if self._in_call:
             self._pieces.begin_call(str(pieces[-1].name), pieces[-1].arguments)
@@ -46,7 +46,7 @@ class NamedCallParser:
             self._from_prompt = sum(map(len, held))
 
     def push(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
-        """What is new of the content, and of the calls."""
+        """The new content, and the new pieces of calls."""
         self._text.feed(text, last)
         next(self._scan, None)
         return self._pieces.take()
@@ -69,7 +69,7 @@ class NamedCallParser:
             self._release("")
 
     def _calls(self) -> Scan[bool]:
-        """All that follow an opener. Tells whether each was a call."""
+        """All that follow an opener. Returns whether each was a call."""
         text, form = self._text, self._form
         closers = lines_of(form.closer)
         separators = (*lines_of(form.after_call, form.joiner or ""), *closers)
@@ -82,7 +82,7 @@ class NamedCallParser:
                 return False
             self._begin_call(name)
             yield from self._arguments(self._tools[name])
-            self._in_call, is_closed = False, form.one_by_one
+            self._in_call, is_closed = False, form.tags_per_call
             yield from text.spaces()
             while separator := (yield from text.take(*separators)):
                 is_closed |= separator in closers
@@ -97,13 +97,13 @@ class NamedCallParser:
         if not (yield from text.lines(form.before_name)):
             return None
         yield from text.spaces()
-        name = (yield from text.run(_NAME, _LONGEST_NAME)).rstrip()
+        name = (yield from text.run(_NAME, _MAX_NAME_LENGTH)).rstrip()
         if form.numbered:
             name = re.sub(r":\d+$", "", name.removeprefix("functions."))
         if name not in self._tools:
             return None
         if (yield from text.take(form.before_id)):
-            yield from text.run(_NAME, _LONGEST_NAME)
+            yield from text.run(_NAME, _MAX_NAME_LENGTH)
         is_whole = yield from text.lines(form.after_name)
         if not isinstance(form.arguments, Elements):
             yield from text.spaces()
@@ -122,7 +122,7 @@ class NamedCallParser:
         return json_object(text, out)
 
     def _begin_call(self, name: str) -> None:
-        if not self._after_call:  # These will part the content from any that follows the calls.
+        if not self._after_call:  # These will separate the content from any that follows the calls.
             self._spaces = ["".join(self._spaces) or "\n"] if self._has_content else []
         self._pieces.begin_call(name)
         self._after_call = self._in_call = True

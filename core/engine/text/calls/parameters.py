@@ -20,7 +20,7 @@ _TYPE_NAMES = {
 _BRANCHING = ("anyOf", "oneOf", "allOf")
 _STRING_RULES = {"pattern", "format", "minLength", "maxLength", "allOf"}
 # Many keys may refer to one large definition, and the parser runs on the server's event loop.
-_MOST_STEPS = 250_000
+_MAX_STEPS = 250_000
 
 
 class Parameters:
@@ -33,9 +33,9 @@ class Parameters:
         self._steps = 0
 
     def types(self, key: str) -> frozenset[str]:
-        """None at all if the schema does not say, or has taken too long to read."""
+        """Empty if the schema does not say, or has taken too long to read."""
         name = key if key in self._members else None
-        if name not in self._types and self._steps < _MOST_STEPS:
+        if name not in self._types and self._steps < _MAX_STEPS:
             self._types[name] = self.types_of(*self._members[name])
         return self._types.get(name, frozenset())
 

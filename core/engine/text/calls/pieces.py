@@ -1,8 +1,8 @@
-"""What a parser of calls hands out."""
+"""A tool call parser's output."""
 
 from dataclasses import dataclass
 
-MOST_CONTINUED = 32_768
+MAX_CONTINUED_CHARACTERS = 32_768
 """How far back in a continued message a call may have begun."""
 
 
@@ -35,7 +35,7 @@ class Pieces:
         self._calls[-1][2].append(text)
 
     def take(self) -> tuple[str, list[CallPiece]]:
-        """What is new of the content, and of the calls."""
+        """The new content, and the new pieces of calls."""
         content = "".join(self._content)
         calls = [CallPiece(index, name, "".join(parts)) for index, name, parts in self._calls]
         self._content, self._calls = [], []

@@ -1,0 +1,1 @@
+"""The APIs: what a request may say, and the shape of its response."""

@@ -1,0 +1,1 @@
+"""HTTP itself: sockets, TLS, the checks before a route, and sending a response."""
