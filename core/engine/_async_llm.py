@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from engine._settings import Settings
 from engine.runtime.embedded import EmbeddedEngine
 from engine.runtime.relay import UpdateStream
 from engine.runtime.results import Results
+from engine.runtime.router import checked_replica
 
 
 class AsyncEngineArgs(SimpleNamespace):
@@ -35,11 +37,12 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        # In its own process, the worker shares no interpreter lock with the event loop.
-        settings.setdefault("distributed_executor_backend", "mp")
-        self._engine = EmbeddedEngine(Settings.from_keywords(model=model, **settings))
+        given = Settings.from_keywords(model=model, **settings)
+        # In its own process, the worker does not share the GIL with the event loop.
+        backend = given.distributed_executor_backend or "mp"
+        self._engine = EmbeddedEngine(replace(given, distributed_executor_backend=backend))
         self._streams: dict[str, set[UpdateStream]] = {}
-        # Images wait their turn at the image process, and would fill asyncio's own threads.
+        # Requests with images block on the image process, and would fill asyncio's default pool.
         self._image_threads = ThreadPoolExecutor(4, "engine-image-intake")
 
     @classmethod
@@ -64,10 +67,7 @@ class AsyncLLM:
         if not isinstance(sampling_params, SamplingParams):
             kind = type(sampling_params).__name__
             raise RequestError(f"sampling_params must be a SamplingParams, not {kind}.")
-        if data_parallel_rank not in (None, *range(count := self._engine.replica_count)):
-            raise RequestError(
-                f"data_parallel_rank must be from 0 to {count - 1}, not {data_parallel_rank!r}."
-            )
+        replica = checked_replica(data_parallel_rank, self._engine.replica_count)
         engine = self._engine
         has_images = isinstance(prompt, Mapping) and prompt.get("multi_modal_data") is not None
         with self._open_stream(request_id) as stream:
@@ -78,18 +78,18 @@ class AsyncLLM:
                     prompt, sampling_params, priority, engine.adapter(lora_request)
                 ),
             )
-            request.pinned_replica = data_parallel_rank
+            request.pinned_replica = replica
             results, params = Results(request, request_id), request.params
-            lacks_prompt_logprobs = params.prompt_logprobs is not None
+            awaits_prompt_logprobs = params.prompt_logprobs is not None
             stream.submit([request])
             while stream.unfinished:
-                if not (burst := await stream.read()):
+                if not (updates := await stream.read()):
                     continue
-                for _, update in burst:
+                for _, update in updates:
                     results.add(update)
-                if lacks_prompt_logprobs:
+                if awaits_prompt_logprobs:
                     await asyncio.to_thread(results.unpack_prompt_logprobs)
-                    lacks_prompt_logprobs = False
+                    awaits_prompt_logprobs = False
                 if stream.unfinished and params.output_kind is not RequestOutputKind.FINAL_ONLY:
                     yield results.take()
         results.abort()  # Whatever has not finished by now was aborted.
@@ -116,17 +116,15 @@ class AsyncLLM:
 
     @contextmanager
     def _open_stream(self, request_id: str) -> Iterator[UpdateStream]:
-        stream, namesakes = (
-            UpdateStream(self._engine.loop),
-            self._streams.setdefault(request_id, set()),
-        )
-        namesakes.add(stream)
+        stream = UpdateStream(self._engine.loop)
+        same_id = self._streams.setdefault(request_id, set())
+        same_id.add(stream)
         try:
             yield stream
         finally:
             stream.close()
-            namesakes.remove(stream)
-            if not namesakes:
+            same_id.remove(stream)
+            if not same_id:
                 del self._streams[request_id]
 
 

@@ -16,7 +16,7 @@ class ConfigError(EngineError, ValueError):
 
 
 class RequestError(EngineError, ValueError):
-    """A prompt or its sampling parameters are wrong. The engine goes on."""
+    """A prompt or its sampling parameters are wrong. The engine keeps running."""
 
 
 class EngineDeadError(EngineError):

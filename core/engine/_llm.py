@@ -36,7 +36,7 @@ Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Pooling = PoolingParams | Sequence[PoolingParams] | None
 Priority = int | Sequence[int] | None
 UseTqdm = bool | Callable[..., Any]
-"""Whether to show a progress bar on a terminal, or its maker, as `partial(tqdm, leave=False)`."""
+"""Whether to show a progress bar on a terminal, or a factory like `partial(tqdm, ...)`."""
 
 
 class LLM:
@@ -62,10 +62,11 @@ class LLM:
         Results come in the order of the prompts. If one prompt is wrong, none is run.
         """
         self._engine.check_process()
-        listed = _listed(prompts)
-        each = self._for_each(len(listed), sampling_params, priority, lora_request)
+        items = _as_list(prompts)
+        options = self._options_per_prompt(len(items), sampling_params, priority, lora_request)
         requests = [
-            self._engine.request(prompt, *own) for prompt, own in zip(listed, each, strict=True)
+            self._engine.request(prompt, *option)
+            for prompt, option in zip(items, options, strict=True)
         ]
         return self._run(requests, use_tqdm)
 
@@ -89,12 +90,16 @@ class LLM:
         """
         self._engine.check_process()
         template = None if chat_template is None else _read_template(chat_template)
-        several = bool(messages) and isinstance(messages[0], list | tuple)
-        conversations = cast(Sequence[Sequence[Message]], messages if several else [messages])
+        is_batch = bool(messages) and isinstance(messages[0], list | tuple)
+        conversations = cast(Sequence[Sequence[Message]], messages if is_batch else [messages])
         intake, requests = self._engine.intake, []
-        each = self._for_each(len(conversations), sampling_params, priority, lora_request)
+        options = self._options_per_prompt(
+            len(conversations), sampling_params, priority, lora_request
+        )
         form = OutputFormat(new_message=not continue_final_message)
-        for conversation, (params, own_priority, adapter) in zip(conversations, each, strict=True):
+        for conversation, (params, one_priority, adapter) in zip(
+            conversations, options, strict=True
+        ):
             text, images = render_chat_with_images(
                 intake.tokenizer,
                 conversation,
@@ -111,7 +116,7 @@ class LLM:
                     params,
                     add_special_tokens=False,
                     form=form,
-                    priority=own_priority,
+                    priority=one_priority,
                     adapter=adapter,
                     images=images,
                 )
@@ -130,7 +135,9 @@ class LLM:
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """An embedding for each prompt, in `outputs.embedding`."""
         call = self._pooling_call(truncate_prompt_tokens, tokenization_kwargs)
-        call.add_each(call.inputs.embed, *self._to_pool(prompts, pooling_params, lora_request))
+        call.add_each(
+            call.inputs.embed, *self._pooling_inputs(prompts, pooling_params, lora_request)
+        )
         self._run(call.requests, use_tqdm, "Embedding")
         return list(call.results(EmbeddingOutput))
 
@@ -146,7 +153,9 @@ class LLM:
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """The probability of each class for each prompt, in `outputs.probs`."""
         call = self._pooling_call(truncate_prompt_tokens, tokenization_kwargs)
-        call.add_each(call.inputs.classify, *self._to_pool(prompts, pooling_params, lora_request))
+        call.add_each(
+            call.inputs.classify, *self._pooling_inputs(prompts, pooling_params, lora_request)
+        )
         self._run(call.requests, use_tqdm, "Classifying")
         return list(call.results(ClassificationOutput))
 
@@ -162,7 +171,7 @@ class LLM:
         lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
-        """For one query with each document, or each with its own: `outputs.score`.
+        """Score one query against each document, or lists of both pairwise: `outputs.score`.
 
         It is a reranker's score, or else the cosine of the two embeddings.
         """
@@ -189,47 +198,47 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _for_each(
+    def _options_per_prompt(
         self, count: int, params: Params, priority: Priority, loras: Loras
     ) -> list[tuple[SamplingParams, int, Adapter | None]]:
         self._engine.intake.check_generates()
         params = self.get_default_sampling_params() if params is None else params
-        all_params = _one_each("SamplingParams", count, params)
-        priorities = _one_each("priorities", count, 0 if priority is None else priority)
-        adapters = self._engine.adapters(_one_each("LoRARequests", count, loras))
+        all_params = _per_prompt("SamplingParams", count, params)
+        priorities = _per_prompt("priorities", count, 0 if priority is None else priority)
+        adapters = self._engine.adapters(_per_prompt("LoRARequests", count, loras))
         return list(zip(all_params, priorities, adapters, strict=True))
 
     def _pooling_call(self, truncate: int | None, given: Mapping[str, Any] | None) -> PoolingCall:
-        from engine.runtime.embedded_pooling import PoolingCall  # Once the runtime is loaded.
+        from engine.runtime.embedded_pooling import PoolingCall  # Slow to import.
 
         self._engine.check_process()
         tokenization = {"truncate_prompt_tokens": truncate, **(given or {})}
         return PoolingCall(self._engine.intake, tokenization)
 
-    def _to_pool(
+    def _pooling_inputs(
         self, prompts: Prompt | Sequence[Prompt], params: Pooling, loras: Loras
     ) -> tuple[list[Any], list[PoolingParams | None], list[Adapter | None]]:
         count = len(contents := _contents(prompts))
-        adapters = self._engine.adapters(_one_each("LoRARequests", count, loras))
-        return contents, _one_each("PoolingParams", count, params), adapters
+        adapters = self._engine.adapters(_per_prompt("LoRARequests", count, loras))
+        return contents, _per_prompt("PoolingParams", count, params), adapters
 
     def _run(
-        self, requests: list[Request], use_tqdm: UseTqdm, doing: str = "Generating"
+        self, requests: list[Request], use_tqdm: UseTqdm, description: str = "Generating"
     ) -> list[RequestOutput]:
         total = sum(len(request.choices) for request in requests)
-        with _progress_bar(use_tqdm, total, doing) as bar:
+        with _progress_bar(use_tqdm, total, description) as bar:
             for _ in updates(self._engine.loop, requests, only_last=True):
                 if bar is not None:
                     bar.update(1)
         return [request.output for request in requests]
 
 
-def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
     return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
 
 
 def _contents(prompts: Prompt | Sequence[Prompt]) -> list[tuple[Any, str | None]]:
-    return list(map(content_and_salt, _listed(prompts)))
+    return list(map(content_and_salt, _as_list(prompts)))
 
 
 def _read_template(given: str) -> str:
@@ -241,24 +250,23 @@ def _read_template(given: str) -> str:
         ) from error
 
 
-def _one_each(name: str, count: int, given: Any) -> list[Any]:
-    listed = (
+def _per_prompt(name: str, count: int, given: Any) -> list[Any]:
+    items = (
         list(given)
         if isinstance(given, Iterable) and not isinstance(given, str)
         else [given] * count
     )
-    if len(listed) != count:
+    if len(items) != count:
         raise RequestError(
-            f"There are {count} prompts and {len(listed)} {name}. "
-            "Give one for all, or one for each."
+            f"There are {count} prompts and {len(items)} {name}. Give one for all, or one for each."
         )
-    return listed
+    return items
 
 
-def _progress_bar(use_tqdm: UseTqdm, total: int, doing: str) -> AbstractContextManager[Any]:
+def _progress_bar(use_tqdm: UseTqdm, total: int, description: str) -> AbstractContextManager[Any]:
     if not use_tqdm:
         return nullcontext()
     from tqdm.auto import tqdm  # It is slow to import.
 
     make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=None)
-    return closing(make_bar(total=total, desc=doing, unit="output"))
+    return closing(make_bar(total=total, desc=description, unit="output"))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "abort"]
-"""Only `AsyncLLM.abort` gives the last."""
+"""`abort` comes only from `AsyncLLM.abort`."""
 
 
 @dataclass(frozen=True)

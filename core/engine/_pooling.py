@@ -7,15 +7,15 @@ from typing import Generic, TypeVar
 @dataclass(frozen=True, kw_only=True)
 class PoolingParams:
     dimensions: int | None = None
-    """An embedding is cut to so many values, before it is normalized."""
+    """Truncates an embedding to this many values, before it is normalized."""
     use_activation: bool | None = None
-    """Whether embeddings are normalized, and logits made probabilities. None is the model's way."""
+    """Whether to normalize embeddings and turn logits into probabilities. None is the default."""
     truncate_prompt_tokens: int | None = None
     """The most tokens of an input, or -1 for as many as fit. With None a longer one is refused."""
     prompt_name: str | None = None
-    """One of a sentence-transformers model's prompts, to put before each text or query."""
+    """The name of a sentence-transformers prompt, to put before each text or query."""
     instruction: str | None = None
-    """Such a prompt itself."""
+    """The text of such a prompt, in place of `prompt_name`."""
 
 
 @dataclass

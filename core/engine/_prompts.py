@@ -29,7 +29,7 @@ class TokensPrompt(TypedDict):
 def content_and_salt(
     prompt: Prompt, also: Set[str] = frozenset()
 ) -> tuple[str | Iterable[int], str | None]:
-    """`also` names other keys that the caller reads."""
+    """The prompt's text or token ids, and its cache salt. `also` names more keys to allow."""
     match prompt:
         case str(text):
             return text, None

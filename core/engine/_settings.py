@@ -4,27 +4,26 @@ import json
 import os
 import warnings
 from argparse import ArgumentTypeError
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
 from math import inf
 from typing import Any, Self, cast
 
 from engine._errors import ConfigError
 from engine._speculation import Speculation
-from engine._vllm_flags import OTHER_LOADERS, VLLM_FLAGS, is_other_speculation
+from engine._vllm_flags import VLLM_LOAD_FORMATS, without_vllm_flags
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 STORED_FORMATS = {
-    **{name: name for name in ("awq", "compressed-tensors", "fp8", "gguf", "gptq", "modelopt")},
-    "mxfp4": "mxfp4",
+    **{n: n for n in ("awq", "compressed-tensors", "fp8", "gguf", "gptq", "modelopt", "mxfp4")},
     "awq_marlin": "awq",
     "fbgemm_fp8": "fp8",
     "gptq_marlin": "gptq",
     "modelopt_fp4": "modelopt",
 }
-"""Values of --quantization that only confirm a format. Some are vLLM's names for its kernels."""
+"""Values of --quantization that name a checkpoint's format. Some are vLLM's kernels for it."""
 LONGEST_THAT_FITS = -1
-"""The value of --max-model-len for which `auto` stands."""
+"""What `--max-model-len auto` is stored as."""
 _PATHS = (
     "model",
     "tokenizer",
@@ -33,18 +32,13 @@ _PATHS = (
     "chat_template",
     "allowed_local_media_path",
 )
-_JSON_OBJECTS = (
-    "hf_overrides",
-    "override_generation_config",
-    "default_chat_template_kwargs",
-    "pooler_config",
-    "limit_mm_per_prompt",
-    "mm_processor_kwargs",
-)
 
 
 def setting(default: Any, help: str, **flag: Any) -> Any:
-    """A field with its help, and argparse's `type`, `choices` or `metavar` for its flag."""
+    """A field with its help, and argparse's `type`, `choices`, `nargs` or `metavar` for its flag.
+
+    `Settings` also checks a field by its `choices`, its `minimum` and the metavar JSON.
+    """
     return field(default=default, metadata={"help": help, **flag})
 
 
@@ -53,41 +47,17 @@ def flag_name(name: str) -> str:
 
 
 def unknown_name(name: str, known: Collection[str]) -> str:
-    """What to say of a flag or keyword that is mistyped, or that only another engine has."""
+    """The message for an unknown flag or keyword, with the closest known one if any is close."""
     from difflib import get_close_matches
 
-    by_spelling = {item.strip("-"): item for item in known}
+    by_name = {item.strip("-"): item for item in known}
     typed = name.strip("-").lower()
-    close = get_close_matches(typed, by_spelling, n=1, cutoff=0.8)
-    close += [item for item in by_spelling if sorted(item) == sorted(typed)]
-    close += [item for item in by_spelling if len(typed) > 2 and item.startswith(typed)]
+    close = get_close_matches(typed, by_name, n=1, cutoff=0.8)
+    close += [item for item in by_name if sorted(item) == sorted(typed)]
+    close += [item for item in by_name if len(typed) > 2 and item.startswith(typed)]
     if close:
-        return f"{name} is unknown. Did you mean {by_spelling[close[0]]}? If not, remove it"
+        return f"{name} is unknown. Did you mean {by_name[close[0]]}? If not, remove it"
     return f"{name} is not implemented. Remove it"
-
-
-def without_vllm_flags(
-    keywords: Mapping[str, Any], spell: Callable[[str], str] = str
-) -> tuple[dict[str, Any], str | None]:
-    """The other keywords, and one warning for all that have no effect. It refuses the rest."""
-    own = {name: value for name, value in keywords.items() if name not in VLLM_FLAGS}
-    theirs = {name: v for name, v in keywords.items() if name in VLLM_FLAGS and v is not None}
-    refusals = [VLLM_FLAGS[name].refusal(spell(name), value) for name, value in theirs.items()]
-    if any(refusals):
-        raise ConfigError(" ".join(filter(None, refusals)))
-    if backend := theirs.pop("data_parallel_backend", None):
-        if own.get("distributed_executor_backend") not in (None, backend):
-            both = map(spell, ("data_parallel_backend", "distributed_executor_backend"))
-            raise ConfigError(f"{' and '.join(both)} are one setting here. Keep one.")
-        own["distributed_executor_backend"] = backend
-    unused = list(map(spell, theirs))
-    if own.get("load_format") in OTHER_LOADERS:
-        unused.append(f"{spell('load_format')} {own.pop('load_format')}")
-    if is_other_speculation(own.get("speculative_config")):
-        del own["speculative_config"]
-        unused.append(f"{spell('speculative_config')} (the only method here is ngram)")
-    verb = "has" if len(unused) == 1 else "have"
-    return own, f"{', '.join(unused)} {verb} no effect here." if unused else None
 
 
 def size_in_units(text: str) -> int:
@@ -102,8 +72,9 @@ def size_in_units(text: str) -> int:
 
 
 def json_object(name: str, value: object) -> dict[str, Any]:
-    """A setting's text or dict as plain data of its own, which other processes can be sent."""
+    """A setting's JSON text or dict as a copy in plain data, which can be sent to workers."""
     try:
+        value = dict(value) if isinstance(value, Mapping) else value
         parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
         if isinstance(parsed, dict):
             return parsed
@@ -115,7 +86,7 @@ def json_object(name: str, value: object) -> dict[str, Any]:
     )
 
 
-def context_length(text: str) -> int:
+def _context_length(text: str) -> int:
     return LONGEST_THAT_FITS if text.strip().lower() == "auto" else size_in_units(text)
 
 
@@ -135,10 +106,10 @@ class Settings:
         "the precision; auto is the platform's choice",
         choices=("auto", "float32", "float16", "bfloat16", *_DTYPE_ALIASES),
     )
-    enforce_eager: bool = setting(False, "capture no graphs")
+    enforce_eager: bool = setting(False, "run eagerly, without capturing graphs")
     quantization: str | None = setting(
         None,
-        "round the weights to int8 or int4 as they load; other values name the checkpoint's format",
+        "int8 or int4 quantizes the weights at load; other values name the checkpoint's format",
         choices=("int8", "int4", *STORED_FORMATS),
     )
     kv_cache_dtype: str = setting(
@@ -146,9 +117,11 @@ class Settings:
         "the KV cache's precision; auto follows --dtype",
         choices=("auto", "float32", "float16", "bfloat16", "int8", "fp8", "fp8_e4m3", "fp8_e5m2"),
     )
-    tensor_parallel_size: int = setting(1, "the devices to split the model over", type=int)
+    tensor_parallel_size: int = setting(
+        1, "the devices to split the model over", type=int, minimum=1
+    )
     data_parallel_size: int = setting(
-        1, "the replicas of the model, each on devices of its own", type=int
+        1, "the replicas of the model, each on devices of its own", type=int, minimum=1
     )
     distributed_executor_backend: str | None = setting(
         None,
@@ -160,8 +133,8 @@ class Settings:
     download_dir: str | None = setting(None, "where to keep downloads (default: under HF_HOME)")
     load_format: str = setting(
         "auto",
-        "dummy runs on random weights; vLLM's faster loaders stand for auto",
-        choices=("auto", "safetensors", "dummy", *OTHER_LOADERS),
+        "dummy runs on random weights; vLLM's other loaders mean auto",
+        choices=("auto", "safetensors", "dummy", *VLLM_LOAD_FORMATS),
     )
     trust_remote_code: bool = setting(False, "run Python code that comes with the model")
     hf_overrides: Mapping[str, Any] | None = setting(
@@ -173,7 +146,9 @@ class Settings:
     override_generation_config: Mapping[str, Any] | None = setting(
         None, "changes to those defaults, as in '{\"temperature\": 0.5}'", metavar="JSON"
     )
-    chat_template: str | None = setting(None, "a Jinja template, or its file, for the model's own")
+    chat_template: str | None = setting(
+        None, "a Jinja template or its file, in place of the model's"
+    )
     default_chat_template_kwargs: Mapping[str, Any] | None = setting(
         None, "variables for the chat template, which a request's own override", metavar="JSON"
     )
@@ -184,10 +159,12 @@ class Settings:
         None,
         "the most tokens in a prompt and its output; auto or -1 takes the longest that fits "
         "(default: the model's, or with a warning the longest that fits)",
-        type=context_length,
+        type=_context_length,
     )
-    max_num_seqs: int = setting(256, "the most sequences that run at once", type=int)
-    max_num_batched_tokens: int = setting(2048, "the most tokens in a step", type=size_in_units)
+    max_num_seqs: int = setting(256, "the most sequences that run at once", type=int, minimum=1)
+    max_num_batched_tokens: int = setting(
+        2048, "the token budget of a step", type=size_in_units, minimum=1
+    )
     scheduling_policy: str = setting(
         "fcfs",
         "with priority, a request with a lower `priority` value runs first",
@@ -197,14 +174,21 @@ class Settings:
         0.9, "the share of the device's memory that may be used", type=float
     )
     kv_cache_memory_bytes: int | None = setting(
-        None, "the KV cache's size, such as 2G (default: from free memory)", type=size_in_units
+        None,
+        "the KV cache's size, such as 2G (default: from free memory)",
+        type=size_in_units,
+        minimum=1,
     )
-    enable_prefix_caching: bool = setting(True, "reuse the KV cache of prompts that begin alike")
-    speculative_config: Mapping[str, Any] | str | None = setting(
-        None, 'guess tokens ahead, as in \'{"method": "ngram"}\'', metavar="JSON"
+    enable_prefix_caching: bool = setting(True, "reuse the KV cache of shared prompt prefixes")
+    speculative_config: Mapping[str, Any] | None = setting(
+        None, 'speculative decoding, as in \'{"method": "ngram"}\'', metavar="JSON"
     )
-    max_logprobs: int = setting(20, "the most logprobs a request may ask for a token", type=int)
-    seed: int | None = setting(None, "seeds the requests that bring no seed", type=int)
+    max_logprobs: int = setting(
+        20, "the most logprobs a request may ask for a token", type=int, minimum=0
+    )
+    seed: int | None = setting(
+        None, "seeds the requests that have no seed of their own", type=int, minimum=0
+    )
 
     runner: str = setting(
         "auto",
@@ -224,10 +208,10 @@ class Settings:
     lora_modules: Sequence[str | Mapping[str, Any]] | None = setting(
         None, "adapters, which a request's `model` names", nargs="+", metavar="NAME=PATH"
     )
-    max_loras: int = setting(1, "the most adapters in a step", type=int)
-    max_lora_rank: int = setting(16, "the highest rank of an adapter", type=int)
+    max_loras: int = setting(1, "the most adapters in a step", type=int, minimum=1)
+    max_lora_rank: int = setting(16, "the highest rank of an adapter", type=int, minimum=1)
     max_cpu_loras: int | None = setting(
-        None, "the adapters to keep in host memory (default: --max-loras)", type=int
+        None, "the adapters to keep in host memory (default: --max-loras)", type=int, minimum=1
     )
 
     language_model_only: bool = setting(False, "take no images, and load no vision tower")
@@ -244,8 +228,12 @@ class Settings:
     allowed_local_media_path: str | None = setting(
         None, "the folder from which file: URLs are read (default: none)"
     )
-    max_image_bytes: int = setting(32 * 2**20, "the largest image file", type=size_in_units)
-    max_image_pixels: int = setting(100_000_000, "the most pixels in an image", type=size_in_units)
+    max_image_bytes: int = setting(
+        32 * 2**20, "the largest image file", type=size_in_units, minimum=1
+    )
+    max_image_pixels: int = setting(
+        100_000_000, "the most pixels in an image", type=size_in_units, minimum=1
+    )
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
@@ -258,90 +246,77 @@ class Settings:
                 f"The setting {problem}; `engine generate --help` lists the settings, under engine."
             )
         # None asks for the default, as it does in vLLM.
-        given = {name: _plain(value) for name, value in keywords.items() if value is not None}
+        given = {name: _as_flag_value(v) for name, v in keywords.items() if v is not None}
         return cls(**given)
 
     def __post_init__(self) -> None:
         if not self.model or not isinstance(self.model, str):
             raise ConfigError("Name a model: a folder, or its name on the Hugging Face hub.")
         for item in fields(self):
-            value, choices = getattr(self, item.name), item.metadata.get("choices")
-            if choices and value is not None and value not in choices:
-                self._refuse(item.name, f"one of {', '.join(choices)}")
-            if item.type is bool and not isinstance(value, bool):
-                self._refuse(item.name, "True or False")
-        if cast(object, self.max_model_len) == "auto":
-            object.__setattr__(self, "max_model_len", LONGEST_THAT_FITS)
-        if (length := self.max_model_len) is not None and (
-            type(length) is not int or (length < 1 and length != LONGEST_THAT_FITS)
-        ):
-            self._refuse("max_model_len", "an integer of at least 1, or auto or -1")
-        for name, least in _INTEGER_MINIMA.items():
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < least):
-                self._refuse(name, f"an integer of at least {least}")
-        share = self.gpu_memory_utilization
-        if not isinstance(share, int | float) or not 0 < share <= 1:
-            self._refuse("gpu_memory_utilization", "above 0 and at most 1")
-        if not isinstance(self.platform_option, Mapping | None):
-            self._refuse("platform_option", "a dict of keys and values")
-        object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(self.dtype, self.dtype))
-        for name in _JSON_OBJECTS:
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, json_object(name, value))
-        for name in _PATHS:  # No shell has seen one that comes from a file or a keyword.
-            if isinstance(path := getattr(self, name), str):
-                object.__setattr__(self, name, os.path.expanduser(path))
+            self._check_field(item)
+        self._normalize()
+        self._check_special_cases()
         self.speculation()
-        self._check_lora_and_images()
 
     def fixed_length(self) -> int | None:
-        """The context that was asked for by number, which the engine never shortens."""
+        """--max-model-len if it was given as a number. The engine never shortens that."""
         return None if self.max_model_len == LONGEST_THAT_FITS else self.max_model_len
 
     def rounding(self) -> str | None:
-        """What the platform is asked to round the weights to."""
+        """The format to which the platform quantizes the weights at load, if any."""
         return None if self.quantization in STORED_FORMATS else self.quantization
 
     def speculation(self) -> Speculation | None:
         config = self.speculative_config
         return None if config is None else Speculation.parse(config)
 
-    def _check_lora_and_images(self) -> None:
-        for name, kinds in ("lora_modules", str | Mapping), ("allowed_media_domains", str):
-            listed = getattr(self, name) or ()
-            if not isinstance(listed, list | tuple) or not all(
-                isinstance(i, kinds) for i in listed
-            ):
+    def _check_field(self, item: Field[Any]) -> None:
+        if item.type is bool and not isinstance(getattr(self, item.name), bool):
+            self._refuse(item.name, "True or False")
+        if (value := getattr(self, item.name)) is None:
+            return
+        choices, minimum = item.metadata.get("choices"), item.metadata.get("minimum")
+        if choices and value not in choices:
+            self._refuse(item.name, f"one of {', '.join(choices)}")
+        if minimum is not None and (type(value) is not int or value < minimum):
+            self._refuse(item.name, f"an integer of at least {minimum}")
+        if item.metadata.get("metavar") == "JSON":
+            object.__setattr__(self, item.name, json_object(item.name, value))
+
+    def _normalize(self) -> None:
+        if cast(object, self.max_model_len) == "auto":
+            object.__setattr__(self, "max_model_len", LONGEST_THAT_FITS)
+        object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(self.dtype, self.dtype))
+        for name in _PATHS:  # No shell expands the ~ of a config file or a keyword.
+            if isinstance(path := getattr(self, name), str):
+                object.__setattr__(self, name, os.path.expanduser(path))
+
+    def _check_special_cases(self) -> None:
+        if (length := self.max_model_len) is not None and (
+            type(length) is not int or (length < 1 and length != LONGEST_THAT_FITS)
+        ):
+            self._refuse("max_model_len", "an integer of at least 1, or auto or -1")
+        share = self.gpu_memory_utilization
+        if not isinstance(share, int | float) or not 0 < share <= 1:
+            self._refuse("gpu_memory_utilization", "above 0 and at most 1")
+        if not isinstance(size := self.mm_processor_cache_gb, int | float) or not 0 <= size < inf:
+            self._refuse("mm_processor_cache_gb", "a number of at least 0")
+        if not isinstance(self.platform_option, Mapping | None):
+            self._refuse("platform_option", "a dict of keys and values")
+        for name, kind in ("lora_modules", str | Mapping), ("allowed_media_domains", str):
+            items = getattr(self, name) or ()
+            if not isinstance(items, list | tuple) or not all(isinstance(i, kind) for i in items):
                 self._refuse(name, "a list of strings")
         if self.lora_modules and not self.enable_lora:
             raise ConfigError("--lora-modules needs --enable-lora. Add it.")
         if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
             self._refuse("max_cpu_loras", f"at least --max-loras, which is {self.max_loras}")
-        if not isinstance(size := self.mm_processor_cache_gb, int | float) or not 0 <= size < inf:
-            self._refuse("mm_processor_cache_gb", "a number of at least 0")
 
     def _refuse(self, name: str, wanted: str) -> None:
         raise ConfigError(f"{flag_name(name)} must be {wanted}, not {getattr(self, name)!r}.")
 
 
-_INTEGER_MINIMA = {
-    "tensor_parallel_size": 1,
-    "data_parallel_size": 1,
-    "max_num_seqs": 1,
-    "max_num_batched_tokens": 1,
-    "kv_cache_memory_bytes": 1,
-    "max_logprobs": 0,
-    "seed": 0,
-    "max_loras": 1,
-    "max_lora_rank": 1,
-    "max_cpu_loras": 1,
-    "max_image_bytes": 1,
-    "max_image_pixels": 1,
-}
-
-
-def _plain(value: Any) -> Any:
+def _as_flag_value(value: Any) -> Any:
     """Paths and torch's dtypes as the text that their flags would have."""
     if type(value).__module__ == "torch":
         return str(value).removeprefix("torch.")

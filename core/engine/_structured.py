@@ -1,4 +1,4 @@
-"""The shape that an output is held to."""
+"""Structured output: the JSON schema, regex, choices or grammar that an output must match."""
 
 import json as jsonlib
 from collections.abc import Mapping, Sequence
@@ -29,12 +29,12 @@ class StructuredOutputsParams:
         ]
         if len(given) != 1:
             raise RequestError(f"structured_outputs needs exactly one of: {', '.join(_KINDS)}.")
-        value, (kind, described) = getattr(self, given[0]), _KINDS[given[0]]
+        value, (kind, description) = getattr(self, given[0]), _KINDS[given[0]]
         choices_are_text = given != ["choice"] or (
             isinstance(value, kind) and value and all(isinstance(c, str) for c in value)
         )
         if not isinstance(value, kind) or not choices_are_text:
-            raise RequestError(f"structured_outputs.{given[0]} must be {described}.")
+            raise RequestError(f"structured_outputs.{given[0]} must be {description}.")
         try:
             text = value if isinstance(value, str) else jsonlib.dumps(value, ensure_ascii=False)
             text.encode()
@@ -48,16 +48,16 @@ class StructuredOutputsParams:
 
 
 def structure_from(given: object) -> StructuredOutputsParams:
-    """From the object that JSON has for it."""
+    """From the `structured_outputs` object of a JSON request."""
     if not isinstance(given, Mapping):
         raise RequestError(f"structured_outputs must have one of: {', '.join(_KINDS)}.")
-    stated = {name: value for name, value in given.items() if value not in (None, False)}
-    if unknown := stated.keys() - _KINDS.keys():
+    keywords = {name: value for name, value in given.items() if value not in (None, False)}
+    if unknown := keywords.keys() - _KINDS.keys():
         raise RequestError(
             f"structured_outputs.{min(unknown)} is not implemented. "
             f"Use one of: {', '.join(_KINDS)}."
         )
-    return StructuredOutputsParams(**stated)
+    return StructuredOutputsParams(**keywords)
 
 
 _KINDS: dict[str, tuple[Any, str]] = {

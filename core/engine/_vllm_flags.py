@@ -1,15 +1,17 @@
-"""What becomes of a flag or keyword of vLLM's that the engine lacks. `_vllm_flags.toml` decides."""
+"""Accepts or refuses the vLLM flags and keywords that the engine lacks, by `_vllm_flags.toml`."""
 
 import json
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engine._errors import ConfigError
+
 _TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-SPELLINGS: dict[str, str] = {short: f"--{name}" for short, name in _TABLE["spellings"].items()}
+ALIASES: dict[str, str] = {alias: f"--{name}" for alias, name in _TABLE["aliases"].items()}
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class VllmFlag:
     kind: str
     """One of switches, values, lists and json."""
     reason: str | None = None
-    """Why a value is refused. Without one, none is."""
+    """Why other values than `accepted` are refused. None accepts every value."""
     accepted: tuple[Any, ...] = ()
     """The values, or the keys of its JSON, that ask for what the engine does anyway."""
 
@@ -26,7 +28,7 @@ class VllmFlag:
         return self.reason is not None and not self.accepted
 
     def refusal(self, name: str, value: object) -> str | None:
-        """The value is left out of the message, since it may be a secret."""
+        """The error message, if the value is refused. It omits the value, which may be a secret."""
         if self.reason is None:
             return None
         if self.kind == "json":
@@ -59,16 +61,43 @@ def _flags() -> Iterator[tuple[str, VllmFlag]]:
 
 
 VLLM_FLAGS = {name.replace("-", "_"): flag for name, flag in _flags()}
-OTHER_LOADERS: tuple[str, ...] = tuple(_TABLE["values_without_effect"]["load-format"])
+VLLM_LOAD_FORMATS: tuple[str, ...] = tuple(_TABLE["values_without_effect"]["load-format"])
 
 
-def is_other_speculation(config: object) -> bool:
-    """Whether it names a drafter that the engine lacks, and that would not change the output."""
+def without_vllm_flags(
+    keywords: Mapping[str, Any], display: Callable[[str], str] = str
+) -> tuple[dict[str, Any], str | None]:
+    """The engine's own keywords, and one warning that names those without effect.
+
+    Raises `ConfigError` for those that are refused. `display` gives a name as the user wrote it.
+    """
+    own = {name: value for name, value in keywords.items() if name not in VLLM_FLAGS}
+    vllm = {name: v for name, v in keywords.items() if name in VLLM_FLAGS and v is not None}
+    refusals = [VLLM_FLAGS[name].refusal(display(name), value) for name, value in vllm.items()]
+    if any(refusals):
+        raise ConfigError(" ".join(filter(None, refusals)))
+    if backend := vllm.pop("data_parallel_backend", None):
+        if own.get("distributed_executor_backend") not in (None, backend):
+            both = map(display, ("data_parallel_backend", "distributed_executor_backend"))
+            raise ConfigError(f"{' and '.join(both)} are one setting here. Keep one.")
+        own["distributed_executor_backend"] = backend
+    unused = list(map(display, vllm))
+    if own.get("load_format") in VLLM_LOAD_FORMATS:
+        unused.append(f"{display('load_format')} {own.pop('load_format')}")
+    if _is_ignorable_speculation(own.get("speculative_config")):
+        del own["speculative_config"]
+        unused.append(f"{display('speculative_config')} (the only method here is ngram)")
+    verb = "has" if len(unused) == 1 else "have"
+    return own, f"{', '.join(unused)} {verb} no effect here." if unused else None
+
+
+def _is_ignorable_speculation(config: object) -> bool:
+    """Whether it names a method that the engine lacks, and that would not change the output."""
     if not isinstance(config := _parsed(config), Mapping):
         return False
     # Without a method, vLLM finds it from the model.
-    model = config.get("model")
-    method = str(config.get("method") or (model not in (None, "ngram") and "draft_model"))
+    implied = "ngram" if config.get("model") in (None, "ngram") else "draft_model"
+    method = str(config.get("method") or implied)
     methods = _TABLE["values_without_effect"]["speculative-config"]
     is_lossless = config.get("rejection_sample_method", "standard") in ("standard", "block")
     is_lossless &= config.get("acceptance_method", "rejection_sampler") == "rejection_sampler"

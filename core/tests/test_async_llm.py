@@ -148,12 +148,21 @@ def test_a_reader_who_leaves_frees_the_request(llm, way):
     assert len(sequence.output) < 5
 
 
+@pytest.mark.parametrize(
+    ("keywords", "backend"),
+    [({"distributed_executor_backend": None}, "mp"), ({"data_parallel_backend": "ray"}, "ray")],
+)
+def test_the_default_backend_yields_to_a_given_one(monkeypatch, keywords, backend):
+    monkeypatch.setattr("engine._async_llm.EmbeddedEngine", lambda settings: settings)
+    assert AsyncLLM("m", **keywords)._engine.distributed_executor_backend == backend
+
+
 def test_bad_input_is_refused_and_the_next_request_is_served(llm, tiny_model):
     with pytest.raises(RequestError, match="maximum context length"):
         run(llm, LONG, "x" * 600)
     with pytest.raises(RequestError, match="must be a SamplingParams, not dict"):
         asyncio.run(collect(llm.generate("x", {}, "a")))
-    with pytest.raises(RequestError, match="data_parallel_rank must be from 0 to 0, not 1"):
+    with pytest.raises(RequestError, match=r"no data parallel rank 1.*from 0 to 0"):
         asyncio.run(collect(llm.generate("x", LONG, "a", data_parallel_rank=1)))
     with pytest.raises(ConfigError, match="Did you mean max_model_len"):
         AsyncLLMEngine.from_engine_args(AsyncEngineArgs(tiny_model, max_model_length=8))

@@ -159,7 +159,7 @@ def test_long_prompts_are_not_all_open_at_once(run, monkeypatch):
         submit(self, *line)
         open_counts.append(len(self._open))
 
-    monkeypatch.setattr("engine.cli.batch._OPEN_PROMPT_TOKENS", 200)
+    monkeypatch.setattr("engine.cli.batch._MAX_OPEN_PROMPT_TOKENS", 200)
     monkeypatch.setattr(BatchRun, "_submit", counted)
     assert run(f'"{"x" * 100}"\n'.encode() * 8) == 0
     assert max(open_counts) <= 2

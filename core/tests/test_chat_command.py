@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from engine.cli import main
+from engine.cli.chat_history import Conversation
 from engine.cli.chat_targets import LocalModel
-from engine.cli.conversation import Conversation
 
 from support.in_process import serving
 from support.servers import wait_until
@@ -98,8 +98,8 @@ def test_max_tokens_past_the_context_is_lowered_for_a_server(server, chat):
         (["--url", "URL", "--api-key", "a\nb"], "characters that no header can hold"),
         (["other", "--url", "URL", "--api-key", KEY], "no model 'other'. Use acme/tiny."),
         (["--url", "URL", "--dtype", "half"], "--dtype has no effect on a running server"),
-        (["--url", "localhost:8000"], "is no URL"),
-        (["--url", "http://127.0.0.1:port"], "is no URL"),
+        (["--url", "localhost:8000"], "is not a URL"),
+        (["--url", "http://127.0.0.1:port"], "is not a URL"),
         (["model", "--api-key", KEY], "--api-key goes with --url"),
     ],
 )
@@ -133,10 +133,10 @@ def test_in_a_terminal_a_paste_is_one_turn_and_commands_stay_here(server, prompt
             wait_until(is_prompting, 60)
             assert "tokens/s" in enter(b"\x1b[200~one\r\n\r/exit\rtwo\x1b[201~\r")
             assert "/clear" in enter(b"/help\r")
-            assert "/nope is no command" in enter(b"/nope\r")
+            assert "/nope is not a command" in enter(b"/nope\r")
             enter(b"never mind\x03")
             enter(b"/etc/hosts\x1b\ris what?\r")
-            assert "forgotten" in enter(b"/clear\r")
+            assert "cleared" in enter(b"/clear\r")
             enter(b"Hi\r")
             os.write(ours, b"/exit\r")
             assert p.wait(60) == 0

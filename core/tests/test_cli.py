@@ -66,6 +66,12 @@ def test_bad_input_is_one_line_on_stderr(tiny_model, capsys, arguments, message)
     assert message in err.splitlines()[-1]
 
 
+@pytest.mark.parametrize("command", [["generate", "--prompt", "x"], ["chat"], ["bench"]])
+def test_an_adapter_that_no_request_could_name_is_refused(capsys, command):
+    assert main([*command, "./base", "--enable-lora", "--lora-modules", "a=./adapter"]) == 1
+    assert "Give the adapter as MODEL" in capsys.readouterr().err
+
+
 def test_a_port_in_use_is_found_before_the_model_is(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "./no/such/model", "--port", str(taken.getsockname()[1])]) == 1

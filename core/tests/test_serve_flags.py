@@ -8,7 +8,7 @@ import pytest
 from engine import ConfigError, _vllm_flags
 from engine._settings import Settings
 from engine.cli import main
-from engine.cli.spelling import spelled_out
+from engine.cli.flag_syntax import normalize_argv
 from engine.server.settings import ServerSettings
 
 
@@ -84,7 +84,7 @@ def test_the_table_names_no_flag_twice_and_hides_no_setting():
     assert len(names) == len(set(names))
     own = {item.name for kind in (Settings, ServerSettings) for item in fields(kind)}
     assert own & _vllm_flags.VLLM_FLAGS.keys() == {"disable_log_stats"}
-    for flag in _vllm_flags.SPELLINGS.values():
+    for flag in _vllm_flags.ALIASES.values():
         assert flag[2:].replace("-", "_") in own | _vllm_flags.VLLM_FLAGS.keys()
 
 
@@ -116,7 +116,7 @@ def test_json_may_be_whole_or_dotted(serve, words, config):
 
 @pytest.mark.parametrize("prompt", ["-a_b=1 or 2", "-x.y=3, so y is"])
 def test_a_prompt_that_begins_with_a_dash_stays_as_it_is(prompt):
-    assert spelled_out(["--prompt", prompt]) == ["--prompt", prompt]
+    assert normalize_argv(["--prompt", prompt]) == ["--prompt", prompt]
 
 
 def test_a_dotted_flag_ends_a_list_and_a_value_with_dots_is_no_flag(serve):
@@ -156,6 +156,7 @@ api-key: 007
 enable-prefix-caching: false
 enforce-eager: yes
 revision:
+allowed-media-domains: []
 platform-option: {a: 1, b: 2}
 allowed-origins: ["https://a.example/"]
 """
@@ -197,6 +198,9 @@ def test_the_command_line_wins_over_the_file(serve):
         ("", "enforce-eager: maybe", "must be true or false"),
         ("", "port: [1, 2]", "takes a plain value"),
         ("", "api-key:", "--api-key is empty"),
+        ("", "api-key: []", "--api-key is empty"),
+        ("", "config: other.yaml", "line 1: --config is"),
+        ("", "max-model-length: 8", "Did you mean --max-model-len?"),
         ("", "--port 80", "lines of `flag: value`"),
         ("", "port: 1\napi-key: 'secret", "line 2"),
     ],

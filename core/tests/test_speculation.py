@@ -61,7 +61,7 @@ def test_it_backs_off_while_it_is_wrong_and_grows_while_right():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ("{method: ngram}", "not a JSON object"),
+        ("{method: ngram}", "must be a JSON object"),
         ({"method": "n-gram"}, "only ngram"),
         ({"method": "ngram", "model": "small"}, "model, which is not implemented"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "from 1 to 64"),

@@ -1,4 +1,4 @@
-"""The `engine` command. A command imports what is heavy only once it runs."""
+"""The `engine` command. Each subcommand imports torch and the like only when it runs."""
 
 import argparse
 import sys
@@ -7,9 +7,9 @@ from importlib import import_module
 
 import importlib_metadata
 
-from engine.cli.flags import listed_flags, not_implemented
-from engine.cli.spelling import spelled_out
-from engine.cli.vllm_flags import refusals
+from engine.cli.flag_syntax import normalize_argv
+from engine.cli.flags import unknown_flag_message
+from engine.cli.vllm_flags import vllm_flag_errors
 from engine.contract import EngineError
 
 _COMMANDS = ("serve", "generate", "chat", "doctor", "bench")
@@ -27,15 +27,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    words = spelled_out(argv)
+    words = normalize_argv(argv)
     # Only the command that runs is imported.
     parser = _parser(words[:1] if words and words[0] in _COMMANDS else _COMMANDS)
     arguments, unknown = parser.parse_known_args(words)
-    problems = refusals(arguments)
+    problems = vllm_flag_errors(arguments)
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-        own = argparse.ArgumentParser()
-        import_module(f"{__name__}.{arguments.command}").add_arguments(own)
-        problems += [not_implemented(flag, arguments.command, listed_flags(own)) for flag in flags]
+        subparser = argparse.ArgumentParser()
+        import_module(f"{__name__}.{arguments.command}").add_arguments(subparser)
+        problems += [unknown_flag_message(flag, arguments.command, subparser) for flag in flags]
     if problems or unknown:
         parser.error(" ".join(problems) or f"unrecognized arguments: {' '.join(unknown)}")
     return arguments
@@ -47,7 +47,7 @@ def _parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in names:
         module = import_module(f"{__name__}.{name}")
-        # No abbreviations: a flag of vLLM's that is not implemented must not pass for another.
+        # No abbreviations: an unimplemented vLLM flag must not be taken for a longer one.
         module.add_arguments(
             commands.add_parser(
                 name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

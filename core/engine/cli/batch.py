@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # Enough to keep every step full, and few enough that a huge file takes little memory.
-_OPEN_CHOICES, _OPEN_PROMPT_TOKENS = 2048, 2_000_000
+_MAX_OPEN_CHOICES, _MAX_OPEN_PROMPT_TOKENS = 2048, 2_000_000
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 _SAMPLING_KEYS = {item.name for item in fields(SamplingParams)} - {"output_kind"}
 
@@ -56,7 +56,9 @@ class BatchRun:
                     self._write_next()
 
     def _is_full(self) -> bool:
-        return self._open_choices >= _OPEN_CHOICES or self._open_tokens >= _OPEN_PROMPT_TOKENS
+        return (
+            self._open_choices >= _MAX_OPEN_CHOICES or self._open_tokens >= _MAX_OPEN_PROMPT_TOKENS
+        )
 
     def _submit(self, number: int, line: str) -> None:
         record: Record = {"line": number}
@@ -67,7 +69,7 @@ class BatchRun:
             request = self._request(given)
         except RequestError as error:
             self._write(record, error)
-        except Exception as error:  # A fault of ours on one line must not end hours of work.
+        except Exception as error:  # A bug that one line triggers must not end hours of work.
             logger.exception("Line %d has failed.", number)
             self._write(record, EngineError(f"It failed with {type(error).__name__}. See the log."))
         else:

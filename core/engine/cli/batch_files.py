@@ -45,7 +45,7 @@ def open_lines(path: Path, flag: str) -> Iterator[Lines]:
             encoding = json.detect_encoding(file.read(4))
         except OSError as error:
             raise ConfigError(f"Cannot read {path}: {error.strerror}. Check {flag}.") from error
-        # A stray byte then spoils its own line, and not the file.
+        # An undecodable byte then fails its own line, and not the whole file.
         yield Lines(path, io.TextIOWrapper(file, encoding, errors="surrogateescape"))
 
 
@@ -64,12 +64,12 @@ def parse_line(line: str) -> Record:
 
 
 def input_hash(value: object) -> str:
-    """The same for any spelling of the same JSON."""
+    """It does not depend on the JSON's whitespace or order of keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def set_aside(results: Path) -> None:
-    """Move an earlier run's results to a name that is free."""
+def back_up(results: Path) -> None:
+    """Rename an earlier run's results to NAME.N.bak."""
     if not results.is_file() or not results.stat().st_size:
         return
     results = results.resolve()
@@ -84,7 +84,7 @@ def set_aside(results: Path) -> None:
 def resume(results: Path, lines: Lines) -> set[int]:
     """The numbers of the input lines that have a result.
 
-    Errors and a last result that was cut short leave the file, since their lines run again.
+    Errors and a truncated last result are removed from the file, since their lines run again.
     """
     if not results.is_file():
         return set()

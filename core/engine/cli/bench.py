@@ -14,7 +14,7 @@ import numpy as np
 
 from engine.cli.bench_targets import Generate, in_process, over_http
 from engine.cli.client import Client
-from engine.cli.flags import add_engine_flags, engine_settings
+from engine.cli.flags import add_engine_flags, engine_settings, refuse_lora_modules
 from engine.runtime.start import start_engine
 
 # Every vocabulary has these, and speed does not depend on which tokens a prompt has.
@@ -28,16 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--base-url", metavar="URL", help="a running server, as http://127.0.0.1:8000"
     )
     group.add_argument("--api-key", help="its key (default: VLLM_API_KEY)")
-    for flag, default, least, help in (
+    for flag, default, minimum, help in (
         ("--num-prompts", 16, 1, "requests in all"),
         ("--max-concurrency", 64, 1, "requests at once"),
-        ("--input-len", 128, 1, "random tokens of each prompt's own"),
-        ("--prefix-len", 0, 0, "tokens before those, which all prompts share"),
+        ("--input-len", 128, 1, "random tokens in each prompt"),
+        ("--prefix-len", 0, 0, "tokens of a shared prefix, before those"),
         ("--output-len", 64, 1, "tokens to generate for each"),
     ):
         group.add_argument(
             flag,
-            type=_at_least(least),
+            type=_at_least(minimum),
             default=default,
             metavar="N",
             help=f"{help} (default: {default})",
@@ -51,7 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
         client = Client.from_flags(arguments.base_url, arguments)
         report = _measure(over_http(client, arguments.model or arguments.model_name), arguments)
     else:
-        engine = start_engine(engine_settings(arguments))
+        refuse_lora_modules(settings := engine_settings(arguments))
+        engine = start_engine(settings)
         with closing(engine.loop):
             report = _measure(in_process(engine), arguments)
     print(json.dumps(report, indent=2) if arguments.json else _table(report))
@@ -65,12 +66,8 @@ def _measure(generate: Generate, arguments: argparse.Namespace) -> dict[str, Any
         prefix + rng.choices(_TOKEN_IDS, k=arguments.input_len)
         for _ in range(arguments.num_prompts)
     ]
-    list(
-        generate(
-            rng.choices(_TOKEN_IDS, k=arguments.input_len),
-            min(_WARM_UP_TOKENS, arguments.output_len),
-        )
-    )
+    warm_up_prompt = rng.choices(_TOKEN_IDS, k=arguments.input_len)
+    list(generate(warm_up_prompt, min(_WARM_UP_TOKENS, arguments.output_len)))
 
     def timed(prompt: list[int]) -> list[float]:
         """When it was sent, and when each token came."""
@@ -92,12 +89,14 @@ def _measure(generate: Generate, arguments: argparse.Namespace) -> dict[str, Any
         "output_tokens": output_tokens,
         "seconds": seconds,
         "output_tokens_per_second": output_tokens / seconds,
-        "time_to_first_token_ms": _spread([times[1] - times[0] for times in timelines]),
-        "time_between_tokens_ms": _spread([b - a for t in timelines for a, b in pairwise(t[1:])]),
+        "time_to_first_token_ms": _percentiles([times[1] - times[0] for times in timelines]),
+        "time_between_tokens_ms": _percentiles(
+            [b - a for t in timelines for a, b in pairwise(t[1:])]
+        ),
     }
 
 
-def _spread(seconds: list[float]) -> dict[str, float] | None:
+def _percentiles(seconds: list[float]) -> dict[str, float] | None:
     if not seconds:
         return None
     median, p99 = np.percentile(seconds, [50, 99]) * 1000
@@ -114,10 +113,10 @@ def _table(report: dict[str, Any]) -> str:
     return "\n".join(f"{name:<26}{shown(value)}" for name, value in rows)
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def _at_least(minimum: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"it must be at least {least}")
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"it must be at least {minimum}")
         return int(text)
 
     return integer

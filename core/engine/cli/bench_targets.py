@@ -1,4 +1,4 @@
-"""The two things that `engine bench` can measure."""
+"""What `engine bench` measures: a model in this process, or a running server."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from engine.runtime.engine import Engine
 
 Generate = Callable[[list[int], int], Iterator[int]]
-"""Given a prompt and a number of tokens, yields how many have come each time that some do."""
+"""Given a prompt and a number of tokens, yields the count of new tokens at each update."""
 
 
 def in_process(engine: "Engine") -> Generate:
@@ -37,7 +37,7 @@ def over_http(client: Client, model: str | None) -> Generate:
     def generate(prompt: list[int], tokens: int) -> Iterator[int]:
         body, seen = {**fixed, "prompt": prompt, "max_tokens": tokens}, 0
         for event in client.stream("/v1/completions", body):
-            # A server that counts only at the end is taken to send a token an event.
+            # Without usage in each event, assume a token an event.
             total = (event.get("usage") or {}).get("completion_tokens", seen + 1)
             yield total - seen
             seen = total

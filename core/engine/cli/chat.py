@@ -9,20 +9,21 @@ from contextlib import ExitStack, closing, suppress
 
 from engine._errors import ConfigError, EngineDeadError
 from engine._params import SamplingParams
-from engine.cli.chat_targets import ChatTarget, LocalModel, Piece, RunningServer
+from engine.cli.chat_history import Conversation
+from engine.cli.chat_targets import AnswerDelta, ChatTarget, LocalModel, RunningServer
 from engine.cli.client import Client
-from engine.cli.conversation import Conversation
 from engine.cli.flags import (
     add_engine_flags,
     add_sampling_flags,
     engine_settings,
+    refuse_lora_modules,
     sampling_keywords,
 )
 from engine.contract import EngineError
 from engine.runtime.start import start_engine
 
 _HELP = """\
-/clear     forget the conversation, but for the system prompt
+/clear     clear the conversation, and keep the system prompt
 /exit      leave, as Ctrl-D does
 /help      show this
 Alt-Enter  begin a new line in a message
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
             except EngineDeadError:
                 raise
             except EngineError as error:
-                _tell(f"engine: error: {error}")
+                _print_status(f"engine: error: {error}")
                 refused = True
     return int(refused)
 
@@ -61,7 +62,8 @@ def _target(arguments: argparse.Namespace, stack: ExitStack) -> ChatTarget:
         return RunningServer(Client.from_flags(arguments.url, arguments), model, sampling)
     if arguments.api_key:
         raise ConfigError("--api-key goes with --url. Name the server, or drop the key.")
-    engine = start_engine(engine_settings(arguments))
+    refuse_lora_modules(settings := engine_settings(arguments))
+    engine = start_engine(settings)
     stack.callback(engine.loop.close)
     engine.prepare_for_chat()  # While the user types.
     return LocalModel(engine, sampling)
@@ -76,43 +78,45 @@ def _ask(
 ) -> None:
     """The history changes only if the question is answered, at least in part."""
     dropped = conversation.turns_to_drop(question, target, max_tokens)
-    pieces: list[Piece] = []
+    deltas: list[AnswerDelta] = []
     start = first = time.monotonic()
     try:
         with closing(target.answer(conversation.messages(question, dropped))) as answer:
-            for piece in answer:
-                if not pieces and dropped:
+            for delta in answer:
+                if not deltas and dropped:
                     turns = f"{dropped} of {len(conversation.turns)} earlier turns"
-                    _tell(f"engine: the context is full, so the model no longer sees {turns}.")
-                if not pieces or not pieces[-1].tokens:
+                    _print_status(
+                        f"engine: the context is full, so the model no longer sees {turns}."
+                    )
+                if not deltas or not deltas[-1].tokens:
                     first = time.monotonic()
-                pieces.append(piece)
-                print(piece.reasoning, end="", file=sys.stderr, flush=True)
-                print(piece.text, end="", flush=True)
+                deltas.append(delta)
+                print(delta.reasoning, end="", file=sys.stderr, flush=True)
+                print(delta.text, end="", flush=True)
     except KeyboardInterrupt:  # Ends the answer, not the conversation.
         pass
     finally:
-        if pieces:
+        if deltas:
             print(flush=True)
-    if pieces:
-        answered = (question, "".join(piece.text for piece in pieces))
+    if deltas:
+        answered = (question, "".join(delta.text for delta in deltas))
         conversation.turns = [*conversation.turns[dropped:], answered]
         if interactive:
-            _tell(_summary(pieces[-1], first - start, time.monotonic() - first))
+            _print_status(_summary(deltas[-1], first - start, time.monotonic() - first))
 
 
-def _summary(last: Piece, to_first_token: float, after_it: float) -> str:
+def _summary(last: AnswerDelta, first_token_seconds: float, decode_seconds: float) -> str:
     parts = [f"{last.tokens} tokens" if last.tokens != 1 else "1 token"]
     if last.tokens > 1:
-        parts.append(f"{(last.tokens - 1) / after_it:.1f} tokens/s")
-    parts.append(f"{to_first_token:.2f} s to the first")
+        parts.append(f"{(last.tokens - 1) / decode_seconds:.1f} tokens/s")
+    parts.append(f"{first_token_seconds:.2f} s to first token")
     if last.finish_reason == "length":
         parts.append("cut off by --max-tokens or the context's end")
     return f"[{', '.join(parts)}]"
 
 
 def _piped_questions() -> Iterator[str]:
-    """Each line is one, even if it looks like a command."""
+    """Each line is a question, even if it looks like a command."""
     return filter(None, map(str.strip, sys.stdin))
 
 
@@ -124,13 +128,15 @@ def _typed_questions(conversation: Conversation) -> Iterator[str]:
             return
         elif text == "/clear":
             conversation.turns.clear()
-            _tell("The conversation is forgotten.")
+            _print_status("The conversation is cleared.")
         else:
-            _tell(_HELP if text == "/help" else f"{text} is no command. /help lists them.")
+            _print_status(
+                _HELP if text == "/help" else f"{text} is not a command. /help lists them."
+            )
 
 
 def _typed_lines() -> Iterator[str]:
-    """A paste stays one text, since the terminal marks where it begins and ends."""
+    """With bracketed paste, a paste of several lines stays one message."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
@@ -139,7 +145,7 @@ def _typed_lines() -> Iterator[str]:
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     output = create_output(always_prefer_tty=True)  # Also when the answers go to a file.
     session = PromptSession[str]("> ", key_bindings=keys, output=output)
-    _tell("Type a message, or /help.")
+    _print_status("Type a message, or /help.")
     with suppress(EOFError):
         while True:
             try:
@@ -152,5 +158,5 @@ def _typed_lines() -> Iterator[str]:
                     yield text
 
 
-def _tell(text: str) -> None:
+def _print_status(text: str) -> None:
     print(text, file=sys.stderr)

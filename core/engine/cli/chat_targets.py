@@ -1,4 +1,4 @@
-"""The two things that `engine chat` can talk with."""
+"""What `engine chat` talks to: a model in this process, or a running server."""
 
 import math
 from collections.abc import Generator, Mapping, Sequence
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from engine.runtime.engine import Engine
 
 
-class Piece(NamedTuple):
+class AnswerDelta(NamedTuple):
     text: str
     tokens: int
-    """All that were generated so far."""
+    """The number generated so far."""
     finish_reason: str | None
     reasoning: str = ""
 
@@ -31,7 +31,7 @@ class ChatTarget(Protocol):
     def count(self, messages: Sequence[Message]) -> float:
         """The prompt's tokens, or infinity if the messages are refused."""
 
-    def answer(self, messages: Sequence[Message]) -> Generator[Piece]:
+    def answer(self, messages: Sequence[Message]) -> Generator[AnswerDelta]:
         """Closing this ends the request."""
 
 
@@ -49,7 +49,7 @@ class LocalModel:
         except RequestError:
             return math.inf
 
-    def answer(self, messages: Sequence[Message]) -> Generator[Piece]:
+    def answer(self, messages: Sequence[Message]) -> Generator[AnswerDelta]:
         text, tokens = render_chat(self._intake.tokenizer, messages), 0
         request = self._intake.request(
             text, self._params, add_special_tokens=False, form=NEW_MESSAGE
@@ -57,7 +57,7 @@ class LocalModel:
         with closing(updates(self._loop, [request])) as stream:
             for _, update in stream:
                 tokens += len(update.token_ids)
-                yield Piece(update.text, tokens, update.finish_reason)
+                yield AnswerDelta(update.text, tokens, update.finish_reason)
 
 
 class RunningServer:
@@ -78,15 +78,15 @@ class RunningServer:
         try:
             return int(self._client.call("/tokenize", body)["count"])
         except ServerError as error:
-            if error.status == 404:  # A gateway may pass on only /v1.
+            if error.status == 404:  # A gateway may forward only /v1.
                 return 0
             if error.status in (400, 413):
                 return math.inf
             raise
 
-    def answer(self, messages: Sequence[Message]) -> Generator[Piece]:
+    def answer(self, messages: Sequence[Message]) -> Generator[AnswerDelta]:
         body = {**self._sampling, "model": self._model, "messages": messages}
-        if self.context and "max_tokens" in body:  # A server refuses more than there is room for.
+        if self.context and "max_tokens" in body:  # A server refuses more than fits the context.
             body["max_tokens"] = min(
                 body["max_tokens"], max(1, self.context - self.count(messages))
             )
@@ -99,9 +99,9 @@ class RunningServer:
                 text = delta.get("content") or ""
                 reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
                 finish_reason = choice.get("finish_reason") or finish_reason
-                # Until the last event has the count, each is taken for a token.
+                # Only the last event has the usage. Until then, count a token an event.
                 usage = event.get("usage") or {}
                 tokens = usage.get("completion_tokens", tokens + bool(text or reasoning))
-                yield Piece(text, tokens, finish_reason, reasoning)
+                yield AnswerDelta(text, tokens, finish_reason, reasoning)
         if finish_reason is None:
-            raise EngineError(f"The answer from {self._client.url} broke off. Ask again.")
+            raise EngineError(f"The answer from {self._client.url} was cut short. Ask again.")

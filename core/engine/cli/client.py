@@ -1,4 +1,4 @@
-"""A running server, as `engine chat` and `engine bench` call it."""
+"""The HTTP client with which `engine chat` and `engine bench` call a running server."""
 
 import json
 import os
@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 from engine._errors import ConfigError
 from engine._settings import Settings, flag_name
-from engine.cli.flags import stated
+from engine.cli.flags import given_settings
 from engine.contract import EngineError
 
-_SILENCE_SECONDS = 600
-_LONGEST_ERROR = 4096
+_TIMEOUT_SECONDS = 600
+_MAX_ERROR_BYTES = 4096
 
 
 class ServerError(EngineError):
@@ -34,7 +34,7 @@ class Client:
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError
         except ValueError:
-            raise ConfigError(f"{url!r} is no URL. Write it as http://127.0.0.1:8000.") from None
+            raise ConfigError(f"{url!r} is not a URL. Write it as http://127.0.0.1:8000.") from None
         self.url, self._root = url, parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
         if key := (api_key or "").strip():
@@ -44,7 +44,7 @@ class Client:
 
     @classmethod
     def from_flags(cls, url: str, arguments: Namespace) -> "Client":
-        if given := stated(arguments, Settings).keys() - {"model"}:
+        if given := given_settings(arguments, Settings).keys() - {"model"}:
             flag = flag_name(min(given))
             raise ConfigError(f"{flag} has no effect on a running server. Drop it.")
         return cls(url, arguments.api_key or os.environ.get("VLLM_API_KEY"))
@@ -54,7 +54,7 @@ class Client:
             return json.load(response)
 
     def stream(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any]]:
-        """The events of a stream. Closing this hangs up, which ends the request."""
+        """The events of a stream. Closing this disconnects, which ends the request."""
         with self._response(path, {**body, "stream": True}) as response:
             for line in response:
                 if line.startswith(b"data: {"):
@@ -67,14 +67,16 @@ class Client:
         connect = HTTPSConnection if self._parts.scheme == "https" else HTTPConnection
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
         try:
-            with closing(connect(self._parts.netloc, timeout=_SILENCE_SECONDS)) as connection:
+            with closing(connect(self._parts.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
                 connection.request(method, self._root + path, content, self._headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
-                        raise ServerError(response.status, _message(response.read(_LONGEST_ERROR)))
+                        raise ServerError(
+                            response.status, _message(response.read(_MAX_ERROR_BYTES))
+                        )
                     yield response
         except (OSError, HTTPException, json.JSONDecodeError, UnicodeError) as error:
-            raise EngineError(f"Cannot use {self.url}: {error}. Check that it serves.") from error
+            raise EngineError(f"Cannot use {self.url}: {error}. Is the server running?") from error
 
 
 def _message(body: bytes) -> str:

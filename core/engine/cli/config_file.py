@@ -1,4 +1,9 @@
-"""`--config FILE`: flags as a YAML mapping, as vLLM reads them."""
+"""`--config FILE`: flags as a YAML mapping, as vLLM reads them.
+
+Each entry is turned into command-line words for argparse. The file is read as YAML nodes, since
+`yaml.safe_load` would turn the name 1.10 into 1.1 and the key 007 into 7, let a repeated key pass,
+and lose the line numbers.
+"""
 
 import argparse
 import json
@@ -11,13 +16,13 @@ import yaml
 
 from engine._errors import ConfigError
 from engine._settings import json_object
-from engine.cli.flags import listed_flags, not_implemented
-from engine.cli.spelling import long_form, set_dotted
-from engine.cli.vllm_flags import refusals
+from engine.cli.flag_syntax import long_form, set_dotted
+from engine.cli.flags import unknown_flag_message
+from engine.cli.vllm_flags import vllm_flag_errors
 
 
 class _Loader(yaml.SafeLoader):
-    """1e6 is a number in JSON, and would be text in YAML 1.1."""
+    """Reads 1e6 as a number, as JSON does. In YAML 1.1 it is a string."""
 
 
 _Loader.add_implicit_resolver(
@@ -25,56 +30,58 @@ _Loader.add_implicit_resolver(
 )
 
 
-def fill_from_file(
-    arguments: argparse.Namespace, add_arguments: Callable[[argparse.ArgumentParser], None]
-) -> None:
+AddFlags = Callable[[argparse.ArgumentParser], list[argparse.Action]]
+
+
+def fill_from_file(arguments: argparse.Namespace, add_flags: AddFlags) -> None:
     """Give each flag that the command line left out the value that the file has for it."""
+    from_file = _parse_file(arguments.config, add_flags)
+    if arguments.model_name:
+        from_file.model = None
+    if from_file.platform_option and arguments.platform_option:
+        arguments.platform_option[:0] = from_file.platform_option
+    for name, value in vars(from_file).items():
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, value)
+
+
+def _parse_file(path: str, add_flags: AddFlags) -> argparse.Namespace:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    add_arguments(parser)
-    actions = {flag: action for action in parser._actions for flag in action.option_strings}
-    del actions["--config"]
-    found, seen = parser.parse_args([]), set()
+    actions = {flag: action for action in add_flags(parser) for flag in action.option_strings}
+    parsed, seen = parser.parse_args([]), set()
     dotted: dict[str, dict[str, Any]] = {}
-    for key, value in _entries(arguments.config):
-        name, _, path = str(key.value).strip().lstrip("-").partition(".")
+    for key, value in _entries(path):
+        name, _, subkey = str(key.value).strip().lstrip("-").partition(".")
         flag = long_form(f"--{name}")
         try:
             if flag not in actions:
-                raise ConfigError(not_implemented(flag, "serve", listed_flags(parser)))
-            if (action := actions[flag]) in seen and not (path and flag in dotted):
+                raise ConfigError(unknown_flag_message(flag, "serve", parser))
+            if (action := actions[flag]) in seen and not (subkey and flag in dotted):
                 raise ConfigError(f"{flag} is set twice. Keep one.")
             seen.add(action)
-            if path:
-                set_dotted(dotted.setdefault(flag, {}), path, _dotted_text(flag, value))
+            if subkey:
+                set_dotted(dotted.setdefault(flag, {}), subkey, _dotted_text(flag, value))
                 words = [f"{flag}={json.dumps(dotted[flag])}"]
             else:
                 words = list(_words(flag, action, value))
-            parser.parse_args(words, found)
-            if refused := refusals(found):
-                raise ConfigError(refused[0])
+            parser.parse_args(words, parsed)
+            # These are checked again later, but only here is the line known.
+            if errors := vllm_flag_errors(parsed):
+                raise ConfigError(errors[0])
             if action.metavar == "JSON" and words and action.help != argparse.SUPPRESS:
-                json_object(action.dest, getattr(found, action.dest))
+                json_object(action.dest, getattr(parsed, action.dest))
         except (ConfigError, argparse.ArgumentError, yaml.YAMLError) as error:
-            where = f"{arguments.config}, line {key.start_mark.line + 1}"
-            raise ConfigError(f"{where}: {error}") from error
-
-    if arguments.model_name:
-        found.model = None
-    if found.platform_option and arguments.platform_option:
-        arguments.platform_option[:0] = found.platform_option
-    for name, setting in vars(found).items():
-        if getattr(arguments, name) is None:
-            setattr(arguments, name, setting)
+            raise ConfigError(f"{path}, line {key.start_mark.line + 1}: {error}") from error
+    return parsed
 
 
 def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
-    # Nodes keep a value as it was typed: YAML's own types would turn the name 1.10 into 1.1.
     try:
         root = yaml.compose(Path(path).expanduser().read_bytes(), _Loader)
     except OSError as error:
         raise ConfigError(f"Cannot read --config {path}: {error.strerror}.") from error
     except (yaml.YAMLError, RecursionError) as error:
-        # The message's quotation of the file is left out, since the line may hold a key.
+        # PyYAML's message quotes the line, which may hold an API key. Leave that part out.
         cause = " ".join(line.strip() for line in str(error).splitlines() if line[:4].strip())
         raise ConfigError(f"{path} is not valid YAML in UTF-8: {cause}") from error
     if root is None or _is_null(root):
@@ -86,10 +93,9 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
 
 def _words(flag: str, action: argparse.Action, value: yaml.Node) -> Iterator[str]:
     """The entry as it would be typed on the command line."""
-    if _is_null(value):
-        if action.dest.startswith(
-            ("api_key", "ssl_")
-        ):  # A template left unfilled must not open the server.
+    if _is_null(value) or (action.nargs == "+" and value.value == []):
+        # A template that was left unfilled must not start a server without its key or TLS.
+        if action.dest.startswith(("api_key", "ssl_")):
             raise ConfigError(f"{flag} is empty. Give it a value, or leave it out.")
     elif action.nargs == 0:
         if (on := yaml.SafeLoader.bool_values.get(str(value.value).lower())) is None:

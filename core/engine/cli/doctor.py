@@ -12,8 +12,8 @@ from typing import Any
 from engine._errors import ConfigError
 from engine._settings import Settings, size_in_units
 from engine.cli import serve
-from engine.cli.command_line import serve_command
-from engine.cli.flags import stated
+from engine.cli.flags import given_settings
+from engine.cli.serve_command import serve_command
 from engine.contract import Host
 from engine.platforms.host import this_host
 from engine.platforms.report import report
@@ -42,18 +42,20 @@ def run(arguments: argparse.Namespace) -> int:
     root = arguments.sysroot.expanduser().resolve()
     if not root.is_dir():
         raise ConfigError(f"--sysroot must be a folder, and {root} is not one.")
-    flags = stated(arguments, Settings) | stated(arguments, ServerSettings)
+    flags = given_settings(arguments, Settings) | given_settings(arguments, ServerSettings)
     if arguments.config is not None:
         flags["config"] = arguments.config
     about_a_model = arguments.model_name is not None or arguments.device_memory is not None
-    with redirect_stdout(sys.stderr):  # What a plugin prints must not spoil the report.
+    with redirect_stdout(sys.stderr):  # What a plugin prints must not end up in the report.
         if about_a_model or flags.keys() - {"platform"}:
-            found = _report_with_model(this_host(root), arguments, flags)
+            result = _report_with_model(this_host(root), arguments, flags)
         else:
-            found, _ = report(this_host(root), arguments.platform)
-    print(json.dumps(found, indent=2, default=str) if arguments.json else "\n".join(_lines(found)))
-    model = found.get("model", {})
-    return 0 if found["selected"] and not model.get("problem") else 1
+            result, _ = report(this_host(root), arguments.platform)
+    print(
+        json.dumps(result, indent=2, default=str) if arguments.json else "\n".join(_lines(result))
+    )
+    model = result.get("model", {})
+    return 0 if result["selected"] and not model.get("problem") else 1
 
 
 def _report_with_model(
@@ -64,19 +66,19 @@ def _report_with_model(
     if arguments.device_memory is not None and arguments.device_memory < 1:
         raise ConfigError(f"--device-memory must be above 0, not {arguments.device_memory}.")
     settings, _ = serve.settings_of(arguments)
-    found, selection = report(host, settings.platform, settings.simulate)
+    result, selection = report(host, settings.platform, settings.simulate)
     others = {name: value for name, value in flags.items() if name != "model"}
 
     def command_with(changes: Mapping[str, Any]) -> str:
         return serve_command(settings.model, {**others, **changes})
 
     model = model_report(host, selection, settings, arguments.device_memory, command_with)
-    return found | {"model": model}
+    return result | {"model": model}
 
 
-def _lines(found: Mapping[str, Any]) -> Iterator[str]:
+def _lines(result: Mapping[str, Any]) -> Iterator[str]:
     """Nothing is wrapped, so that a remedy can be pasted."""
-    rows = found["platforms"]
+    rows = result["platforms"]
     width = max([len("PLATFORM"), *(len(row["name"]) for row in rows)])
     yield f"{'PLATFORM':{width}}  {'STATUS':13}  DEVICES"
     for row in rows:
@@ -86,25 +88,25 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
         for key in ("reason", "remedy"):
             if row[key]:
                 yield f"{'':{width}}  {key}: {row[key]}"
-    yield f"\nSelected: {found['selected'] or 'none'}; {found['why']}."
+    yield f"\nSelected: {result['selected'] or 'none'}; {result['why']}."
     sections = {
-        "Host": {key: value for key, value in found["host"].items() if value is not None},
-        "Versions": found["versions"]
+        "Host": {key: value for key, value in result["host"].items() if value is not None},
+        "Versions": result["versions"]
         | {
             f"{row['name']} platform": ", ".join(map(" ".join, row["versions"].items()))
             for row in rows
             if row["versions"]
         },
-        "Environment": {key: repr(value) for key, value in found["environment"].items()},
+        "Environment": {key: repr(value) for key, value in result["environment"].items()},
     }
-    for title, facts in sections.items():
-        if facts:
+    for title, values in sections.items():
+        if values:
             yield f"\n{title}"
-            yield from (f"  {key}: {value}" for key, value in facts.items())
-    if "model" in found:
+            yield from (f"  {key}: {value}" for key, value in values.items())
+    if "model" in result:
         from engine.cli.doctor_model import model_lines
 
-        yield from model_lines(found["model"], ready=bool(found["selected"]))
+        yield from model_lines(result["model"], ready=bool(result["selected"]))
 
 
 def _device(device: Mapping[str, Any]) -> str:

@@ -23,15 +23,15 @@ def model_report(
     device_bytes: int | None,
     command_with: Callable[[Mapping[str, Any]], str],
 ) -> dict[str, Any]:
-    found = _forecast(host, selection, settings, device_bytes)
+    result = _forecast(host, selection, settings, device_bytes)
     return {
         "name": settings.model,
-        "fits": found.fits,
-        "problem": found.problem,
-        "estimate": found.figures,
-        "warnings": found.warnings,
-        "command": found.remedy and command_with(found.remedy.changes),
-        "command_max_model_len": found.remedy and found.remedy.plan.max_model_len,
+        "fits": result.fits,
+        "problem": result.problem,
+        "estimate": result.figures,
+        "warnings": result.warnings,
+        "command": result.remedy and command_with(result.remedy.changes),
+        "command_max_model_len": result.remedy and result.remedy.plan.max_model_len,
     }
 
 
@@ -57,24 +57,26 @@ def _forecast(
         raise
 
 
-def model_lines(found: Mapping[str, Any], ready: bool) -> Iterator[str]:
-    yield f"\nModel {found['name']}"
-    if found["estimate"]:
-        yield from (f"  {key}: {value}" for key, value in _facts(found["estimate"]).items())
-    yield from (f"  warning: {warning}" for warning in found["warnings"])
+def model_lines(result: Mapping[str, Any], ready: bool) -> Iterator[str]:
+    yield f"\nModel {result['name']}"
+    if result["estimate"]:
+        yield from (
+            f"  {key}: {value}" for key, value in _estimate_rows(result["estimate"]).items()
+        )
+    yield from (f"  warning: {warning}" for warning in result["warnings"])
     fits = "It fits." if ready else "It will fit, once the platform is fixed as shown above."
     verdicts = {True: fits, None: "Whether it fits is not known.", False: "It will not start."}
-    yield f"\n{verdicts[found['fits']]} {found['problem'] or ''}".rstrip()
-    if found["command"]:
-        yield f"This fits, with a context of {found['command_max_model_len']:,} tokens:"
-        yield f"  {found['command']}"
+    yield f"\n{verdicts[result['fits']]} {result['problem'] or ''}".rstrip()
+    if result["command"]:
+        yield f"This fits, with a context of {result['command_max_model_len']:,} tokens:"
+        yield f"  {result['command']}"
 
 
-def _facts(figures: Mapping[str, Any]) -> dict[str, str]:
+def _estimate_rows(figures: Mapping[str, Any]) -> dict[str, str]:
     ranks = figures["tensor_parallel_size"] * figures["data_parallel_size"]
     request = size(figures["request_bytes"])
     each = f" on each of {ranks} devices" if ranks > 1 else ""
-    rounded = f", rounded to {figures['quantization']}" if figures["quantization"] else ""
+    quantized = f", quantized to {figures['quantization']}" if figures["quantization"] else ""
     memory, cache = "not known", f"at least {request}{each}"
     context = f"{figures['max_model_len']:,} tokens, whose cache takes {request}"
     if figures["usable_bytes"] is not None:
@@ -82,8 +84,8 @@ def _facts(figures: Mapping[str, Any]) -> dict[str, str]:
         memory = f"{usable} usable{each}, of {total}"
     if figures["cache_bytes"]:
         cache = f"{size(figures['cache_bytes'])}{each}, for {figures['cache_tokens']:,} tokens"
-    facts = {
-        "platform": f"{figures['platform']}, in {figures['dtype']}{rounded}",
+    rows = {
+        "platform": f"{figures['platform']}, in {figures['dtype']}{quantized}",
         "rung": f"{figures['rung']} for {figures['architecture']}: {figures['rung_meaning']}",
         "task": figures["task"] + (", from text and images" if figures["takes_images"] else ""),
         "memory": memory,
@@ -93,8 +95,8 @@ def _facts(figures: Mapping[str, Any]) -> dict[str, str]:
         "context": context,
     }
     if figures["concurrency"]:
-        facts["concurrency"] = f"{figures['concurrency']} of that length, and more of shorter ones"
-    return facts | {"graphs to compile": _graphs(figures["graphs"])}
+        rows["concurrency"] = f"{figures['concurrency']} of that length, and more of shorter ones"
+    return rows | {"graphs to compile": _graphs(figures["graphs"])}
 
 
 def _graphs(buckets: list[Mapping[str, int]]) -> str:

@@ -1,16 +1,16 @@
 """The flags that the commands share."""
 
 import argparse
+import re
 import sys
-from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
 from engine._errors import ConfigError
-from engine._settings import Settings, flag_name, unknown_name, without_vllm_flags
-from engine._vllm_flags import VLLM_FLAGS
-from engine.cli.spelling import SHORT_FLAGS
-from engine.cli.vllm_flags import stated_vllm_flags
+from engine._settings import Settings, flag_name, unknown_name
+from engine._vllm_flags import VLLM_FLAGS, without_vllm_flags
+from engine.cli.flag_syntax import SHORT_FLAGS
+from engine.cli.vllm_flags import given_vllm_flags
 
 _SAMPLING_FLAGS = {
     "max_tokens": (int, "the most tokens to generate"),
@@ -20,38 +20,41 @@ _SAMPLING_FLAGS = {
 }
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     parser.add_argument(
         "model_name", nargs="?", metavar="MODEL", help="a folder, or a name on the Hugging Face hub"
     )
-    group = parser.add_argument_group("engine")
-    group.add_argument("--model", help="another way to give MODEL")
-    add_flags(group, Settings)
+    model = parser.add_argument("--model", help="another way to give MODEL")
+    return [model, *add_setting_flags(parser, "engine", Settings)]
 
 
-def add_flags(group: argparse._ArgumentGroup, settings: type[Any]) -> None:
+def add_setting_flags(
+    parser: argparse.ArgumentParser, title: str, settings: type[Any]
+) -> list[argparse.Action]:
     """A flag for each field that was made with `setting`. One that is not given is None."""
+    group, actions = parser.add_argument_group(title), []
     for item in fields(settings):
         if not item.metadata:
             continue
-        flag: dict[str, Any] = dict(item.metadata)
+        options = {key: value for key, value in item.metadata.items() if key != "minimum"}
         if item.type is bool:
-            flag["action"] = argparse.BooleanOptionalAction
-        if flag.get("metavar") == "KEY=VALUE":
-            flag |= {"action": "append", "type": _key_and_value}
+            options["action"] = argparse.BooleanOptionalAction
+        if options.get("metavar") == "KEY=VALUE":
+            options |= {"action": "append", "type": _key_and_value}
         if item.default not in (None, False):
-            flag["help"] += f" (default: {'on' if item.default is True else item.default})"
+            options["help"] += f" (default: {'on' if item.default is True else item.default})"
         name = flag_name(item.name)
-        group.add_argument(*filter(None, (name, SHORT_FLAGS.get(name))), **flag)
+        actions.append(group.add_argument(*filter(None, (name, SHORT_FLAGS.get(name))), **options))
+    return actions
 
 
-def stated(arguments: argparse.Namespace, settings: type[Any]) -> dict[str, Any]:
+def given_settings(arguments: argparse.Namespace, settings: type[Any]) -> dict[str, Any]:
     given = {item.name: getattr(arguments, item.name) for item in fields(settings)}
     return {name: value for name, value in given.items() if value is not None}
 
 
 def engine_settings(arguments: argparse.Namespace, **defaults: Any) -> Settings:
-    given = stated(arguments, Settings) | stated_vllm_flags(arguments)
+    given = given_settings(arguments, Settings) | given_vllm_flags(arguments)
     given, warning = without_vllm_flags(given, flag_name)
     if warning:
         print(f"engine: warning: {warning}", file=sys.stderr)
@@ -62,15 +65,20 @@ def engine_settings(arguments: argparse.Namespace, **defaults: Any) -> Settings:
     return Settings.from_keywords(**defaults | given)
 
 
-def listed_flags(parser: argparse.ArgumentParser) -> list[str]:
-    """The long flags that --help shows."""
-    shown = (action for action in parser._actions if action.help != argparse.SUPPRESS)
-    return [flag for action in shown for flag in action.option_strings if flag.startswith("--")]
+def refuse_lora_modules(settings: Settings) -> None:
+    """For commands whose requests name no model, and so would all get the base model."""
+    if settings.lora_modules:
+        raise ConfigError(
+            "--lora-modules has no effect here, since no request names an adapter. "
+            "Give the adapter as MODEL, which merges it into its base model."
+        )
 
 
-def not_implemented(flag: str, command: str, known: Collection[str] = ()) -> str:
-    if (theirs := VLLM_FLAGS.get(flag.lstrip("-").replace("-", "_"))) and theirs.is_always_refused:
-        return str(theirs.refusal(flag, None))
+def unknown_flag_message(flag: str, command: str, parser: argparse.ArgumentParser) -> str:
+    vllm_flag = VLLM_FLAGS.get(flag.lstrip("-").replace("-", "_"))
+    if vllm_flag and vllm_flag.is_always_refused:
+        return str(vllm_flag.refusal(flag, None))
+    known = re.findall(r"--[\w-]+", parser.format_usage())
     return f"{unknown_name(flag, known)}; `engine {command} --help` lists the flags."
 
 

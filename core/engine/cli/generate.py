@@ -11,17 +11,18 @@ from engine._errors import ConfigError
 from engine._params import SamplingParams
 from engine._settings import Settings
 from engine.cli.batch import BatchRun
-from engine.cli.batch_files import open_lines, resume, set_aside
+from engine.cli.batch_files import back_up, open_lines, resume
 from engine.cli.flags import (
     add_engine_flags,
     add_sampling_flags,
     engine_settings,
+    refuse_lora_modules,
     sampling_keywords,
 )
 from engine.runtime.blocking import updates
 from engine.runtime.start import start_engine
 
-_USUAL_MAX_TOKENS = 128
+_DEFAULT_MAX_TOKENS = 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,13 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings, sampling = engine_settings(arguments), sampling_keywords(arguments)
     SamplingParams(**sampling)  # Refuses a wrong value before the model is loaded.
-    sampling["usual_max_tokens"] = _USUAL_MAX_TOKENS
+    sampling["usual_max_tokens"] = _DEFAULT_MAX_TOKENS
     if arguments.resume and not arguments.output:
         raise ConfigError("--resume needs --output. Name the results of the run to continue.")
     if arguments.input:
         return _run_file(settings, sampling, arguments.input, arguments.output, arguments.resume)
     if arguments.output:
         raise ConfigError("--output goes with --input. For one --prompt, redirect stdout.")
+    refuse_lora_modules(settings)
     engine = start_engine(settings)
     with closing(engine.loop):
         request = engine.intake.request(arguments.prompt, engine.intake.params(**sampling))
@@ -70,7 +72,7 @@ def _run_file(
             raise ConfigError("--output would overwrite --input. Name another file.")
         with _writing(target):
             done = resume(target, lines) if target and resuming else set()
-            if target:  # Tried now, but set aside only once the model has started.
+            if target:  # Fail early if it cannot be written. The backup waits for the model.
                 stack.enter_context(target.open("a"))
         if len(done) == total:
             print(f"engine: {target} already has every result.", file=sys.stderr)
@@ -80,7 +82,7 @@ def _run_file(
         engine.intake.check_generates()
         with _writing(target):
             if target and not resuming:
-                set_aside(target)
+                back_up(target)
             out = stack.enter_context(target.open("a", encoding="utf-8")) if target else sys.stdout
         batch = BatchRun(engine, sampling, out)
         batch.run((line for line in lines if line[0] not in done), total, len(done))

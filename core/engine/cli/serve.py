@@ -5,17 +5,21 @@ import os
 
 from engine._settings import Settings
 from engine.cli.config_file import fill_from_file
-from engine.cli.flags import add_engine_flags, add_flags, engine_settings, stated
+from engine.cli.flags import add_engine_flags, add_setting_flags, engine_settings, given_settings
 from engine.cli.vllm_flags import add_vllm_flags
 from engine.server.settings import ServerSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("server")
-    group.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
-    add_flags(group, ServerSettings)
-    add_engine_flags(parser)
-    add_vllm_flags(parser)
+    parser.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
+    _add_configurable_flags(parser)
+
+
+def _add_configurable_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    """Those that a --config file may set too."""
+    server = add_setting_flags(parser, "server", ServerSettings)
+    own = {action.dest for action in server}
+    return [*server, *add_engine_flags(parser), *add_vllm_flags(parser, own)]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -31,9 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def settings_of(arguments: argparse.Namespace) -> tuple[Settings, ServerSettings]:
     if arguments.config is not None:
-        fill_from_file(arguments, add_arguments)
+        fill_from_file(arguments, _add_configurable_flags)
     if arguments.api_key is None and (key := os.environ.get("VLLM_API_KEY")):
         arguments.api_key = [key]
-    server = ServerSettings(**stated(arguments, ServerSettings))
-    # In its own process, the worker shares no interpreter lock with HTTP.
+    server = ServerSettings(**given_settings(arguments, ServerSettings))
+    # In its own process, the worker does not share the GIL with the HTTP server.
     return engine_settings(arguments, distributed_executor_backend="mp"), server

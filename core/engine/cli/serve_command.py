@@ -8,7 +8,7 @@ from engine._settings import LONGEST_THAT_FITS, flag_name
 
 
 def serve_command(model: str, flags: Mapping[str, Any]) -> str:
-    """`flags` are as argparse gives them. Keys are left out, since this goes into bug reports."""
+    """`flags` are as argparse gives them. API keys are left out, since this goes in bug reports."""
     words = ["engine", "serve", shlex.quote(model)]
     for name, value in flags.items():
         words += ["--api-key", '"$API_KEY"'] if name == "api_key" else _words(name, value)

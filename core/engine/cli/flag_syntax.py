@@ -1,4 +1,4 @@
-"""vLLM's ways to write a flag, which argparse does not know."""
+"""vLLM's flag syntax that argparse lacks: underscores, aliases, and dotted keys of JSON flags."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 from engine._errors import ConfigError
 from engine._settings import size_in_units
-from engine._vllm_flags import SPELLINGS
+from engine._vllm_flags import ALIASES
 
 SHORT_FLAGS = {
     "--tensor-parallel-size": "-tp",
@@ -17,7 +17,7 @@ SHORT_FLAGS = {
     "--quantization": "-q",
     "--speculative-config": "-sc",
 }
-_LONG_FLAGS = SPELLINGS | {short: long for long, short in SHORT_FLAGS.items()}
+_LONG_FLAGS = ALIASES | {short: long for long, short in SHORT_FLAGS.items()}
 # Any other word with one dash may be a prompt.
 _NAME = "|".join([r"--[a-zA-Z][\w-]*", *map(re.escape, _LONG_FLAGS)])
 _FLAG = re.compile(rf"({_NAME})(?:\.([^=\s]+))?(?:=(.*))?", re.DOTALL)
@@ -29,24 +29,24 @@ def long_form(flag: str) -> str:
     return _LONG_FLAGS.get(flag, flag)
 
 
-def spelled_out(argv: Sequence[str]) -> list[str]:
+def normalize_argv(argv: Sequence[str]) -> list[str]:
     """With each flag in its long form, and dotted flags such as `-cc.mode=3` gathered as JSON."""
     end = argv.index("--") if "--" in argv else len(argv)
     words: list[str] = []
     objects: dict[str, dict[str, Any]] = {}
     rest = iter(re.sub(r"^-O(?=\d$)", "-O=", word) for word in argv[:end])
     for word in rest:
-        if not (found := _FLAG.fullmatch(word)):
+        if not (parts := _FLAG.fullmatch(word)):
             words.append(word)
             continue
-        flag, path, value = long_form(found[1]), found[2], found[3]
+        flag, path, value = long_form(parts[1]), parts[2], parts[3]
         if path is None:
             words.append(flag if value is None else f"{flag}={value}")
             continue
         if value is None and (value := next(rest, "--")).startswith("--"):
             raise ConfigError(f"{word} needs a value.")
         if flag not in objects:
-            words.append(flag)  # It keeps its place, where it may end another flag's list.
+            words.append(flag)  # In place, since it may end the previous flag's list.
         set_dotted(objects.setdefault(flag, {}), path, value)
     for flag, content in objects.items():
         if sum(word.partition("=")[0] == flag for word in words) > 1:
@@ -75,7 +75,7 @@ def _merge(target: dict[str, Any], more: dict[str, Any]) -> None:
 
 
 def _value(text: str) -> Any:
-    if text in ("True", "False", "None"):  # As text, False would be true to a chat template.
+    if text in ("True", "False", "None"):  # The string "False" is truthy in a chat template.
         return {"True": True, "False": False, "None": None}[text]
     with suppress(ValueError, RecursionError):
         return json.loads(text)

@@ -6,7 +6,7 @@ from engine.cli.chat_targets import ChatTarget
 from engine.text.chat import Message
 
 # Where --max-tokens does not say how long an answer may be.
-_USUAL_ANSWER_TOKENS = 4096
+_DEFAULT_ANSWER_TOKENS = 4096
 
 
 class Conversation:
@@ -23,20 +23,20 @@ class Conversation:
         return [*messages, {"role": "user", "content": question}]
 
     def turns_to_drop(self, question: str, target: ChatTarget, max_tokens: int | None) -> int:
-        """How many must go to leave room for an answer. All, if nothing else helps."""
+        """How many of the oldest turns to drop so that an answer fits. All, if it never does."""
         if target.context is None or not self.turns:
             return 0
 
-        def fewest_for(limit: int) -> int:
+        def fewest_to_fit(limit: int) -> int:
             def fits(dropped: int) -> bool:
                 return target.count(self.messages(question, dropped)) <= limit
 
             return bisect_left(range(len(self.turns)), True, key=fits)
 
-        limit = target.context - min(max_tokens or _USUAL_ANSWER_TOKENS, target.context // 4)
+        limit = target.context - min(max_tokens or _DEFAULT_ANSWER_TOKENS, target.context // 4)
         if target.count(self.messages(question)) <= limit:
             return 0
-        # What is left misses the prefix cache, so make room for several turns at once; but do not
-        # give up the latest turn for that.
-        generous = min(fewest_for(target.context // 2), len(self.turns) - 1)
-        return max(generous, fewest_for(limit))
+        # Dropping a turn invalidates the prefix cache, so free half of the context at once, but
+        # never drop the latest turn just for that.
+        for_half = min(fewest_to_fit(target.context // 2), len(self.turns) - 1)
+        return max(for_half, fewest_to_fit(limit))
