@@ -45,7 +45,7 @@ def test_a_batch_matches_transformers(tmp_path, caplog, family, changes):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layer_types include conv"),
         ("llama4_text", {}, "chunked_attention"),
         ("deepseek_v3", {"vocab_size": 99}, "keys and values differ"),
-        ("t5", {}, "more than a text decoder"),
+        ("t5", {}, "an encoder-decoder model"),
     ],
 )
 def test_what_paged_attention_cannot_do_is_refused(tmp_path, family, changes, reason):
@@ -71,7 +71,7 @@ def test_a_setting_that_a_newer_family_refuses_still_runs(tmp_path, caplog):
     model = save_family(tmp_path, "granite", hidden_act="mish")
     with LLM(model, **CHUNKED) as llm:
         assert_matches(load_reference(model), llm.generate(PROMPT, SCORED)[0])
-    assert "passed over: The activation 'mish' is not implemented." in caplog.text
+    assert "cannot be used: The activation 'mish' is not implemented." in caplog.text
 
 
 _SEES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -154,8 +154,8 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("part", "change", "reason"),
     [
-        ("model.embed_tokens", "x.cumsum(1)", "tokens meet outside attention"),
-        ("lm_head", "x.cumsum(1).masked_fill(x < -1, -1e999)", "tokens meet outside attention"),
+        ("model.embed_tokens", "x.cumsum(1)", "mixes tokens outside attention"),
+        ("lm_head", "x.cumsum(1).masked_fill(x < -1, -1e999)", "mixes tokens outside attention"),
         ("lm_head", "x * float('nan')", "not numbers.*--dtype"),
         ("lm_head", "x + 1e999", "not numbers.*--dtype"),
     ],

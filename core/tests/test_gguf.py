@@ -192,7 +192,7 @@ def test_an_architecture_is_refused_before_the_download(hub, small, tmp_path):
         (lambda w: w.add_type("adapter"), "of the type 'adapter'"),
         (lambda w: w.add_token_merges(["no such"]), "vocabulary .* is damaged"),
         (lambda w: w.add_tensor("ids", np.ones(4, np.int32)), "stores ids as I32"),
-        (lambda w: w.add_tensor("blk.0.new", np.ones(4, "f4")), "no place for.*layers.0.new"),
+        (lambda w: w.add_tensor("blk.0.new", np.ones(4, "f4")), "does not use.*layers.0.new"),
     ],
 )
 def test_an_inconsistent_file_is_named(tmp_path, edit, message):

@@ -106,7 +106,7 @@ def test_a_config_saved_with_a_byte_order_mark(folder):
         ({"hidden_size": "wide"}, "config.json.*hidden_size"),
         ({"intermediate_size": 100}, r"gate_proj.weight as \[96, 64\], not \[100, 64\]"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
-        ({"num_hidden_layers": 1}, "no place for, such as model.layers.1"),
+        ({"num_hidden_layers": 1}, "does not use, such as model.layers.1"),
     ],
 )
 def test_a_config_that_cannot_run_is_named(folder, changes, message):
@@ -281,7 +281,7 @@ def test_what_a_trainer_leaves_behind(tmp_path, family, architecture, head):
 @pytest.mark.parametrize("name", ["lm_head.bias", "model.layers.0.self_attn.q_proj.lora_A.weight"])
 def test_a_leftover_that_could_change_the_result_is_an_error(folder, name):
     add_tensor(folder, name)
-    with pytest.raises(ModelError, match=f"no place for, such as {name}"):
+    with pytest.raises(ModelError, match=f"does not use, such as {name}"):
         LLM(folder, platform="cpu")
 
 

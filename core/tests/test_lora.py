@@ -212,7 +212,7 @@ EMBEDDING = pair(
         ({}, {"rank_pattern": {"(": 4}}, "rank_pattern must be"),
         (pair(Q, rank=9), {"rank_pattern": {Q: 9}}, "--max-lora-rank 9"),
         (pair(Q, 32), {}, r"\[32, 64\], not \[64, 64\]"),
-        (pair("model.layers.2.self_attn.q_proj"), {}, "layers.2.* no linear layer"),
+        (pair("model.layers.2.self_attn.q_proj"), {}, "layers.2.* not a linear layer"),
         (pair("model.layers.0.mlp.experts.0.up_proj"), {}, "an expert"),
         (EMBEDDING, {}, "an embedding.*engine serve"),
         ({f"{Q}.lora_B.weight": None}, {}, "only one of its two"),

@@ -88,12 +88,12 @@ def test_any_chain_of_helpers(stored, seed):
                 start = rng.randrange(0, size, step)
                 span = range(start, min(size, start + step * rng.randint(1, 3)))
                 weight, expected = (
-                    weights.cut(weight, span, axis),
+                    weights.sliced(weight, span, axis),
                     expected.narrow(axis, start, len(span)),
                 )
             case "select":
                 chosen = rng.choices(range(size), k=rng.randint(1, 8))
-                weight = weights.rows_at(weight, chosen, axis)
+                weight = weights.selected(weight, chosen, axis)
                 expected = expected.index_select(axis, torch.tensor(chosen))
             case "join" if expected.shape[-1] % 256 == 0:
                 other, values = fresh((2, *expected.shape[1:]))
@@ -114,10 +114,10 @@ def test_any_chain_of_helpers(stored, seed):
 
 def test_what_families_do_keeps_it_packed(stored):
     (gate, _), (down, _) = stored("Q4_K", (8, 512)), stored("Q6_K", (8, 512))
-    fused = weights.concatenated([weights.rows_at(gate, [3, 1]), gate, weights.padded(down, 10)])
+    fused = weights.concatenated([weights.selected(gate, [3, 1]), gate, weights.padded(down, 10)])
     assert [(run.format.codes, run.rows) for run in fused.packed] == [("uint4", 10), ("uint6", 10)]
     assert [run.rows for run in weights.stacked([gate] * 256).packed] == [2048]
-    back = weights.transposed(weights.cut(weights.transposed(gate), range(2, 4), axis=1))
+    back = weights.transposed(weights.sliced(weights.transposed(gate), range(2, 4), axis=1))
     assert [run.rows for run in back.packed] == [2]
     assert weights.derived(gate, lambda matrix: matrix * 2).packed is None
 
@@ -127,7 +127,7 @@ def test_what_families_do_keeps_it_packed(stored):
     [(range(256, 512), (32, 256)), (range(128, 512), (32, 128)), (range(16, 64), (16, 48))],
 )
 def test_a_cut_through_groups_makes_them_smaller(stored, span, sizes):
-    (run,) = weights.cut(stored("Q4_K", (4, 512))[0], span, axis=1).packed
+    (run,) = weights.sliced(stored("Q4_K", (4, 512))[0], span, axis=1).packed
     assert (run.format.group_size, run.format.super_group_size) == sizes
 
 
@@ -138,7 +138,7 @@ def test_only_a_declared_format_is_handed_over(stored):
     )
     assert q4_0[0].packed and not q4_1[0].packed and not q8_0[0].packed
     assert not weights.concatenated([q4_0[0], q8_0[0]]).packed
-    assert not weights.cut(q4_0[0], range(16), axis=1).packed
+    assert not weights.sliced(q4_0[0], range(16), axis=1).packed
     assert torch.equal(q8_0[0].read(), q8_0[1].bfloat16())
 
 
@@ -151,5 +151,5 @@ def test_a_cut_reads_only_its_rows():
 
     run = PackedRows(format=whole.format, rows=4096, read=read)
     stack = Dequantizer().weight("w", (256, 16, 64), (run,))
-    weights.rows_at(stack, [200, 3]).read()
+    weights.selected(stack, [200, 3]).read()
     assert asked == [(48, 64), (3200, 3216)]

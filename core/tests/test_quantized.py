@@ -159,7 +159,7 @@ def test_a_matrix_is_the_same_packed_and_dequantized(tmp_path, name):
     expected, weight = save_matrix(tmp_path, name), read_all(tmp_path)["m.weight"]
     torch.testing.assert_close(weight.read(), expected)
     torch.testing.assert_close(from_packed(weight), expected)
-    torch.testing.assert_close(from_packed(weights.cut(weight, range(3, 53))), expected[3:53])
+    torch.testing.assert_close(from_packed(weights.sliced(weight, range(3, 53))), expected[3:53])
 
 
 def test_the_experts_of_gpt_oss_stay_packed_once_transposed(tmp_path):

@@ -5,7 +5,7 @@ import torch
 
 from engine import LLM
 from engine.contract import Weight
-from engine.models.layers.parts import Parts, Projection
+from engine.models.layers.builder import Builder, Projection
 from engine.models.sharding import Shard
 
 from support.families import PROMPT, SCORED, save_family
@@ -23,9 +23,9 @@ def test_the_parts_of_an_mlp_are_equal_in_shape_and_sum_to_it(size, ranks):
     total, shapes = torch.zeros(3), set()
     for shard in (Shard(rank, ranks) for rank in range(ranks)):
         unused = {"ops": None, "checkpoint": None, "max_model_len": 0, "features": frozenset()}
-        parts, span = Parts(shard=shard, width=3, **unused), shard.span(size)
-        own_up = Projection(weight(up), weight(bias)).outputs(span)
-        own_down = parts.addend(Projection(weight(down), None), span).weight
+        builder, span = Builder(shard=shard, hidden_size=3, **unused), shard.span(size)
+        own_up = Projection(weight(up), weight(bias)).slice_outputs(span)
+        own_down = builder.row_shard(Projection(weight(down), None), span).weight
         shapes.add((own_up.weight.shape, own_up.bias.shape, own_down.shape))
         total += own_down.read() @ (own_up.weight.read() @ x + own_up.bias.read()).sigmoid()
     assert len(shapes) == 1

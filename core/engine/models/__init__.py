@@ -1,1 +1,1 @@
-"""Each model family once, and the loading of checkpoints."""
+"""Model definitions, each written once over the contract's ops, and checkpoint loading."""

@@ -11,7 +11,7 @@ from engine._errors import ModelError
 from engine.contract import EngineError
 from engine.models.checkpoints.repository import Repository
 from engine.models.definition import not_implemented
-from engine.models.overrides import addressed, check_keys, overridden, override_rope
+from engine.models.overrides import check_keys, overridden, override_rope, with_text_overrides
 
 
 def read_config(
@@ -29,17 +29,17 @@ def parse_config(
     trust_remote_code: bool,
     overrides: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The model's configuration, with transformers' defaults and today's spellings."""
+    """The config as transformers reads it: with its defaults and its current key names."""
     if settings is None:
         raise ModelError(
             f"{repository.name} has no config.json. Name a model in Hugging Face's format, "
             f"a GGUF file, or one quantization of several, as in {repository.name}:Q4_K_M."
         )
     if not overrides:
-        with blaming_config(repository.name):
+        with config_errors(repository.name):
             return _parse(settings, repository, trust_remote_code)
-    overrides = addressed(settings, overrides)
-    with blaming_config(repository.name, overridden=True):
+    overrides = with_text_overrides(settings, overrides)
+    with config_errors(repository.name, overridden=True):
         changed = overridden(settings, overrides)
         config = _parse(changed, repository, trust_remote_code)
         if changed.get("model_type") in CONFIG_MAPPING:
@@ -51,7 +51,7 @@ def parse_config(
 
 
 def _parse(settings: dict[str, Any], repository: Repository, trust_remote_code: bool) -> Any:
-    # Gemma 4's definition reads it, and refuses what it cannot follow.
+    # Only Gemma 4's definition reads this key, and checks its contents.
     if settings.get("per_layer_config") and "gemma4" not in str(settings.get("model_type")):
         raise not_implemented("per_layer_config")
     if (kind := settings.get("model_type")) in CONFIG_MAPPING:
@@ -82,9 +82,7 @@ def _parse(settings: dict[str, Any], repository: Repository, trust_remote_code: 
 
 
 @contextmanager
-def blaming_config(
-    name: str, overridden: bool = False, file: str = "config.json"
-) -> Iterator[None]:
+def config_errors(name: str, overridden: bool = False, file: str = "config.json") -> Iterator[None]:
     try:
         yield
     except EngineError:

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine._errors import ModelError
 from engine.contract import Activation, Feature, Forward, LayerSpec, ModelSpec
-from engine.models.layers.parts import Parts
+from engine.models.layers.builder import Builder
 from engine.models.lora.adapter import Adapter
 from engine.models.pooling.heads import Head
 from engine.models.pooling.pooler import Pooler
@@ -27,41 +27,41 @@ _ACTIVATIONS: Mapping[str, Activation] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Definition(ABC):
-    """A family with its sizes filled in. It is plain data, since it travels to the workers."""
+    """A model family with one checkpoint's settings. It is plain data, pickled for the workers."""
 
     spec: ModelSpec
-    """Of the whole model, however many ranks there are, on a platform that has every op."""
+    """The unsharded model, as on a platform that has every feature."""
     max_positions: int
     default_positions: int | None = None
-    """The context without --max-model-len, where that is not `max_positions`."""
+    """The default of --max-model-len, if that is not `max_positions`."""
     long_rope_after: int | None = None
-    """With LongRoPE: a longer sequence takes the long factors."""
+    """With LongRoPE, the sequence length past which `long_factor` replaces `short_factor`."""
     unused: tuple[str, ...] = ()
-    """How the names of the tensors to pass over begin, after any `model.`."""
+    """Prefixes of checkpoint tensors to ignore, without any leading `model.`."""
     aliases: tuple[tuple[str, str], ...] = ()
-    """Parts of tensors' names, each with another spelling that a checkpoint may have."""
+    """Pairs of a substring of a tensor name and another spelling that a checkpoint may use."""
     pooler: Pooler | None = None
-    """Of a model that embeds or classifies, and does not generate."""
+    """Set for a model that embeds or classifies instead of generating."""
     head: Head | None = None
-    """With a `pooler`: what a decoder ends in."""
+    """With a `pooler`, what replaces the LM head."""
     adapter: Adapter | None = None
-    """It is merged into the weights as they are loaded."""
+    """A LoRA adapter to merge into the weights at load."""
 
     def is_conv1d(self, name: str) -> bool:
         """Whether this linear layer's matrix is stored as `[in, out]`."""
         return False
 
     def share(self, ranks: int, features: Set[Feature]) -> ModelSpec:
-        """The model as any one of the ranks sees it, on a platform with these features."""
+        """The spec of one tensor-parallel shard, on a platform with these features."""
         check_divides(self.spec, ranks)
         return replace(self.spec, layers=tuple(map(Shard(0, ranks).layer, self.spec.layers)))
 
     @abstractmethod
-    def build(self, parts: Parts[Any]) -> Forward[Any]: ...
+    def build(self, builder: Builder[Any]) -> Forward[Any]: ...
 
 
 def stated_architectures(config: Any) -> list[str]:
-    """Without what a trainer's wrapper adds to a class's name."""
+    """`config.architectures`, without the prefixes and suffixes that trainers add."""
     names = (re.sub("^FSDP|WithValueHead$", "", name) for name in config.architectures or ())
     return [name for name in names if name != "AutoModelForCausalLM"]
 
@@ -91,8 +91,8 @@ def model_spec(
     return spec
 
 
-def refuse(config: Any, **implemented: object) -> None:
-    """Each keyword is a setting, with the one value of it that is implemented."""
+def require_settings(config: Any, **implemented: object) -> None:
+    """Raises unless each named setting is unset or has the given value."""
     for name, value in implemented.items():
         if (found := getattr(config, name, None)) not in (None, value):
             raise not_implemented(f"{name} = {found!r}")

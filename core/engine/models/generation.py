@@ -1,4 +1,4 @@
-"""What a model's authors advise for generating with it."""
+"""A model's generation_config.json: its EOS ids and its default sampling parameters."""
 
 import logging
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _OVERRIDDEN_NAMES = _SAMPLING_NAMES | {
 }
 
 # These change the output of transformers' `generate`. Each has the value that turns it off.
-_NOT_IMPLEMENTED = {
+_NOT_IMPLEMENTED: dict[str, object] = {
     "suppress_tokens": [],
     "begin_suppress_tokens": [],
     "bad_words_ids": [],
@@ -47,12 +47,12 @@ _NOT_IMPLEMENTED = {
 class GenerationDefaults:
     end_ids: frozenset[int]
     sampling: dict[str, Any]
-    """Keywords of `SamplingParams`, for what a request leaves unsaid."""
+    """Keywords of `SamplingParams`, used where a request does not set them."""
     max_tokens_limit: int | None = None
     """The operator's `max_new_tokens`, which as in vLLM also caps what a request asks for."""
 
     def overridden(self, overrides: Mapping[str, Any] | None) -> "GenerationDefaults":
-        """By --override-generation-config, in which null removes a default."""
+        """Applies --override-generation-config, in which null removes a default."""
         overrides = overrides or {}
         if unknown := overrides.keys() - _OVERRIDDEN_NAMES.keys():
             raise ConfigError(
@@ -75,20 +75,20 @@ def generation_defaults(
 
     End ids are always the model's own.
     """
-    advice = repository.read_json(_FILE) or {}
+    config = repository.read_json(_FILE) or {}
     end_ids: set[int] = set()
-    for ids in (advice.get("eos_token_id"), eos_token_id):
+    for ids in (config.get("eos_token_id"), eos_token_id):
         end_ids.update([ids] if isinstance(ids, int) else ids or ())
     if source == "vllm":
-        advice = {}
+        config = {}
     elif source != "auto":
         if not (Path(source) / _FILE).is_file():
             raise ConfigError(
                 f"--generation-config must be auto, vllm or a folder with {_FILE}, not {source!r}."
             )
-        advice = Repository(source).read_json(_FILE) or {}
+        config = Repository(source).read_json(_FILE) or {}
     if ignored := [
-        key for key, off in _NOT_IMPLEMENTED.items() if advice.get(key) not in (None, off)
+        key for key, off in _NOT_IMPLEMENTED.items() if config.get(key) not in (None, off)
     ]:
         logger.warning(
             "These settings in %s are not applied, so outputs may differ from transformers': %s. "
@@ -96,7 +96,7 @@ def generation_defaults(
             _FILE,
             ", ".join(ignored),
         )
-    sampling = {ours: advice.get(theirs) for theirs, ours in _SAMPLING_NAMES.items()}
+    sampling = {ours: config.get(theirs) for theirs, ours in _SAMPLING_NAMES.items()}
     return GenerationDefaults(frozenset(end_ids), _without_nulls(sampling))
 
 

@@ -1,4 +1,4 @@
-"""Running out of memory, which each library reports with an error of its own."""
+"""Recognizes out-of-memory errors, which each library raises with its own type."""
 
 import re
 from collections.abc import Iterator

@@ -11,7 +11,7 @@ from engine._settings import unknown_name
 from engine.models.checkpoints.quantized.scheme import CONFIG_KEYS
 
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
-# These describe the trained model, and hold under any scaling.
+# These describe the trained model, so they stay when the rope type changes.
 _KEPT_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 # A rope of the type default reads none of these.
 _SCALING_KEYS = (
@@ -31,7 +31,7 @@ _WRAPPER_KEYS = ("architectures", "model_type", "auto_map")
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """All but the rope, whose several spellings `override_rope` finds already gathered."""
+    """Applies every override but the rope's, which `override_rope` applies after parsing."""
     _check_positive(overrides)
     result = dict(settings)
     for key, value in overrides.items():
@@ -48,8 +48,10 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
     return result
 
 
-def addressed(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A multimodal model would pass over a key of its text model that is set at the top."""
+def with_text_overrides(
+    settings: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Copies top-level overrides into `text_config`, where a multimodal model reads them."""
     text, nested = settings.get("text_config"), overrides.get("text_config", {})
     if not isinstance(text, Mapping) or not isinstance(nested, Mapping):
         return overrides
@@ -81,7 +83,7 @@ def check_keys(config: Any, settings: Mapping[str, Any], overrides: Mapping[str,
 
 
 def override_rope(config: Any, overrides: Mapping[str, Any]) -> None:
-    """On transformers' configuration, where `rope_parameters` holds all of the rope."""
+    """Changes a parsed config, in which `rope_parameters` holds every rope setting."""
     text, nested = config.get_text_config(), overrides.get("text_config")
     if in_section := text is not config and isinstance(nested, Mapping):
         config, overrides = text, overrides["text_config"]

@@ -9,8 +9,8 @@ from typing import Any
 
 from engine._errors import ModelError
 from engine.models.checkpoints.repository import Repository
-from engine.models.config import blaming_config
-from engine.models.definition import Definition, refuse, stated_architectures
+from engine.models.config import config_errors
+from engine.models.definition import Definition, require_settings, stated_architectures
 from engine.models.families import (
     bert,
     deepseek,
@@ -70,7 +70,7 @@ FAMILIES: dict[str, tuple[str, Callable[[Any, str], Definition]]] = {
     "qwen3_vl_text": ("Qwen3VLTextModel", qwen.qwen3_vl),
     "smollm3": ("SmolLM3ForCausalLM", llama.smollm3),
 }
-"""By `model_type`: transformers' name for the model, and what defines it."""
+"""By `model_type`: transformers' class name, and the function that defines the model."""
 
 MULTIMODAL = {
     "gemma3": "Gemma3ForConditionalGeneration",
@@ -84,7 +84,7 @@ MULTIMODAL = {
     "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
     "smolvlm": "SmolVLMForConditionalGeneration",
 }
-"""Wrappers that do nothing to text but hand it to the family that their `text_config` names."""
+"""Multimodal models whose text path is just the family that their `text_config` names."""
 
 ENCODERS = {
     "bert": "Bert",
@@ -92,10 +92,10 @@ ENCODERS = {
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
 }
-"""By `model_type`: how transformers' names for the model begin."""
+"""By `model_type`: the prefix of transformers' class names."""
 
 _GENERATES = re.compile("(ForCausalLM|LMHeadModel|ForConditionalGeneration)$", re.IGNORECASE)
-_TOWERS = (
+_TOWER_PREFIXES = (
     "audio_tower.",
     "connector.",
     "embed_audio.",
@@ -106,8 +106,9 @@ _TOWERS = (
     "vision_tower.",
     "visual.",
 )
-# Release 1.0 defined these. It ran the others on transformers' class, with any of their settings.
-_ALWAYS_OUR_OWN = {
+# The families of release 1.0. It ran the others on transformers' class with any settings, so they
+# fall back to that class if the built-in definition refuses a setting.
+_NO_FALLBACK = {
     *("gemma3", "gemma3_text", "gpt2", "llama", "mistral", "mixtral", "opt", "phi3"),
     *("qwen2", "qwen3", "qwen3_moe"),
 }
@@ -127,8 +128,8 @@ def define(
     text = config.text_config if config.model_type in MULTIMODAL else config
     is_encoder = config.model_type in ENCODERS and not config.is_decoder
     if not is_encoder:
-        refuse(config, is_causal=True)
-        refuse(text, is_causal=True)
+        require_settings(config, is_causal=True)
+        require_settings(text, is_causal=True)
     conversion, files = conversion or Conversion(), sentence_files or SentenceFiles()
     if pools(config, is_encoder, _has_lm_head(config, text), conversion, files):
         if not is_encoder and text.model_type not in FAMILIES:
@@ -137,26 +138,26 @@ def define(
                 f"{', '.join(ENCODERS)} or a decoder in docs/models.md."
             )
         what = "config.json or a sentence-transformers file" if files.modules else "config.json"
-        with blaming_config(repository.name, bool(overrides), what):
+        with config_errors(repository.name, bool(overrides), what):
             head, pooler = plan_pooling(config, is_encoder, conversion, files, token_id)
             if is_encoder:
                 definition = _encoder(config, repository.name, head, pooler, conversion)
             else:
-                definition = _our_own(copy.deepcopy(config), repository.name, head)
+                definition = _built_in(copy.deepcopy(config), repository.name, head)
             return with_pooler(definition, head, pooler, files)
     if text.model_type not in FAMILIES:
         return _on_transformers(config, repository, trust_remote_code, overrides)
     try:
-        with blaming_config(repository.name, overridden=bool(overrides)):
-            return _our_own(copy.deepcopy(config), repository.name)
+        with config_errors(repository.name, overridden=bool(overrides)):
+            return _built_in(copy.deepcopy(config), repository.name)
     except ModelError as refusal:
-        if config.model_type in _ALWAYS_OUR_OWN:
+        if config.model_type in _NO_FALLBACK:
             raise
         try:
             definition = _on_transformers(config, repository, trust_remote_code, overrides)
         except ModelError:
             raise refusal from None
-        logger.warning("The engine's own definition was passed over: %s", _cause(refusal))
+        logger.warning("The built-in definition cannot be used: %s", _cause(refusal))
         return definition
 
 
@@ -182,12 +183,12 @@ def _encoder(
     return bert.encoder(config, name, head.labels, takes_pairs=pooler.task == "classify")
 
 
-def _our_own(config: Any, model: str, head: Head | None = None) -> Definition:
+def _built_in(config: Any, model: str, head: Head | None = None) -> Definition:
     wrapper = MULTIMODAL.get(config.model_type)
     text = config.text_config if wrapper else config
     text_name, family = FAMILIES[text.model_type]
     name = wrapper or text_name
-    # A model that was saved without its head is whole if the head is tied.
+    # A checkpoint of the base class, such as `Qwen3Model`, is complete if its head is tied.
     known = {name, text_name, type(config).__name__.replace("Config", "Model")}
     if text.model_type == "ministral":  # transformers' type for a Mistral with layer_types.
         known.add("MistralForCausalLM")
@@ -206,10 +207,10 @@ def _our_own(config: Any, model: str, head: Head | None = None) -> Definition:
         definition = vision.with_tower(definition, config)
     if head and not head.token_ids and isinstance(definition, Decoder):
         definition = replace(definition, logit_scale=1.0, logit_softcap=None)
-    if config.model_type not in _ALWAYS_OUR_OWN:
-        # Release 1.0 did not lengthen these for YaRN, and a cache may be sized for that.
+    if config.model_type not in _NO_FALLBACK:
+        # Release 1.0 did not extend their default context for YaRN, and users size caches by it.
         definition = replace(definition, default_positions=text.max_position_embeddings)
-    return replace(definition, unused=definition.unused + _TOWERS)
+    return replace(definition, unused=definition.unused + _TOWER_PREFIXES)
 
 
 def _on_transformers(
@@ -224,5 +225,5 @@ def _on_transformers(
 
 
 def _cause(refusal: ModelError) -> str:
-    """Without the advice, which is its last sentence."""
+    """The message without its last sentence, which suggests a fix."""
     return str(refusal).rpartition(". ")[0] + "."

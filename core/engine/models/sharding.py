@@ -1,4 +1,4 @@
-"""Which part of a model each rank holds.
+"""Tensor parallelism: which slice of a model each rank holds.
 
 Ranks differ only in their weights' values, never in a shape or an offset, so that one compiled
 graph serves them all.
@@ -16,23 +16,23 @@ class Shard:
     ranks: int = 1
 
     def span(self, size: int) -> range:
-        """This rank's part of `size` channels. All are as long, so the last may pass the end."""
+        """This rank's slice of `size` channels. All are equally long, so the last may be padded."""
         length = -(-size // self.ranks)
         return range(length * self.rank, length * (self.rank + 1))
 
     def head_span(self, heads: int, head_size: int) -> range:
-        """The channels of this rank's heads. Where heads are fewer than ranks, each is repeated."""
+        """The channels of this rank's heads. With fewer heads than ranks, heads are replicated."""
         first = heads * self.rank // self.ranks
         return range(first * head_size, (first + max(1, heads // self.ranks)) * head_size)
 
-    def layer(self, whole: LayerSpec) -> LayerSpec:
+    def layer(self, full: LayerSpec) -> LayerSpec:
         return replace(
-            whole, heads=whole.heads // self.ranks, kv_heads=max(1, whole.kv_heads // self.ranks)
+            full, heads=full.heads // self.ranks, kv_heads=max(1, full.kv_heads // self.ranks)
         )
 
-    def recurrence(self, whole: RecurrenceSpec) -> RecurrenceSpec:
-        key_heads = max(1, whole.key_heads // self.ranks)
-        return replace(whole, heads=whole.heads // self.ranks, key_heads=key_heads)
+    def recurrence(self, full: RecurrenceSpec) -> RecurrenceSpec:
+        key_heads = max(1, full.key_heads // self.ranks)
+        return replace(full, heads=full.heads // self.ranks, key_heads=key_heads)
 
 
 def check_divides(model: ModelSpec, ranks: int) -> None:

@@ -1,6 +1,6 @@
-"""The weights that one rank will be handed, found by building the model with ops that only count.
+"""The sizes of one rank's weights, found by building the model with ops that only count.
 
-That needs neither the weights nor torch, and follows every cut, copy and fusion of a real load.
+That needs neither the weights nor torch, and follows every slice, copy and fusion of a real load.
 """
 
 import math
@@ -11,10 +11,10 @@ from typing import Any, cast
 
 from engine.contract import Feature, LoraSpec, Ops, PackedFormat, Weight, WeightSize, WorkerConfig
 from engine.models.checkpoints.checkpoint import Checkpoint
-from engine.models.checkpoints.described import DescribedCheckpoint
+from engine.models.checkpoints.metadata import MetadataCheckpoint
 from engine.models.checkpoints.repository import Repository
 from engine.models.definition import Definition
-from engine.models.layers.parts import Parts
+from engine.models.layers.builder import Builder
 from engine.models.layers.rope import Rope, RopeTables
 from engine.models.lora.merging import with_adapter
 from engine.models.sharding import Shard
@@ -29,12 +29,12 @@ class WeightSizes:
     stored: tuple[WeightSize, ...]
     rope_widths: tuple[int, ...] = ()
     lora_width: int = 0
-    """The values that an adapter on every target has for each of its rank."""
+    """The parameters of an adapter on every target, per unit of LoRA rank."""
 
     def for_context(
         self, max_model_len: int, lora: LoraSpec | None = None
     ) -> tuple[WeightSize, ...]:
-        """With each rope's cosines and sines, and the slots for adapters."""
+        """Adds the rope cos/sin tables and the LoRA slots."""
         tables = (WeightSize(shape=(max_model_len, n), is_matrix=False) for n in self.rope_widths)
         shapes = [(lora.max_loras, lora.max_rank, self.lora_width)] if lora else []
         slots = (WeightSize(shape=shape, is_matrix=False) for shape in shapes)
@@ -47,30 +47,34 @@ def weight_sizes(
     """Of `config`, only the ranks, the model's features and the packed formats matter."""
     if Feature.TORCH_MODULES in definition.spec.requires:
         from engine.models.fallback.model import TransformersModel
-        from engine.models.fallback.shapes import parameter_shapes
 
-        shapes = parameter_shapes(cast(TransformersModel, definition))
+        shapes = cast(TransformersModel, definition).parameter_shapes()
         return WeightSizes(tuple(WeightSize(shape=shape, is_matrix=False) for shape in shapes))
-    described = DescribedCheckpoint(repository, config.capabilities.packed)
-    parts = dry_build(definition, with_adapter(described, definition, config), config)
-    ops, rope_widths = cast(_CountingOps, parts.ops), tuple(r.width for r in parts.ropes.used)
+    metadata = MetadataCheckpoint(repository, config.capabilities.packed)
+    builder = dry_build(definition, with_adapter(metadata, definition, config), config)
+    ops, rope_widths = (
+        cast(_CountingOps, builder.ops),
+        tuple(r.rotary_dim for r in builder.ropes.used),
+    )
     return WeightSizes(tuple(ops.sizes), rope_widths, ops.lora_width)
 
 
-def dry_build(definition: Definition, checkpoint: Checkpoint, config: WorkerConfig) -> "_Parts":
-    parts = _Parts(
+def dry_build(
+    definition: Definition, checkpoint: Checkpoint, config: WorkerConfig
+) -> "_DryBuilder":
+    builder = _DryBuilder(
         ops=cast("Ops[Any]", _CountingOps()),
         checkpoint=checkpoint,
         shard=Shard(config.rank, config.world_size),
-        width=config.model.hidden_size,
+        hidden_size=config.model.hidden_size,
         # One count serves every context. It leaves out learned positions and second rope tables.
         max_model_len=1,
-        # The ladder's stand-ins for these hold the same weights.
+        # Lowering these ops would not change the weights.
         features=config.model.requires | {Feature.PRIMITIVES, Feature.ROUTED_EXPERTS},
         aliases=definition.aliases,
     )
-    definition.build(parts)
-    return parts
+    definition.build(builder)
+    return builder
 
 
 class _CountingOps:
@@ -91,7 +95,7 @@ class _CountingOps:
 
 
 class _UnbuiltRopes(RopeTables[Any]):
-    """Making the tables would import torch."""
+    """Only records the ropes, since computing their tables would import torch."""
 
     def __init__(self) -> None:
         self.used: list[Rope] = []
@@ -102,7 +106,7 @@ class _UnbuiltRopes(RopeTables[Any]):
         return self.used.index(rope)
 
 
-class _Parts(Parts[Any]):
+class _DryBuilder(Builder[Any]):
     @cached_property
     def ropes(self) -> _UnbuiltRopes:
         return _UnbuiltRopes()

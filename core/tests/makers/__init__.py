@@ -1,1 +1,1 @@
-"""Has each format's own tools write checkpoints. `./dev formats` runs it, and then by_makers.py."""
+"""Writes test checkpoints with the tools of each format. `./dev formats` runs it."""

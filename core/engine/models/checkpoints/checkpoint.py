@@ -11,28 +11,33 @@ from engine._errors import ModelError
 from engine.contract import Weight, WorkerConfig
 from engine.models.checkpoints.dequantizer import Dequantizer
 from engine.models.checkpoints.repository import Repository
-from engine.models.checkpoints.stored import mismatch, stored_files, stored_identity, stored_weights
+from engine.models.checkpoints.stored import (
+    checkpoint_fingerprint,
+    mismatch,
+    stored_files,
+    stored_weights,
+)
 
 if TYPE_CHECKING:
     import torch
 
 # Buffers that older checkpoints saved, and that are computed here.
 _COMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".version")
-# Heads that were trained beside the language model's. They read its output, and change no logit.
+# Extra heads that were trained beside the LM head. They change no logit.
 OTHER_HEADS = ("v_head.", "value_head.", "score.", "multiple_choice_head.", "medusa_head.")
 _COMPARED_VALUES = 1 << 22
 # Drawing 8 billion numbers takes minutes, so larger dummy tensors repeat a pool of them. Its size
 # is a prime, which starts each row of a matrix at another place in it.
-_MOST_DRAWN_VALUES, _POOL_VALUES = 1 << 18, 1_048_573
+_MAX_DRAWN_VALUES, _POOL_VALUES = 1 << 18, 1_048_573
 
 
 class Checkpoint(Protocol):
     fingerprint: str
 
     def loading(self, quiet: bool, unused: tuple[str, ...] = ()) -> AbstractContextManager[None]:
-        """Surrounds the calls below. It shows progress, and fails if a tensor is left over.
+        """Wraps a model build. It shows progress, and fails if a tensor was never taken.
 
-        It passes over names that start with one of `unused`, after any `model.`. A multimodal
+        It ignores names that start with one of `unused`, after any `model.`. A multimodal
         checkpoint's `language_model.` is left out of every name.
         """
 
@@ -41,10 +46,10 @@ class Checkpoint(Protocol):
     def take(self, name: str, *shape: int) -> Weight: ...
 
     def differ(self, name: str, other: str) -> bool:
-        """Whether both are there, and are not equal."""
+        """Whether both tensors exist and are not equal."""
 
     def discard(self, name: str) -> None:
-        """Note that the model has no use for this tensor, if it is there."""
+        """Marks this tensor as unused on purpose, if it exists."""
 
 
 class StoredCheckpoint:
@@ -52,7 +57,7 @@ class StoredCheckpoint:
         """`config` says which formats stay packed, and what the others are dequantized to."""
         self.repository, self._config = repository, config
         self._files = stored_files(repository)
-        self.fingerprint = stored_identity(repository, self._files)
+        self.fingerprint = checkpoint_fingerprint(repository, self._files)
         self._weights: dict[str, Weight] = {}
 
     @contextmanager
@@ -65,16 +70,16 @@ class StoredCheckpoint:
         dequantizer = Dequantizer()
         if config := self._config:
             dequantizer = Dequantizer(config.dtype, config.capabilities.packed)
-        weights, spare = stored_weights(self.repository, self._files, dequantizer, is_used)
+        weights, optional = stored_weights(self.repository, self._files, dequantizer, is_used)
         self._weights = {_text_name(name): item for name, item in weights.items() if is_used(name)}
         self._untaken = {
             name
             for name in self._weights
             if not name.endswith(_COMPUTED) and not name.startswith(OTHER_HEADS)
-        } - set(map(_text_name, spare))
+        } - set(map(_text_name, optional))
         if not quiet:
             dequantizer.log_expected_cost()
-        # None leaves it out unless there is a terminal.
+        # With `disable=None`, tqdm shows the bar only on a terminal.
         bar = partial(tqdm, disable=quiet or None)
         self._progress = bar(total=len(self._untaken), desc="Loading", unit="tensor")
         try:
@@ -83,10 +88,10 @@ class StoredCheckpoint:
             self._progress.close()
             self._weights = {}
         if not quiet:
-            dequantizer.log_further_cost()
+            dequantizer.log_unexpected_cost()
         if self._untaken:
             raise self.mismatch(
-                f"have {len(self._untaken)} tensors that the model has no place for, "
+                f"have {len(self._untaken)} tensors that the model does not use, "
                 f"such as {min(self._untaken)}"
             )
 
@@ -157,8 +162,8 @@ class DummyCheckpoint:
     def take(self, name: str, *shape: int) -> Weight:
         def read() -> "torch.Tensor":
             seed = zlib.crc32(name.encode())
-            is_small = math.prod(shape) <= _MOST_DRAWN_VALUES
-            values = _drawn(shape, seed) if is_small else _from_pool(shape, seed)
+            is_small = math.prod(shape) <= _MAX_DRAWN_VALUES
+            values = _random_values(shape, seed) if is_small else _from_pool(shape, seed)
             is_factor = len(shape) == 1 and name.endswith((".weight", "scale", "scalar"))
             return values + 1 if is_factor else values
 
@@ -168,7 +173,7 @@ class DummyCheckpoint:
         pass
 
 
-def _drawn(shape: tuple[int, ...], seed: int) -> "torch.Tensor":
+def _random_values(shape: tuple[int, ...], seed: int) -> "torch.Tensor":
     import torch
 
     generator = torch.Generator().manual_seed(seed)
@@ -177,7 +182,7 @@ def _drawn(shape: tuple[int, ...], seed: int) -> "torch.Tensor":
 
 @cache
 def _pool_twice() -> "torch.Tensor":
-    return _drawn((_POOL_VALUES,), 0).repeat(2)
+    return _random_values((_POOL_VALUES,), 0).repeat(2)
 
 
 def _from_pool(shape: tuple[int, ...], seed: int) -> "torch.Tensor":

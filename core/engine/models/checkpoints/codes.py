@@ -1,4 +1,4 @@
-"""The small number types that quantized files are made of."""
+"""The low-bit number formats of quantized files: FP4, FP8 and packed integers."""
 
 from typing import Any
 
@@ -25,11 +25,11 @@ FLOAT_VALUES: dict[str, NDArray[np.float32]] = {
 
 
 def bit_fields(packed: NDArray[Any], bits: int) -> NDArray[np.uint8]:
-    """Each element along the last axis becomes its fields of 4 or 8 bits, the lowest first."""
+    """Unpacks each element of the last axis into fields of 4 or 8 bits, the lowest first."""
     raw = np.ascontiguousarray(packed).view(np.uint8)
     if bits == 8:
         return raw
-    # Both halves of a byte at once, which is several times faster than interleaving them.
+    # Splits both nibbles of a byte at once, which is several times faster than interleaving.
     wide = raw.astype(np.uint16)
     wide |= wide << 4
     wide &= 0x0F0F

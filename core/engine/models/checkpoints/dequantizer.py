@@ -26,7 +26,7 @@ _CHUNK_VALUES = 1 << 20
 @dataclass(frozen=True, kw_only=True)
 class QuantizedWeight(Weight):
     runs: Runs
-    """Its packed form, also where the worker is not given it: a cut then reads only its part."""
+    """Its packed rows, even if the worker gets it dequantized: a slice then reads only its rows."""
     dequantizer: Dequantizer
 
 
@@ -35,35 +35,35 @@ class _Unpacked(PackedFormat):
 
 
 class Dequantizer:
-    def __init__(self, dtype: DType = "float32", kept: tuple[PackedSupport, ...] = ()) -> None:
-        self.dtype, self.kept = dtype, kept
+    def __init__(self, dtype: DType = "float32", supported: tuple[PackedSupport, ...] = ()) -> None:
+        self.dtype, self.supported = dtype, supported
         self._expected_values = self._stored_bytes = self._unexpected_values = 0
 
     def stored(self, name: str, shape: tuple[int, ...], runs: Runs, size: int) -> Weight:
-        """A weight as a file has it, in `size` bytes."""
-        if not self._keeps(run.format for run in runs):
+        """A checkpoint's weight, which takes `size` bytes there. It is counted for the log."""
+        if not self._stays_packed(run.format for run in runs):
             self._expected_values += math.prod(shape)
             self._stored_bytes += size
         return self.weight(name, shape, runs)
 
     def weight(self, name: str, shape: tuple[int, ...], runs: Runs) -> QuantizedWeight:
-        kept = self._keeps(run.format for run in runs)
+        stays_packed = self._stays_packed(run.format for run in runs)
 
         def read() -> torch.Tensor:
-            self._unexpected_values += math.prod(shape) * kept
+            self._unexpected_values += math.prod(shape) * stays_packed
             return self._dequantize(shape, runs)
 
         return QuantizedWeight(
             name=name,
             shape=shape,
             read=read,
-            packed=runs if kept else None,
+            packed=runs if stays_packed else None,
             runs=runs,
             dequantizer=self,
         )
 
     def log_expected_cost(self) -> None:
-        """Before loading, so that it is the last line if memory runs out."""
+        """Call it before loading, so that it is the last log line if memory runs out."""
         if self._expected_values:
             logger.info(
                 "This platform does not keep the checkpoint's format packed. Dequantized to %s, "
@@ -73,7 +73,7 @@ class Dequantizer:
                 self._dequantized_size(self._expected_values),
             )
 
-    def log_further_cost(self) -> None:
+    def log_unexpected_cost(self) -> None:
         if self._unexpected_values:
             logger.info(
                 "Some weights could not stay packed as the model uses them. "
@@ -82,9 +82,10 @@ class Dequantizer:
                 self._dequantized_size(self._unexpected_values),
             )
 
-    def _keeps(self, formats: Iterable[PackedFormat]) -> bool:
+    def _stays_packed(self, formats: Iterable[PackedFormat]) -> bool:
         return all(
-            not isinstance(format, _Unpacked) and any(item.covers(format) for item in self.kept)
+            not isinstance(format, _Unpacked)
+            and any(item.covers(format) for item in self.supported)
             for format in formats
         )
 
@@ -94,20 +95,20 @@ class Dequantizer:
     def _dequantize(self, shape: tuple[int, ...], runs: Runs) -> torch.Tensor:
         import torch
 
-        whole = torch.empty(shape, dtype=getattr(torch, self.dtype))
+        full = torch.empty(shape, dtype=getattr(torch, self.dtype))
         step = max(1, _CHUNK_VALUES // shape[-1])
-        places = whole.view(-1, shape[-1]).split([run.rows for run in runs])
+        places = full.view(-1, shape[-1]).split([run.rows for run in runs])
         for run, place in zip(runs, places, strict=True):
             for start in range(0, run.rows, step):
                 stop = min(start + step, run.rows)
                 place[start:stop] = dequantized(run.read(start, stop))
-        return whole
+        return full
 
 
 def unpacked_rows(
     rows: int, width: int, read: Callable[[int, int], NDArray[np.float32]]
 ) -> PackedRows:
-    """Rows that have no packed form, as a run that can be cut and joined like any other."""
+    """Wraps float rows as `PackedRows`, so that they can be sliced and concatenated alike."""
     format = _Unpacked(codes="e4m3", group_size=width, scale_type="float32")
 
     def values(start: int, stop: int) -> PackedValues:
@@ -126,8 +127,8 @@ def dequantized(values: PackedValues) -> torch.Tensor:
         return torch.from_numpy(values.codes)
     table = FLOAT_VALUES.get(format.codes)
     numbers = values.codes.astype(np.float32, "C") if table is None else table.take(values.codes)
-    whole = torch.from_numpy(numbers)
-    groups = whole.view(len(whole), -1, format.group_size)
+    full = torch.from_numpy(numbers)
+    groups = full.view(len(full), -1, format.group_size)
     if values.zero_points is not None:
         groups -= torch.tensor(values.zero_points)[..., None]
     elif format.shift == "symmetric" and table is None:
@@ -136,8 +137,8 @@ def dequantized(values: PackedValues) -> torch.Tensor:
     if (offsets := values.group_offsets()) is not None:
         groups += torch.tensor(offsets)[..., None]
     if values.input_order is None:
-        return whole
-    return whole[:, torch.from_numpy(values.input_order.argsort())]
+        return full
+    return full[:, torch.from_numpy(values.input_order.argsort())]
 
 
 def _size(size: int) -> str:

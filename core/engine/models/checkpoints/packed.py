@@ -1,4 +1,7 @@
-"""Selects and joins runs of packed rows, with no rounding. Nothing is read until a run is."""
+"""Slices and concatenates quantized matrices without dequantizing them, and lazily.
+
+A run is a `PackedRows`: consecutive rows in one format.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _PER_GROUP = ("scales", "zero_points", "offsets")
 _PER_SUPER_GROUP = ("super_scales", "super_offsets")
 _PER_ROW = ("codes", *_PER_GROUP, *_PER_SUPER_GROUP)
 # Rows that are further apart than this are read separately.
-_MOST_SKIPPED_ROWS = 256
+_MAX_SKIPPED_ROWS = 256
 
 
 def symmetric_zero_point(format: PackedFormat) -> int:
@@ -31,7 +34,7 @@ def symmetric_zero_point(format: PackedFormat) -> int:
 
 
 def merged(runs: Sequence[PackedRows]) -> Runs:
-    """Neighbours of one format become one run. Permuted ones each have their own input order."""
+    """Merges adjacent runs of one format, unless each has its own input order (`g_idx`)."""
     result: list[PackedRows] = []
     for format, neighbours in groupby(runs, lambda run: run.format):
         alike = tuple(neighbours)
@@ -40,7 +43,7 @@ def merged(runs: Sequence[PackedRows]) -> Runs:
 
 
 def select_rows(runs: Runs, count: int, source: Callable[[Indices], Indices]) -> Runs:
-    """`source` says which old row each new row is: a table of them all would be large."""
+    """`source` maps new row indices to old ones. It is a function, since a table would be large."""
     starts = [0, *accumulate(run.rows for run in runs)]
     edges = [0, count]
     if len(runs) > 1:
@@ -60,9 +63,9 @@ def select_rows(runs: Runs, count: int, source: Callable[[Indices], Indices]) ->
 
 
 def select_columns(runs: Runs, columns: Sequence[int]) -> Runs | None:
-    """Groups that the selection cuts through become smaller ones, which repeat their scale.
+    """A quantization group that the selection splits becomes smaller groups with the same scale.
 
-    None for permuted rows, whose groups would be left with unequal sizes.
+    Returns None for permuted rows, whose groups would have unequal sizes.
     """
     if any(run.format.permuted for run in runs):
         return None
@@ -70,7 +73,7 @@ def select_columns(runs: Runs, columns: Sequence[int]) -> Runs | None:
 
 
 def common_group_size(groups: NDArray[Any]) -> int:
-    """Given each column's group: the largest size whose aligned stretches stay within one."""
+    """Given each column's group, the largest uniform group size that crosses no group boundary."""
     return int(np.gcd.reduce(np.append(np.flatnonzero(np.diff(groups)) + 1, len(groups))))
 
 
@@ -107,7 +110,7 @@ def _gather(run: PackedRows, rows: Indices) -> PackedValues:
     if (np.diff(rows) == 1).all():
         return run.read(int(rows[0]), int(rows[-1]) + 1)
     wanted = np.unique(rows)
-    clusters = np.split(wanted, np.flatnonzero(np.diff(wanted) > _MOST_SKIPPED_ROWS) + 1)
+    clusters = np.split(wanted, np.flatnonzero(np.diff(wanted) > _MAX_SKIPPED_ROWS) + 1)
     spans = [(int(cluster[0]), int(cluster[-1]) + 1) for cluster in clusters]
     places = np.searchsorted(np.concatenate([np.arange(*span) for span in spans]), rows)
     values = _joined([run.read(*span) for span in spans])

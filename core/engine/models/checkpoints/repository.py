@@ -14,7 +14,7 @@ _CHECK_NETWORK = "Check the network and HF_ENDPOINT, or name a folder."
 _CHECK_SPACE = "Check the network and the free space, and start again."
 _WEIGHTS = (".safetensors", ".bin", ".safetensors.index.json", ".bin.index.json")
 _TEXT = (".json", ".txt", ".jinja", ".model", ".tiktoken")
-_MOST_HASHED_BYTES = 64 << 20
+_MAX_HASHED_BYTES = 64 << 20
 
 
 class DownloadError(ModelError):
@@ -53,7 +53,7 @@ class Repository:
         return self._download(filename)
 
     def list_files(self) -> list[str]:
-        """If the hub cannot be asked, those that are downloaded."""
+        """If the hub cannot be reached, it lists the files that are downloaded."""
         if (folder := Path(self.name)).is_dir():
             return _files_beneath(folder)
         from huggingface_hub import errors, list_repo_files
@@ -73,7 +73,7 @@ class Repository:
         return isinstance(self._cached(filename), Path)
 
     def read_beginning(self, filename: str, size: int) -> bytes:
-        """Of a file on the hub. Nothing after a failure, which the download itself will name."""
+        """The first bytes of a file on the hub. Empty on an error, which a download will report."""
         from huggingface_hub import get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -87,7 +87,7 @@ class Repository:
         return b""
 
     def digests(self) -> dict[str, str]:
-        """Of each file that is here, but for the weights. Empty if that cannot be known."""
+        """A digest of each local file except the weights. Empty if the folder cannot be read."""
         folder = self.snapshot or Path(self.name)
         try:
             paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
@@ -145,7 +145,7 @@ class Repository:
             raise self._failure(filename, error) from error
 
     def _cached(self, filename: str) -> Path | Literal["missing"] | None:
-        """The file, or that the hub once said that there is none, or else None."""
+        """The cached file, "missing" if the cache knows that there is none, or else None."""
         from huggingface_hub import try_to_load_from_cache
 
         with suppress(ImportError, OSError, ValueError):
@@ -225,7 +225,7 @@ def _remedy(status: int, gated: bool) -> str:
     if status == 429:
         return "It limits the rate of requests: try again later."
     if status >= 500:
-        return "The hub, or a proxy before it, is in trouble: try again later."
+        return "The hub, or a proxy in front of it, has a server error: try again later."
     if not get_token():
         gate = "The model is gated: ask for access on its page, and set HF_TOKEN."
         return gate if gated else _CHECK_NAME
@@ -244,6 +244,6 @@ def _special_float(item: dict[str, Any]) -> Any:
 
 def file_digest(path: Path) -> str:
     status = path.stat()
-    if path.suffix in _TEXT and status.st_size <= _MOST_HASHED_BYTES:
+    if path.suffix in _TEXT and status.st_size <= _MAX_HASHED_BYTES:
         return hashlib.sha256(path.read_bytes()).hexdigest()
     return f"{status.st_size} bytes, changed at {status.st_ctime_ns}"

@@ -8,7 +8,7 @@ from engine.contract import Weight
 from engine.models.checkpoints.dequantizer import Dequantizer
 from engine.models.checkpoints.gguf.repository import GgufRepository
 from engine.models.checkpoints.quantized.assembly import Assembly
-from engine.models.checkpoints.quantized.layouts import Inconsistent
+from engine.models.checkpoints.quantized.layouts import LayoutError
 from engine.models.checkpoints.quantized.scheme import read_scheme
 from engine.models.checkpoints.quantized.tensors import raw_tensors
 from engine.models.checkpoints.repository import Repository
@@ -30,7 +30,7 @@ def stored_files(repository: Repository) -> list[Path]:
     return weight_files(repository)
 
 
-def stored_identity(repository: Repository, files: Sequence[Path]) -> str:
+def checkpoint_fingerprint(repository: Repository, files: Sequence[Path]) -> str:
     """It changes whenever the files do, or what the configuration says of how to read them."""
     stats = {str(path.resolve()): path.stat() for path in files}
     scheme = None if isinstance(repository, GgufRepository) else read_scheme(repository)
@@ -43,7 +43,7 @@ def stored_weights(
     dequantizer: Dequantizer,
     is_used: Callable[[str], bool] = lambda name: True,
 ) -> tuple[dict[str, Weight], set[str]]:
-    """With the names of those that may be left over, since they change no result."""
+    """Returns the weights, and the names of those that a model need not take."""
     if isinstance(repository, GgufRepository):
         from engine.models.checkpoints.gguf.tensors import gguf_weights
 
@@ -56,11 +56,11 @@ def stored_weights(
             f"{repository.name} is stored quantized in .bin files, which is not implemented. "
             "Convert them to safetensors."
         )
-    # A vision tower or a drafter may be in another format, and costs no memory here.
+    # A vision tower or MTP layers may be in another format. They are skipped.
     tensors = {t.name: t for path in files for t in raw_tensors(path) if is_used(t.name)}
     try:
         found = Assembly(scheme, tensors, dequantizer)
-    except Inconsistent as problem:
+    except LayoutError as problem:
         raise mismatch(repository, f"have {problem}") from None
     return {name: weights[name] for name in found.unquantized} | found.weights, found.zero_biases
 

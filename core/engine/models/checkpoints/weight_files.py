@@ -86,7 +86,7 @@ def _shard(repository: Repository, name: str, index_name: str) -> Path:
 
 
 class _Safetensors:
-    """Each opening parses the whole header, which lists thousands of tensors if it has experts."""
+    """Keeps the file open between reads, since opening parses a header of thousands of tensors."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -1,6 +1,6 @@
-"""Weights made of other weights. Nothing is read until a worker asks for the result.
+"""Lazy slicing, reshaping and concatenation of weights. Nothing is read until a worker asks.
 
-All but `derived` keep the packed form of a quantized weight, wherever it stays true.
+All but `derived` keep a quantized weight packed wherever that is exact.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class _Transposed(Weight):
 
 
 def derived(weight: Weight, change: Callable[[torch.Tensor], torch.Tensor], *shape: int) -> Weight:
-    """It has no packed form, which `change` would make untrue."""
+    """Applies `change` when the weight is read. The result is not packed."""
     return Weight(
         name=weight.name,
         shape=shape or weight.shape,
@@ -37,19 +37,19 @@ def derived(weight: Weight, change: Callable[[torch.Tensor], torch.Tensor], *sha
     )
 
 
-def cut(weight: Weight, span: range, axis: int = 0) -> Weight:
-    """A view, so that only its part of a mapped file is read."""
-    return rows_at(weight, span, axis)
+def sliced(weight: Weight, span: range, axis: int = 0) -> Weight:
+    """A slice. It is a view, so only that part of a mapped file is read."""
+    return selected(weight, span, axis)
 
 
-def rows_at(weight: Weight, indices: Sequence[int], axis: int = 0) -> Weight:
-    """A permutation or a selection along an axis."""
+def selected(weight: Weight, indices: Sequence[int], axis: int = 0) -> Weight:
+    """Selects or permutes entries along an axis."""
     axis, last = axis % len(weight.shape), len(weight.shape) - 1
     if isinstance(indices, range) and indices == range(weight.shape[axis]):
         return weight
     if isinstance(weight, _Transposed):
         swapped = {last: last - 1, last - 1: last}.get(axis, axis)
-        return replace(transposed(rows_at(weight.original, indices, swapped)), role=weight.role)
+        return replace(transposed(selected(weight.original, indices, swapped)), role=weight.role)
     shape = (*weight.shape[:axis], len(indices), *weight.shape[axis + 1 :])
     if isinstance(weight, QuantizedWeight) and (runs := _select(weight, indices, axis)):
         return _repacked(weight, shape, runs)
@@ -57,14 +57,14 @@ def rows_at(weight: Weight, indices: Sequence[int], axis: int = 0) -> Weight:
         where: slice | list[int] = slice(indices.start, indices.stop, indices.step)
     else:
         where = list(indices)
-    return derived(weight, lambda whole: whole[(*[slice(None)] * axis, where)], *shape)
+    return derived(weight, lambda full: full[(*[slice(None)] * axis, where)], *shape)
 
 
 def reshaped(weight: Weight, *shape: int) -> Weight:
-    """With its axes regrouped. A matrix keeps its last axis."""
+    """It stays packed if its last axis is unchanged."""
     if isinstance(weight, QuantizedWeight) and shape[-1] == weight.shape[-1]:
         return _repacked(weight, shape, weight.runs)
-    return derived(weight, lambda whole: whole.reshape(shape), *shape)
+    return derived(weight, lambda full: full.reshape(shape), *shape)
 
 
 def transposed(weight: Weight) -> Weight:
@@ -91,7 +91,7 @@ def filled(name: str, value: float, *shape: int) -> Weight:
 
 
 def padded(weight: Weight, rows: int) -> Weight:
-    """With rows of zeros after its own."""
+    """Appends rows of zeros, up to `rows` in all."""
     if not (missing := rows - weight.shape[0]):
         return weight
     if isinstance(weight, QuantizedWeight) and len(weight.shape) > 1:
@@ -118,15 +118,15 @@ def concatenated(parts: Sequence[Weight]) -> Weight:
         first = parts[0].read()
         # A dequantized part has the activations' precision, and must not be rounded further.
         dtype = getattr(torch, quantized[0].dequantizer.dtype) if quantized else first.dtype
-        whole = first.new_empty(shape, dtype=dtype)
+        full = first.new_empty(shape, dtype=dtype)
         start = 0
         for part in parts:
             values = first if part is parts[0] else part.read()
             if not quantized:  # A part with an adapter merged into it may be more exact.
-                whole = whole.to(torch.promote_types(whole.dtype, values.dtype))
-            whole[start : start + len(values)] = values
+                full = full.to(torch.promote_types(full.dtype, values.dtype))
+            full[start : start + len(values)] = values
             start += len(values)
-        return whole
+        return full
 
     return Weight(name=name, shape=shape, read=read, role=parts[0].role)
 

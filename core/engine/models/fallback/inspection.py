@@ -1,4 +1,4 @@
-"""Learns what a transformers class asks of attention, and whether ours can give that."""
+"""Traces a transformers class's attention calls, to see whether paged attention can serve them."""
 
 import inspect
 from collections.abc import Callable
@@ -17,31 +17,31 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _HARMLESS = {"dropout", "position_ids", "cache_position"}
 
 
-class Unfit(Exception):
-    """Why a model would give wrong results here."""
+class UnsupportedModel(Exception):
+    """Its message says why the model would give wrong results on paged attention."""
 
 
 def check_config(config: Any) -> None:
     if config.is_encoder_decoder:
-        raise Unfit("it is more than a text decoder")
+        raise UnsupportedModel("it is an encoder-decoder model")
     config = config.get_text_config()
     if other := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise Unfit(f"its layer_types include {min(other)}")
+        raise UnsupportedModel(f"its layer_types include {min(other)}")
     if getattr(config, "alibi", False):
-        raise Unfit("it has alibi")
+        raise UnsupportedModel("it has alibi")
     if "longrope" in repr(getattr(config, "rope_parameters", None)):
-        raise Unfit("its longrope would depend on the other requests in a batch")
+        raise UnsupportedModel("its longrope would depend on the other requests in a batch")
 
 
 def check_module(module: Any, name: str) -> None:
     if name not in (type(module).__name__, module.config.model_type):
-        raise Unfit(f"the decoder of its model_type is {type(module).__name__}")
+        raise UnsupportedModel(f"the decoder of its model_type is {type(module).__name__}")
     if getattr(module, "_is_stateful", False):
-        raise Unfit("it has recurrent layers")
+        raise UnsupportedModel("it has recurrent layers")
     if not module.is_backend_compatible():
-        raise Unfit("its class does not use the attention interface")
+        raise UnsupportedModel("its class does not use the attention interface")
     if "logits_to_keep" not in inspect.signature(module.forward).parameters:
-        raise Unfit("its class takes no logits_to_keep")
+        raise UnsupportedModel("its class takes no logits_to_keep")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class _Mask:
 
 @torch.no_grad()
 def trace_attention_layers(module: Any) -> list[LayerSpec]:
-    """What each layer asks of attention, learnt from one run on shapes alone."""
+    """Each layer's attention settings, recorded from one forward pass on the meta device."""
     layers: list[LayerSpec] = []
     module.to("meta")
     module.config._experts_implementation = "batched_mm"  # The one that needs no values.
@@ -61,7 +61,7 @@ def trace_attention_layers(module: Any) -> list[LayerSpec]:
     ids = torch.zeros(1, 3, dtype=torch.long, device="meta")
     module(ids, attention_mask=ids, position_ids=ids, use_cache=False, engine_layers=layers)
     if len(layers) < module.config.get_text_config().num_hidden_layers:
-        raise Unfit("some of its layers do not use the attention interface")
+        raise UnsupportedModel("some of its layers do not use the attention interface")
     return layers
 
 
@@ -72,7 +72,7 @@ def _tracing_mask(
     keys, query, zero = torch.arange(2 * span), torch.tensor(span + 1), torch.tensor(0)
     expected = (keys <= query) & (keys > query - (local_size or 2 * span))
     if not torch.equal(mask_function(zero, zero, query, keys), expected):
-        raise Unfit("its mask is neither causal nor a sliding window")
+        raise UnsupportedModel("its mask is neither causal nor a sliding window")
     return _Mask(local_size)
 
 
@@ -90,17 +90,17 @@ def _tracing_attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     if engine_layers is None:
-        raise Unfit("its layers do not pass keywords on to attention")
+        raise UnsupportedModel("its layers do not pass keywords on to attention")
     if not isinstance(attention_mask, _Mask):
-        raise Unfit("it makes a mask of its own")
+        raise UnsupportedModel("it makes a mask of its own")
     if others.get("s_aux") is not None:
-        raise Unfit("it has attention sinks")
+        raise UnsupportedModel("it has attention sinks")
     for name in sorted(others.keys() - _HARMLESS):
         if others[name] is not None and not isinstance(others[name], bool):
-            raise Unfit(f"its attention takes {name}")
+            raise UnsupportedModel(f"its attention takes {name}")
     if not q.shape[-1] == k.shape[-1] == v.shape[-1]:
-        raise Unfit("its keys and values differ in size")
-    # The mask has the say on the window, as it has in transformers' reference attention.
+        raise UnsupportedModel("its keys and values differ in size")
+    # The mask decides the window, as it does in transformers' eager attention.
     engine_layers.append(
         LayerSpec(
             heads=q.shape[1],

@@ -19,14 +19,14 @@ from engine.models.config import read_config
 from engine.models.definition import Definition, model_spec, stated_architectures
 from engine.models.fallback.inspection import (
     TRACING_ATTENTION,
-    Unfit,
+    UnsupportedModel,
     check_config,
     check_module,
     trace_attention_layers,
 )
 from engine.models.fallback.text_only import drop_towers
 from engine.models.fallback.weights import place_weights
-from engine.models.layers.parts import Parts
+from engine.models.layers.builder import Builder
 
 logger = logging.getLogger(__name__)
 
@@ -39,19 +39,19 @@ class TransformersModel(Definition):
     trust_remote_code: bool
     overrides: Mapping[str, Any] | None
     settings: str
-    """The configuration, for the fingerprint. A worker reads its own: remote classes do not
-    survive the trip."""
+    """The config as JSON, for the fingerprint. Each worker parses its own, since classes from
+    remote code cannot be unpickled there."""
 
-    def build(self, parts: Parts[Any]) -> Forward[Any]:
+    def build(self, builder: Builder[Any]) -> Forward[Any]:
         config = read_config(self.repository, self.trust_remote_code, self.overrides)
         module, _ = _without_weights(config, _PAGED, self.trust_remote_code)
-        device = place_weights(module, parts)
+        device = place_weights(module, builder)
 
         def forward(
             token_ids: Tensor, positions: Tensor, logit_rows: Tensor, attend: Attend[Tensor]
         ) -> Tensor:
             layers = iter(range(len(self.spec.layers)))
-            # The packed tokens pass for one sequence, which only attention could tell.
+            # The packed tokens run as one sequence. Only attention mixes tokens, and that is ours.
             logits: Tensor = module(
                 input_ids=token_ids.long()[None],
                 position_ids=positions.long()[None],
@@ -62,8 +62,13 @@ class TransformersModel(Definition):
             return logits[0]
 
         if not _is_tokenwise(forward, device):
-            raise _refusal(self.spec.architecture, "its tokens meet outside attention")
+            raise _refusal(self.spec.architecture, "it mixes tokens outside attention")
         return forward
+
+    def parameter_shapes(self) -> list[tuple[int, ...]]:
+        config = read_config(self.repository, self.trust_remote_code, self.overrides)
+        module, _ = _without_weights(config, TRACING_ATTENTION, self.trust_remote_code)
+        return [tuple(parameter.shape) for parameter in module.parameters()]
 
 
 def through_transformers(
@@ -84,11 +89,11 @@ def through_transformers(
         text.dtype = config.get_text_config().dtype or config.dtype
         spec = model_spec(text, name, trace_attention_layers(module), Feature.TORCH_MODULES)
         max_positions = text.max_position_embeddings
-    except Unfit as reason:
+    except UnsupportedModel as reason:
         raise _refusal(name, str(reason)) from None
     except EngineError:
         raise
-    except Exception as error:  # It is any code at all, used in a way that it may not expect.
+    except Exception as error:  # The model's code may raise anything.
         detail = " ".join(str(error).split())[:200]
         detail += " (with --hf-overrides, which may be the cause)" if overrides else ""
         raise _refusal(name, f"{type(error).__name__}: {detail}") from error
@@ -149,24 +154,24 @@ def _paged_attention(
 
 
 def _is_tokenwise(forward: Forward[Tensor], device: torch.device) -> bool:
-    """With attention cut out, the order of the tokens in a batch must not matter."""
+    """Whether only attention mixes tokens: with it stubbed out, their order must not matter."""
 
-    def alone(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def per_token_attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         return (v * (q.float() * k.float()).mean(-1, keepdim=True).sigmoid().to(v.dtype)).flatten(1)
 
     order = torch.arange(4, dtype=torch.int32, device=device)
-    ahead = forward(order + 3, order, order, alone)
-    back = forward(order.flip(0) + 3, order.flip(0), order, alone).flip(0)
-    if not all((logits < torch.inf).all() for logits in (ahead, back)):
+    forwards = forward(order + 3, order, order, per_token_attention)
+    backwards = forward(order.flip(0) + 3, order.flip(0), order, per_token_attention).flip(0)
+    if not all((logits < torch.inf).all() for logits in (forwards, backwards)):
         raise ModelError(
             "The model gives logits that are not numbers, or are infinite. "
-            "Try --dtype float32, and check that its weights are whole."
+            "Try --dtype float32, and check that its weights are not damaged."
         )
     # A model may rule tokens out with minus infinity.
-    ahead, back = (logits.nan_to_num(neginf=0) for logits in (ahead, back))
-    tolerance = 1e-3 if ahead.dtype == torch.float32 else 0.1
-    return bool((ahead - back).abs().max() <= tolerance * ahead.abs().max())
+    forwards, backwards = (logits.nan_to_num(neginf=0) for logits in (forwards, backwards))
+    tolerance = 1e-3 if forwards.dtype == torch.float32 else 0.1
+    return bool((forwards - backwards).abs().max() <= tolerance * forwards.abs().max())
 
 
 AttentionInterface.register(_PAGED, _paged_attention)

@@ -11,14 +11,14 @@ from engine.contract import Weight
 from engine.models.checkpoints.checkpoint import OTHER_HEADS, Checkpoint, StoredCheckpoint
 from engine.models.checkpoints.stored import stored_format
 from engine.models.checkpoints.weights import filled
-from engine.models.layers.parts import Parts
+from engine.models.layers.builder import Builder
 from engine.models.lora.config import MERGE_WITH_PEFT
 from engine.models.lora.merging import MergedCheckpoint
 
 
-def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
+def place_weights(module: Any, builder: Builder[torch.Tensor]) -> torch.device:
     """Returns the device that the worker put them on."""
-    checkpoint, saved = parts.checkpoint, _tensors(module)
+    checkpoint, saved = builder.checkpoint, _tensors(module)
     paths = dict(zip(saved, module.state_dict(), strict=True))
     take: Callable[..., Weight] = checkpoint.take
     groups = _aliases(saved)
@@ -26,7 +26,7 @@ def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
     stored = merged.base if merged else checkpoint
     if merged and any(type(item).__name__ == "Conv1D" for item in module.modules()):
         raise merged.adapter.error("is for Conv1D layers outside GPT-2", MERGE_WITH_PEFT)
-    # A tensor with no place may be a tied one under an older name, as GPT-NeoX's head is.
+    # An unexpected tensor may be a tied one under an older name, as GPT-NeoX's head is.
     renamed = isinstance(stored, StoredCheckpoint) and stored.has_other_than(saved)
     if not renamed and all(any(name in checkpoint for name in aliases) for aliases in groups):
         groups = [group for aliases in groups for group in _as_stored(aliases, checkpoint)]
@@ -34,7 +34,7 @@ def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
         groups, take = _converted(module, stored)
         take = _merging(merged, groups, take) if merged else take
 
-    device = parts.ops.constant(filled("origin", 0, 1)).device
+    device = builder.ops.constant(filled("origin", 0, 1)).device
     # The largest first, while memory is still free for its copy.
     for aliases in sorted(groups, key=lambda aliases: -saved[aliases[0]].numel()):
         empty = saved[aliases[0]]
@@ -42,7 +42,7 @@ def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
             next((name for name in aliases if name in checkpoint), aliases[0]), *empty.shape
         )
         if isinstance(empty, nn.Parameter):
-            value: torch.Tensor = nn.Parameter(parts.ops.constant(weight), requires_grad=False)
+            value: torch.Tensor = nn.Parameter(builder.ops.constant(weight), requires_grad=False)
         else:
             value = weight.read().to(empty.dtype, copy=True)
         for name in aliases:
@@ -54,7 +54,7 @@ def place_weights(module: Any, parts: Parts[torch.Tensor]) -> torch.device:
 
 
 def _tensors(module: Any) -> dict[str, torch.Tensor]:
-    """By the names that a `Checkpoint` gives them."""
+    """The module's tensors, by their names in a `Checkpoint`."""
     tensors = module.state_dict(keep_vars=True)
     return {name.replace("language_model.", "", 1): tensor for name, tensor in tensors.items()}
 
@@ -68,7 +68,7 @@ def _aliases(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
 
 
 def _as_stored(aliases: list[str], checkpoint: Checkpoint) -> list[list[str]]:
-    """As in transformers, a head that was trained apart wins over the configuration."""
+    """As in transformers, a stored head that differs from the embedding overrides the tie."""
     first = next(name for name in aliases if name in checkpoint)
     apart = [name for name in aliases if checkpoint.differ(first, name)]
     return [[name for name in aliases if name not in apart], *([name] for name in apart)]
@@ -110,7 +110,7 @@ def _converted(
     if unexpected := [
         name for name in report["unexpected_keys"] if not name.startswith(OTHER_HEADS)
     ]:
-        raise checkpoint.mismatch(f"have {min(unexpected)}, which has no place")
+        raise checkpoint.mismatch(f"have {min(unexpected)}, which the model does not use")
     checkpoint.discard_rest()
     wanted = _tensors(module)
     tensors = {name: tensor for name, tensor in _tensors(loaded).items() if name in wanted}

@@ -15,9 +15,9 @@ from engine.contract import (
     ModelStep,
     Weight,
 )
-from engine.models.checkpoints.weights import concatenated, cut, derived
-from engine.models.definition import Definition, activation_named, model_spec, refuse
-from engine.models.layers.parts import Parts, Projection
+from engine.models.checkpoints.weights import concatenated, derived, sliced
+from engine.models.definition import Definition, activation_named, model_spec, require_settings
+from engine.models.layers.builder import Builder, Projection
 from engine.models.pooling.heads import classifier
 
 Tensor = TypeVar("Tensor")
@@ -26,21 +26,21 @@ Tensor = TypeVar("Tensor")
 @dataclass(frozen=True, kw_only=True)
 class Encoder(Definition):
     root: str
-    unused_positions: int
+    position_offset: int
     token_types: int
     mlp_size: int
     activation: Activation
     norm_eps: float
     classifier: tuple[str, str]
-    """Its two layers, which have a tanh between them."""
+    """The names of the classifier's two layers, which have a tanh between them."""
 
-    def build(self, parts: Parts[Any]) -> Forward[Any]:
-        return ModelStep(_Encoder(self, parts).run)
+    def build(self, builder: Builder[Any]) -> Forward[Any]:
+        return ModelStep(_Encoder(self, builder).run)
 
 
 def encoder(config: Any, name: str, labels: int, takes_pairs: bool) -> Encoder:
-    """With no labels it gives its hidden states."""
-    refuse(config, add_cross_attention=False, position_embedding_type="absolute")
+    """With `labels` 0, it returns its hidden states."""
+    require_settings(config, add_cross_attention=False, position_embedding_type="absolute")
     heads = config.num_attention_heads
     size, uneven = divmod(config.hidden_size, heads)
     if uneven:
@@ -58,17 +58,17 @@ def encoder(config: Any, name: str, labels: int, takes_pairs: bool) -> Encoder:
     else:
         root, first = "roberta", config.pad_token_id + 1
         head = "classifier.dense", "classifier.out_proj"
-    spare = ["embeddings.position_ids", "embeddings.token_type_ids"]
+    ignored = ["embeddings.position_ids", "embeddings.token_type_ids"]
     if not labels or root != "bert":
-        spare.append("pooler.")
+        ignored.append("pooler.")
     other_heads = "cls.", "lm_head.", "qa_outputs.", *(() if labels else ("classifier.",))
     return Encoder(
         spec=spec,
         max_positions=config.max_position_embeddings - first,
-        unused=(*spare, *(f"{root}.{item}" for item in spare), *other_heads),
+        unused=(*ignored, *(f"{root}.{item}" for item in ignored), *other_heads),
         aliases=(("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta")),
         root=root,
-        unused_positions=first,
+        position_offset=first,
         token_types=config.type_vocab_size,
         mlp_size=config.intermediate_size,
         activation=activation_named(config.hidden_act),
@@ -77,48 +77,50 @@ def encoder(config: Any, name: str, labels: int, takes_pairs: bool) -> Encoder:
     )
 
 
-def _norm(model: Encoder, parts: Parts[Tensor], name: str) -> Callable[[Tensor], Tensor]:
+def _norm(model: Encoder, builder: Builder[Tensor], name: str) -> Callable[[Tensor], Tensor]:
     weight, bias = (
-        parts.ops.constant(parts.take(f"{name}.LayerNorm.{kind}", parts.width))
+        builder.ops.constant(builder.take(f"{name}.LayerNorm.{kind}", builder.hidden_size))
         for kind in ("weight", "bias")
     )
-    return lambda x: parts.ops.layer_norm(x, weight, bias, model.norm_eps)
+    return lambda x: builder.ops.layer_norm(x, weight, bias, model.norm_eps)
 
 
 class _Encoder(Generic[Tensor]):
-    def __init__(self, model: Encoder, parts: Parts[Tensor]) -> None:
-        self._ops, width, name = parts.ops, parts.width, f"{model.root}.embeddings"
-        self._has_pairs = Feature.ROPE_POSITIONS in parts.features
-        self._take_rows = parts.take_logit_rows
-        self._embed, _ = parts.embedding(
-            parts.take(f"{name}.word_embeddings.weight", model.spec.vocab_size, width)
+    def __init__(self, model: Encoder, builder: Builder[Tensor]) -> None:
+        self._ops, width, name = builder.ops, builder.hidden_size, f"{model.root}.embeddings"
+        self._has_pairs = Feature.ROPE_POSITIONS in builder.features
+        self._take_rows = builder.take_logit_rows
+        self._embed, _ = builder.embedding(
+            builder.take(f"{name}.word_embeddings.weight", model.spec.vocab_size, width)
         )
-        self._positions = parts.ops.constant(self._position_table(model, parts, name))
-        self._norm = _norm(model, parts, name)
-        self._layers = [_Layer(model, parts, index) for index in range(len(model.spec.layers))]
+        self._positions = builder.ops.constant(self._position_table(model, builder, name))
+        self._norm = _norm(model, builder, name)
+        self._layers = [_Layer(model, builder, index) for index in range(len(model.spec.layers))]
         self._head = None
         if model.head and model.head.labels:
             dense, last = model.classifier
             self._head = (
-                classifier(parts, parts.projection(dense, width, width, bias=True)),
-                classifier(parts, parts.projection(last, model.head.labels, width, bias=True)),
+                classifier(builder, builder.projection(dense, width, width, bias=True)),
+                classifier(builder, builder.projection(last, model.head.labels, width, bias=True)),
             )
 
-    def _position_table(self, model: Encoder, parts: Parts[Tensor], name: str) -> Weight:
-        """Each position plus the first token type, and for pairs then each plus the second."""
-        first, width = model.unused_positions, parts.width
-        stored = parts.take(
+    def _position_table(self, model: Encoder, builder: Builder[Tensor], name: str) -> Weight:
+        """Position embeddings plus token type 0. For pairs, a second section has token type 1."""
+        first, width = model.position_offset, builder.hidden_size
+        stored = builder.take(
             f"{name}.position_embeddings.weight", first + model.max_positions, width
         )
-        types = parts.take(f"{name}.token_type_embeddings.weight", model.token_types, width)
+        types = builder.take(f"{name}.token_type_embeddings.weight", model.token_types, width)
 
         def with_type(index: int, length: int) -> Weight:
-            used = cut(stored, range(first, first + length))
+            used = sliced(stored, range(first, first + length))
             return derived(used, lambda rows: rows.float() + types.read()[index].float())
 
         if not self._has_pairs:
-            return with_type(0, parts.max_model_len)
-        return concatenated([with_type(0, model.max_positions), with_type(1, parts.max_model_len)])
+            return with_type(0, builder.max_model_len)
+        return concatenated(
+            [with_type(0, model.max_positions), with_type(1, builder.max_model_len)]
+        )
 
     def run(self, inputs: ModelInputs[Tensor]) -> ModelOutputs[Tensor]:
         ops = self._ops
@@ -132,26 +134,26 @@ class _Encoder(Generic[Tensor]):
             x = layer.feed_forward(attended, x)
         if self._head:
             dense, last = self._head
-            x = last(ops.softcap(dense(x), 1.0))  # That is tanh.
+            x = last(ops.softcap(dense(x), 1.0))  # A softcap of 1 is tanh.
         return ModelOutputs(logits=x)
 
 
 class _Layer(Generic[Tensor]):
-    def __init__(self, model: Encoder, parts: Parts[Tensor], index: int) -> None:
-        self._ops, self._activation, self._index = parts.ops, model.activation, index
-        prefix, span = f"{model.root}.encoder.layer.{index}", parts.shard.span
-        width, mlp = parts.width, model.mlp_size
+    def __init__(self, model: Encoder, builder: Builder[Tensor], index: int) -> None:
+        self._ops, self._activation, self._index = builder.ops, model.activation, index
+        prefix, span = f"{model.root}.encoder.layer.{index}", builder.shard.span
+        width, mlp = builder.hidden_size, model.mlp_size
 
         def projection(name: str, outputs: int = width, inputs: int = width) -> Projection:
-            return parts.projection(f"{prefix}.{name}", outputs, inputs, bias=True)
+            return builder.projection(f"{prefix}.{name}", outputs, inputs, bias=True)
 
         qkv = [projection(f"attention.self.{name}") for name in ("query", "key", "value")]
-        self._qkv = parts.heads(model.spec.layers[index], qkv)
-        self._out = parts.summed_linear(projection("attention.output.dense"), span(width))
-        self._after_attention = _norm(model, parts, f"{prefix}.attention.output")
-        self._up = parts.linear(projection("intermediate.dense", mlp).outputs(span(mlp)))
-        self._down = parts.summed_linear(projection("output.dense", width, mlp), span(mlp))
-        self._after_mlp = _norm(model, parts, f"{prefix}.output")
+        self._qkv = builder.qkv_linear(model.spec.layers[index], qkv)
+        self._out = builder.row_parallel_linear(projection("attention.output.dense"), span(width))
+        self._after_attention = _norm(model, builder, f"{prefix}.attention.output")
+        self._up = builder.linear(projection("intermediate.dense", mlp).slice_outputs(span(mlp)))
+        self._down = builder.row_parallel_linear(projection("output.dense", width, mlp), span(mlp))
+        self._after_mlp = _norm(model, builder, f"{prefix}.output")
 
     def attention(self, x: Tensor, attend: Attend[Tensor]) -> Tensor:
         return attend(self._index, *self._qkv(x))

@@ -1,4 +1,4 @@
-"""Reads the settings that most configurations spell alike."""
+"""Builds layers from the config keys that most families share."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from engine.models.layers.decoder import Block, Decoder, with_blocks
 from engine.models.layers.latent_attention import LatentAttention
 from engine.models.layers.layer import Layer
 from engine.models.layers.mlp import Gated, Mlp
-from engine.models.layers.norm import Norm
+from engine.models.layers.norm import RmsNorm
 from engine.models.layers.rope import Rope
 from engine.models.sharding import Shard
 
@@ -71,8 +71,10 @@ def biases(config: Any) -> dict[str, Any]:
     return {"qkv_bias": config.attention_bias, "out_bias": config.attention_bias}
 
 
-def qk_norms(config: Any, layer: str, from_zero: bool = False) -> tuple[Norm, ...]:
-    return tuple(Norm(f"{layer}.self_attn.{x}_norm", config.rms_norm_eps, from_zero) for x in "qk")
+def qk_norms(config: Any, layer: str, zero_centered: bool = False) -> tuple[RmsNorm, ...]:
+    return tuple(
+        RmsNorm(f"{layer}.self_attn.{x}_norm", config.rms_norm_eps, zero_centered) for x in "qk"
+    )
 
 
 def gated(config: Any) -> Gated:
@@ -86,13 +88,14 @@ def mlp(config: Any, layer: str, **settings: Any) -> Mlp:
 
 
 def pre_norm(
-    config: Any, layer: str, mixer: Layer, feed_forward: Layer, from_zero: bool = False
+    config: Any, layer: str, mixer: Layer, feed_forward: Layer, zero_centered: bool = False
 ) -> list[Block]:
     """The two blocks of a layer as in Llama, each with a norm before it."""
     return [
-        Block(Norm(f"{layer}.input_layernorm", config.rms_norm_eps, from_zero), mixer),
+        Block(RmsNorm(f"{layer}.input_layernorm", config.rms_norm_eps, zero_centered), mixer),
         Block(
-            Norm(f"{layer}.post_attention_layernorm", config.rms_norm_eps, from_zero), feed_forward
+            RmsNorm(f"{layer}.post_attention_layernorm", config.rms_norm_eps, zero_centered),
+            feed_forward,
         ),
     ]
 
@@ -104,11 +107,11 @@ def decoder(config: Any, architecture: str, blocks: Iterable[Block], **settings:
     caches = [cache for layer in layers for cache in layer.caches(Shard(), best)]
     spec = model_spec(config, architecture, (c for c in caches if isinstance(c, LayerSpec)))
     ropes = [x.rope for x in layers if isinstance(x, Attention | LatentAttention) and x.rope]
-    switches = {item.long_after for item in ropes}
+    switches = {item.long_factor_after for item in ropes}
     if len(switches) > 1:
         raise not_implemented("longrope in only some of its layers")
     if "final_norm" not in settings:
-        settings["final_norm"] = Norm("model.norm", config.rms_norm_eps)
+        settings["final_norm"] = RmsNorm("model.norm", config.rms_norm_eps)
     return Decoder(
         spec=with_blocks(spec, stack, Shard(), best),
         blocks=stack,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from engine.models.definition import not_implemented, refuse
+from engine.models.definition import not_implemented, require_settings
 from engine.models.families import common
 from engine.models.layers.decoder import Decoder
 from engine.models.layers.experts import Experts, MixtureOfExperts
@@ -14,7 +14,7 @@ from engine.models.layers.router import Router
 
 
 def deepseek_v3(config: Any, name: str) -> Decoder:
-    refuse(config, moe_layer_freq=1)
+    require_settings(config, moe_layer_freq=1)
     first = config.first_k_dense_replace
     return latent_decoder(config, name, [i >= first for i in range(config.num_hidden_layers)])
 
@@ -28,25 +28,25 @@ def latent_decoder(config: Any, name: str, has_experts: Sequence[bool]) -> Decod
 
 
 def mtp_layers(config: Any) -> tuple[str, ...]:
-    """Those for multi-token prediction are stored after the model's own.
+    """The prefixes of the multi-token prediction (MTP) layers, which follow the model's own.
 
-    People turn it off by setting their number to 0, and leave the one layer in the files.
+    Users disable MTP by setting the count to 0, which leaves one such layer in the files.
     """
     first, count = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 0) or 1
     return tuple(f"layers.{index}." for index in range(first, first + count))
 
 
 def router(config: Any, name: str) -> Router:
-    refuse(config, scoring_func="sigmoid", topk_method="noaux_tc")
+    require_settings(config, scoring_func="sigmoid", topk_method="noaux_tc")
     return Router(
         name=name,
-        count=config.n_routed_experts,
+        num_experts=config.n_routed_experts,
         top_k=config.num_experts_per_tok,
         renormalize=bool(config.norm_topk_prob),
-        scores="sigmoid",
-        choice_bias=f"{name}.e_score_correction_bias",
-        groups=config.n_group,
-        top_groups=config.topk_group,
+        scoring_func="sigmoid",
+        correction_bias=f"{name}.e_score_correction_bias",
+        num_groups=config.n_group,
+        top_k_groups=config.topk_group,
         scale=float(config.routed_scaling_factor),
     )
 
@@ -69,14 +69,14 @@ def _attention(config: Any, layer: str) -> LatentAttention:
     if config.v_head_dim > key_size:
         raise not_implemented(f"v_head_dim = {config.v_head_dim}, more than its keys' size")
     scale = key_size**-0.5
-    if rope.kind != "default" and (weight := rope.parameters.get("mscale_all_dim")):
+    if rope.rope_type != "default" and (weight := rope.parameters.get("mscale_all_dim")):
         scale *= (1 + 0.1 * weight * math.log(max(rope.factor, 1))) ** 2
     return LatentAttention(
         name=f"{layer}.self_attn",
         heads=config.num_attention_heads,
-        query_rank=config.q_lora_rank,
+        q_lora_rank=config.q_lora_rank,
         latent_size=config.kv_lora_rank,
-        plain_size=config.qk_nope_head_dim,
+        nope_size=config.qk_nope_head_dim,
         value_size=config.v_head_dim,
         rope=rope,
         scale=scale,

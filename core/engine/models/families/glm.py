@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.models.families import common, deepseek
 from engine.models.layers.decoder import Decoder
-from engine.models.layers.norm import Norm
+from engine.models.layers.norm import RmsNorm
 
 
 def glm4(config: Any, name: str) -> Decoder:
@@ -15,7 +15,7 @@ def glm4(config: Any, name: str) -> Decoder:
         mlp = common.mlp(config, layer, names=("gate_up_proj", "down_proj"))
         pair = common.pre_norm(config, layer, attention, mlp)
         blocks += [
-            replace(block, after=Norm(f"{layer}.post_{part}_layernorm", config.rms_norm_eps))
+            replace(block, post_norm=RmsNorm(f"{layer}.post_{part}_layernorm", config.rms_norm_eps))
             for block, part in zip(pair, ("self_attn", "mlp"), strict=True)
         ]
     return common.decoder(config, name, blocks)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from engine.contract import Activation, Attend, Forward, LayerSpec
-from engine.models.checkpoints.weights import cut, filled
-from engine.models.definition import Definition, activation_named, model_spec, refuse
-from engine.models.layers.parts import Parts, Projection
-from engine.models.pooling.heads import vocabulary
+from engine.models.checkpoints.weights import filled, sliced
+from engine.models.definition import Definition, activation_named, model_spec, require_settings
+from engine.models.layers.builder import Builder, Projection
+from engine.models.pooling.heads import embedding_and_head
 
 Tensor = TypeVar("Tensor")
 
@@ -20,7 +20,7 @@ class _Layout:
     root: str
     tokens: str
     positions: str
-    unused_positions: int
+    position_offset: int
     layers: str
     norms: tuple[str, str]
     qkv: tuple[str, ...]
@@ -34,7 +34,7 @@ _GPT2 = _Layout(
     root="transformer",
     tokens="wte",
     positions="wpe",
-    unused_positions=0,
+    position_offset=0,
     layers="h",
     norms=("ln_1", "ln_2"),
     qkv=("attn.c_attn",),
@@ -47,7 +47,7 @@ _OPT = _Layout(
     root="model.decoder",
     tokens="embed_tokens",
     positions="embed_positions",
-    unused_positions=2,
+    position_offset=2,
     layers="layers",
     norms=("self_attn_layer_norm", "final_layer_norm"),
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -68,19 +68,19 @@ class GptDecoder(Definition):
     norm_eps: float = 1e-5
     bias: bool = True
     norms_first: bool = True
-    """If unset, a norm follows each sum with the residual."""
+    """Pre-norm. If unset, each norm follows the residual add."""
     norm_weights: bool = True
     final_norm: bool = True
 
-    def build(self, parts: Parts[Any]) -> Forward[Any]:
-        return _Decoder(self, parts)
+    def build(self, builder: Builder[Any]) -> Forward[Any]:
+        return _Decoder(self, builder)
 
     def is_conv1d(self, name: str) -> bool:
         return self.layout.transposed and ".c_" in name
 
 
 def gpt2(config: Any, name: str) -> GptDecoder:
-    refuse(config, add_cross_attention=False)
+    require_settings(config, add_cross_attention=False)
     layer = _layer_spec(config)
     scale = layer.scale if config.scale_attn_weights else 1.0
     layers = (
@@ -121,90 +121,100 @@ def _layer_spec(config: Any) -> LayerSpec:
     return LayerSpec(heads=heads, kv_heads=heads, head_size=head_size, scale=head_size**-0.5)
 
 
-def _norm(model: GptDecoder, parts: Parts[Tensor], name: str) -> Callable[[Tensor], Tensor]:
+def _norm(model: GptDecoder, builder: Builder[Tensor], name: str) -> Callable[[Tensor], Tensor]:
     width = model.spec.hidden_size
     weight, bias = (
-        parts.ops.constant(
-            parts.checkpoint.take(f"{name}.{kind}", width)
+        builder.ops.constant(
+            builder.checkpoint.take(f"{name}.{kind}", width)
             if model.norm_weights
             else filled(f"{name}.{kind}", neutral, width)
         )
         for kind, neutral in (("weight", 1), ("bias", 0))
     )
-    return lambda x: parts.ops.layer_norm(x, weight, bias, model.norm_eps)
+    return lambda x: builder.ops.layer_norm(x, weight, bias, model.norm_eps)
 
 
-def _unchanged(x: Tensor) -> Tensor:
+def _identity(x: Tensor) -> Tensor:
     return x
 
 
 class _Decoder(Generic[Tensor]):
-    def __init__(self, model: GptDecoder, parts: Parts[Tensor]) -> None:
-        self._parts, self._ops, layout, root = parts, parts.ops, model.layout, model.layout.root
-        hidden, narrow, first = (
-            model.spec.hidden_size,
-            model.embedding_size,
-            layout.unused_positions,
+    def __init__(self, model: GptDecoder, builder: Builder[Tensor]) -> None:
+        self._builder, self._ops, layout, root = (
+            builder,
+            builder.ops,
+            model.layout,
+            model.layout.root,
         )
-        self._embed, self._unembed = vocabulary(
+        hidden, embedding_size = model.spec.hidden_size, model.embedding_size
+        first = layout.position_offset
+        self._embed, self._lm_head = embedding_and_head(
             model.head,
-            parts,
+            builder,
             f"{root}.{layout.tokens}.weight",
             model.spec.vocab_size,
-            narrow,
+            embedding_size,
             model.tied_embeddings,
         )
-        positions = parts.checkpoint.take(
+        positions = builder.checkpoint.take(
             f"{root}.{layout.positions}.weight", first + model.max_positions, hidden
         )
-        used = range(first, first + parts.max_model_len)
-        self._positions = parts.ops.constant(cut(positions, used))
-        self._widen: Callable[[Tensor], Tensor] = _unchanged
-        self._narrow: Callable[[Tensor], Tensor] = _unchanged
-        self._norm: Callable[[Tensor], Tensor] = _unchanged
-        if narrow != hidden:
-            self._widen = parts.linear(parts.projection(f"{root}.project_in", hidden, narrow))
-            self._narrow = parts.linear(parts.projection(f"{root}.project_out", narrow, hidden))
-        self._layers = [_Layer(model, parts, index) for index in range(len(model.spec.layers))]
+        used = range(first, first + builder.max_model_len)
+        self._positions = builder.ops.constant(sliced(positions, used))
+        self._project_in: Callable[[Tensor], Tensor] = _identity
+        self._project_out: Callable[[Tensor], Tensor] = _identity
+        self._norm: Callable[[Tensor], Tensor] = _identity
+        if embedding_size != hidden:
+            self._project_in = builder.linear(
+                builder.projection(f"{root}.project_in", hidden, embedding_size)
+            )
+            self._project_out = builder.linear(
+                builder.projection(f"{root}.project_out", embedding_size, hidden)
+            )
+        self._layers = [_Layer(model, builder, index) for index in range(len(model.spec.layers))]
         if model.final_norm:
-            self._norm = _norm(model, parts, f"{root}.{layout.final_norm}")
+            self._norm = _norm(model, builder, f"{root}.{layout.final_norm}")
 
     def __call__(
         self, token_ids: Tensor, positions: Tensor, logit_rows: Tensor, attend: Attend[Tensor]
     ) -> Tensor:
         ops = self._ops
-        x = ops.add(self._widen(self._embed(token_ids)), ops.take_rows(self._positions, positions))
+        x = ops.add(
+            self._project_in(self._embed(token_ids)), ops.take_rows(self._positions, positions)
+        )
         for index, layer in enumerate(self._layers):
             attended = layer.attention(x, attend)
             if index == len(self._layers) - 1:
-                attended, x = (self._parts.take_logit_rows(t, logit_rows) for t in (attended, x))
+                attended, x = (self._builder.take_logit_rows(t, logit_rows) for t in (attended, x))
             x = layer.feed_forward(attended, x)
-        return self._unembed(self._narrow(self._norm(x)))
+        return self._lm_head(self._project_out(self._norm(x)))
 
 
 class _Layer(Generic[Tensor]):
-    def __init__(self, model: GptDecoder, parts: Parts[Tensor], index: int) -> None:
-        self._ops, self._activation, self._index = parts.ops, model.activation, index
+    def __init__(self, model: GptDecoder, builder: Builder[Tensor], index: int) -> None:
+        self._ops, self._activation, self._index = builder.ops, model.activation, index
         layout, hidden, mlp = model.layout, model.spec.hidden_size, model.mlp_size
         prefix = f"{layout.root}.{layout.layers}.{index}"
 
         def projection(name: str, outputs: int, inputs: int) -> Projection:
             if layout.transposed:
-                return parts.conv1d(f"{prefix}.{name}", outputs, inputs)
-            return parts.projection(f"{prefix}.{name}", outputs, inputs, model.bias)
+                return builder.conv1d(f"{prefix}.{name}", outputs, inputs)
+            return builder.projection(f"{prefix}.{name}", outputs, inputs, model.bias)
 
-        norms = [_norm(model, parts, f"{prefix}.{name}") for name in layout.norms]
-        none: list[Callable[[Tensor], Tensor]] = [_unchanged] * 2
+        norms = [_norm(model, builder, f"{prefix}.{name}") for name in layout.norms]
+        none: list[Callable[[Tensor], Tensor]] = [_identity] * 2
         self._before, self._after = (norms, none) if model.norms_first else (none, norms)
         if len(layout.qkv) == 1:
             qkv = projection(layout.qkv[0], 3 * hidden, hidden).split([hidden] * 3)
         else:
             qkv = [projection(name, hidden, hidden) for name in layout.qkv]
-        self._qkv = parts.heads(model.spec.layers[index], qkv)
-        span = parts.shard.span
-        self._out = parts.summed_linear(projection(layout.out, hidden, hidden), span(hidden))
-        self._up = parts.linear(projection(layout.mlp[0], mlp, hidden).outputs(span(mlp)))
-        self._down = parts.summed_linear(projection(layout.mlp[1], hidden, mlp), span(mlp))
+        self._qkv = builder.qkv_linear(model.spec.layers[index], qkv)
+        span = builder.shard.span
+        self._out = builder.row_parallel_linear(
+            projection(layout.out, hidden, hidden), span(hidden)
+        )
+        self._up = builder.linear(projection(layout.mlp[0], mlp, hidden).slice_outputs(span(mlp)))
+        self._down = builder.row_parallel_linear(projection(layout.mlp[1], hidden, mlp), span(mlp))
 
     def attention(self, x: Tensor, attend: Attend[Tensor]) -> Tensor:
         return attend(self._index, *self._qkv(self._before[0](x)))

@@ -17,7 +17,7 @@ def gpt_oss(config: Any, name: str) -> Decoder:
         attention = replace(attention, spec=replace(attention.spec, sinks=True))
         router = Router(
             name=f"{layer}.mlp.router",
-            count=config.num_local_experts,
+            num_experts=config.num_local_experts,
             top_k=config.num_experts_per_tok,
             bias=True,
         )

@@ -87,7 +87,7 @@ def _feed_forward(config: Any, layer: str) -> Layer:
     if not (count := config.num_local_experts):
         return shared
     return MixtureOfExperts(
-        router=Router(name=f"{block}.router", count=count, top_k=config.num_experts_per_tok),
+        router=Router(name=f"{block}.router", num_experts=count, top_k=config.num_experts_per_tok),
         experts=Experts(
             name=f"{block}.experts", size=config.intermediate_size, activation=activation
         ),

@@ -8,7 +8,7 @@ from engine.models.layers.decoder import Block, Decoder
 from engine.models.layers.experts import Experts, MixtureOfExperts
 from engine.models.layers.layer import Layer
 from engine.models.layers.mlp import Gated, Mlp
-from engine.models.layers.norm import Norm
+from engine.models.layers.norm import RmsNorm
 from engine.models.layers.recurrent import ShortConvolution
 from engine.models.layers.router import Router
 
@@ -35,10 +35,10 @@ def _decoder(config: Any, name: str, mlps: Sequence[Layer]) -> Decoder:
     layers = common.typed_layers(config, ("conv", "full_attention"))
     for (layer, kind), mlp in zip(layers, mlps, strict=True):
         blocks += [
-            Block(Norm(f"{layer}.operator_norm", eps), _mixer(config, layer, kind)),
-            Block(Norm(f"{layer}.ffn_norm", eps), mlp),
+            Block(RmsNorm(f"{layer}.operator_norm", eps), _mixer(config, layer, kind)),
+            Block(RmsNorm(f"{layer}.ffn_norm", eps), mlp),
         ]
-    return common.decoder(config, name, blocks, final_norm=Norm("model.embedding_norm", eps))
+    return common.decoder(config, name, blocks, final_norm=RmsNorm("model.embedding_norm", eps))
 
 
 def _mixer(config: Any, layer: str, kind: str) -> Layer:
@@ -49,7 +49,7 @@ def _mixer(config: Any, layer: str, kind: str) -> Layer:
             kernel_size=config.conv_L_cache,
             bias=config.conv_bias,
         )
-    norms = tuple(Norm(f"{layer}.self_attn.{x}_layernorm", config.norm_eps) for x in "qk")
+    norms = tuple(RmsNorm(f"{layer}.self_attn.{x}_layernorm", config.norm_eps) for x in "qk")
     return common.attention(config, layer, qk_norms=norms, out_name="out_proj")
 
 
@@ -62,12 +62,12 @@ def _mixture(config: Any, layer: str) -> MixtureOfExperts:
     return MixtureOfExperts(
         router=Router(
             name=f"{name}.gate",
-            count=config.num_experts,
+            num_experts=config.num_experts,
             top_k=config.num_experts_per_tok,
             renormalize=config.norm_topk_prob,
             eps=1e-6,
-            scores="sigmoid",
-            choice_bias=f"{name}.expert_bias" if config.use_expert_bias else None,
+            scoring_func="sigmoid",
+            correction_bias=f"{name}.expert_bias" if config.use_expert_bias else None,
             scale=float(config.routed_scaling_factor),
         ),
         experts=Experts(name=f"{name}.experts", size=size, activation=Gated("silu"), names=_NAMES),

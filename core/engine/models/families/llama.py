@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.models.families import common
 from engine.models.layers.decoder import Block, Decoder
-from engine.models.layers.norm import Norm
+from engine.models.layers.norm import RmsNorm
 
 
 def llama(config: Any, name: str) -> Decoder:
@@ -32,16 +32,14 @@ def smollm3(config: Any, name: str) -> Decoder:
 def phi3(config: Any, name: str) -> Decoder:
     rope, blocks = common.rope(config, partial=True), []
     for layer in common.layer_names(config):
-        attention = common.attention(
-            config, layer, "sliding_attention", rope=rope, stored_fused=True
-        )
+        attention = common.attention(config, layer, "sliding_attention", rope=rope, fused_qkv=True)
         mlp = common.mlp(config, layer, names=("gate_up_proj", "down_proj"))
         blocks += common.pre_norm(config, layer, attention, mlp)
     return common.decoder(config, name, blocks)
 
 
 def olmo3(config: Any, name: str) -> Decoder:
-    """Its norms come after attention and the MLP, not before them."""
+    """Post-norm: its norms follow attention and the MLP."""
     eps, blocks = config.rms_norm_eps, []
     for layer, kind in common.typed_layers(config):
         attention = common.attention(
@@ -53,9 +51,9 @@ def olmo3(config: Any, name: str) -> Decoder:
             **common.biases(config),
         )
         blocks += [
-            Block(None, attention, Norm(f"{layer}.post_attention_layernorm", eps)),
+            Block(None, attention, RmsNorm(f"{layer}.post_attention_layernorm", eps)),
             Block(
-                None, common.mlp(config, layer), Norm(f"{layer}.post_feedforward_layernorm", eps)
+                None, common.mlp(config, layer), RmsNorm(f"{layer}.post_feedforward_layernorm", eps)
             ),
         ]
     return common.decoder(config, name, blocks)

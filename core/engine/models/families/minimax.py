@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from engine.models.definition import refuse
+from engine.models.definition import require_settings
 from engine.models.families import common, mistral
 from engine.models.layers.decoder import Decoder
 
 
 def minimax_m2(config: Any, name: str) -> Decoder:
-    refuse(
+    require_settings(
         config,
         scoring_func="sigmoid",
         use_routing_bias=True,
@@ -25,6 +25,6 @@ def minimax_m2(config: Any, name: str) -> Decoder:
         )
         mixture = mistral.mixture(config, layer)
         bias = f"{layer}.block_sparse_moe.e_score_correction_bias"
-        router = replace(mixture.router, scores="sigmoid", choice_bias=bias)
+        router = replace(mixture.router, scoring_func="sigmoid", correction_bias=bias)
         blocks += common.pre_norm(config, layer, attention, replace(mixture, router=router))
     return common.decoder(config, name, blocks, aliases=mistral.MOE_ALIASES)

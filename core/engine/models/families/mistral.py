@@ -12,7 +12,7 @@ MOE_ALIASES = ((".block_sparse_moe.", ".mlp."),)
 
 
 def mistral(config: Any, name: str) -> Decoder:
-    """Also Ministral, which says in `layer_types` which layers have the window."""
+    """Also Ministral: transformers reads a `mistral` config with `layer_types` as that type."""
     blocks = []
     for layer, kind in common.typed_layers(config):
         attention = common.attention(config, layer, kind)
@@ -22,7 +22,7 @@ def mistral(config: Any, name: str) -> Decoder:
 
 def ministral3(config: Any, name: str) -> Decoder:
     rope, blocks = common.rope(config), []
-    rope = replace(rope, query_beta=rope.parameters.get("llama_4_scaling_beta") or 0.0)
+    rope = replace(rope, llama_4_scaling_beta=rope.parameters.get("llama_4_scaling_beta") or 0.0)
     for layer in common.layer_names(config):
         attention = common.attention(config, layer, "sliding_attention", rope=rope)
         blocks += common.pre_norm(config, layer, attention, common.mlp(config, layer))
@@ -41,7 +41,7 @@ def mixture(config: Any, layer: str) -> MixtureOfExperts:
     return MixtureOfExperts(
         router=Router(
             name=f"{layer}.block_sparse_moe.gate",
-            count=config.num_local_experts,
+            num_experts=config.num_local_experts,
             top_k=config.num_experts_per_tok,
         ),
         experts=Experts(

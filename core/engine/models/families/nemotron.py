@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from engine.contract import RecurrenceSpec
-from engine.models.definition import activation_named, refuse
+from engine.models.definition import activation_named, require_settings
 from engine.models.families import common, deepseek
 from engine.models.layers.attention import Attention
+from engine.models.layers.builder import Builder
 from engine.models.layers.decoder import Block, Decoder
 from engine.models.layers.experts import Experts, MixtureOfExperts
 from engine.models.layers.layer import Layer
 from engine.models.layers.mamba import Mamba2
 from engine.models.layers.mlp import Mlp, SquaredRelu
-from engine.models.layers.norm import Norm
-from engine.models.layers.parts import Parts
+from engine.models.layers.norm import RmsNorm
 
 Tensor = TypeVar("Tensor")
 
@@ -22,7 +22,7 @@ _NAMES = ("up_proj", "down_proj")
 
 
 def nemotron_h(config: Any, name: str) -> Decoder:
-    refuse(config, mlp_hidden_act="relu2", attention_bias=False, sliding_window=None)
+    require_settings(config, mlp_hidden_act="relu2", attention_bias=False, sliding_window=None)
     mixers: dict[str, Callable[[Any, str], Layer]] = {
         "linear_attention": _mamba,
         "full_attention": _attention,
@@ -32,14 +32,14 @@ def nemotron_h(config: Any, name: str) -> Decoder:
     eps, blocks = config.layer_norm_epsilon, []
     for index, (_, kind) in enumerate(common.typed_layers(config, list(mixers))):
         layer = f"backbone.layers.{index}"
-        blocks.append(Block(Norm(f"{layer}.norm", eps), mixers[kind](config, f"{layer}.mixer")))
+        blocks.append(Block(RmsNorm(f"{layer}.norm", eps), mixers[kind](config, f"{layer}.mixer")))
     config.tie_word_embeddings = False  # transformers' class never ties them.
     return common.decoder(
         config,
         name,
         blocks,
         embedding="backbone.embeddings",
-        final_norm=Norm("backbone.norm_f", eps),
+        final_norm=RmsNorm("backbone.norm_f", eps),
         aliases=(("backbone.", "model."),),
         unused=("mtp.",),
     )
@@ -47,18 +47,20 @@ def nemotron_h(config: Any, name: str) -> Decoder:
 
 @dataclass(frozen=True, kw_only=True)
 class LatentMixture(MixtureOfExperts):
-    """The routed experts work on a narrower vector than the router and the shared expert."""
+    """LatentMoE: the routed experts work in a smaller space than the router and shared expert."""
 
     name: str
     latent_size: int
     bias: bool
 
-    def _routed(self, parts: Parts[Tensor]) -> Callable[[Tensor], Tensor]:
-        name, size, width = self.name, self.latent_size, parts.width
-        route, mix = self.router.weights(parts), self.experts.mix(parts, self.router, size)
-        narrow = parts.linear(parts.projection(f"{name}.fc1_latent_proj", size, width, self.bias))
-        whole = parts.projection(f"{name}.fc2_latent_proj", width, size, self.bias)
-        widen = parts.linear(parts.addend(whole, range(size)))
+    def _routed(self, builder: Builder[Tensor]) -> Callable[[Tensor], Tensor]:
+        name, size, width = self.name, self.latent_size, builder.hidden_size
+        route, mix = self.router.weights(builder), self.experts.mix(builder, self.router, size)
+        narrow = builder.linear(
+            builder.projection(f"{name}.fc1_latent_proj", size, width, self.bias)
+        )
+        full = builder.projection(f"{name}.fc2_latent_proj", width, size, self.bias)
+        widen = builder.linear(builder.row_shard(full, range(size)))
         return lambda x: widen(mix(narrow(x), route(x)))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.models.definition import refuse
+from engine.models.definition import require_settings
 from engine.models.families import common
 from engine.models.layers.attention import Attention
 from engine.models.layers.decoder import Decoder
@@ -46,7 +46,7 @@ def qwen3_moe(config: Any, name: str, stacks_transposed: bool = False) -> Decode
 
 
 def qwen3_vl_moe(config: Any, name: str) -> Decoder:
-    refuse(config, norm_topk_prob=True)
+    require_settings(config, norm_topk_prob=True)
     return qwen3_moe(config, name, stacks_transposed=True)
 
 
@@ -59,7 +59,7 @@ def mixture(config: Any, layer: str, stacks_transposed: bool = False) -> Mixture
     return MixtureOfExperts(
         router=Router(
             name=f"{layer}.mlp.gate",
-            count=config.num_experts,
+            num_experts=config.num_experts,
             top_k=config.num_experts_per_tok,
             renormalize=getattr(config, "norm_topk_prob", True),
         ),

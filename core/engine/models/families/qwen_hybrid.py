@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from engine.contract import RecurrenceSpec
-from engine.models.definition import activation_named, not_implemented, refuse
+from engine.models.definition import activation_named, not_implemented, require_settings
 from engine.models.families import common, qwen
 from engine.models.layers.decoder import Decoder
 from engine.models.layers.delta_net import GatedDeltaNet
 from engine.models.layers.experts import MixtureOfExperts
 from engine.models.layers.layer import Layer
 from engine.models.layers.mlp import Mlp
-from engine.models.layers.norm import Norm
+from engine.models.layers.norm import RmsNorm
 
 
 def qwen3_5(config: Any, name: str) -> Decoder:
@@ -20,7 +20,7 @@ def qwen3_5(config: Any, name: str) -> Decoder:
 
 
 def qwen3_5_moe(config: Any, name: str) -> Decoder:
-    refuse(config, norm_topk_prob=True)
+    require_settings(config, norm_topk_prob=True)
     return _hybrid(config, name, [_mixture(config, x) for x in common.layer_names(config)])
 
 
@@ -35,7 +35,7 @@ def qwen3_next(config: Any, name: str) -> Decoder:
 def _hybrid(
     config: Any, name: str, mlps: Sequence[Layer], stored_by_key_head: bool = False
 ) -> Decoder:
-    refuse(config, attn_output_gate=True)
+    require_settings(config, attn_output_gate=True)
     if (gate := getattr(config, "output_gate_type", None)) not in (None, "swish", "silu"):
         raise not_implemented(f"output_gate_type = {gate!r}")
     rope, blocks = common.rope(config, partial=True), []
@@ -45,12 +45,12 @@ def _hybrid(
         if kind == "linear_attention":
             mixer = _delta_net(config, layer, stored_by_key_head)
         else:
-            norms = common.qk_norms(config, layer, from_zero=True)
+            norms = common.qk_norms(config, layer, zero_centered=True)
             mixer = common.attention(
-                config, layer, rope=rope, qk_norms=norms, gated=True, **common.biases(config)
+                config, layer, rope=rope, qk_norms=norms, output_gate=True, **common.biases(config)
             )
-        blocks += common.pre_norm(config, layer, mixer, mlp, from_zero=True)
-    final_norm = Norm("model.norm", config.rms_norm_eps, from_zero=True)
+        blocks += common.pre_norm(config, layer, mixer, mlp, zero_centered=True)
+    final_norm = RmsNorm("model.norm", config.rms_norm_eps, zero_centered=True)
     return common.decoder(config, name, blocks, final_norm=final_norm, unused=("mtp.",))
 
 

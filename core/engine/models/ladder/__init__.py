@@ -1,1 +1,4 @@
-"""Fits a model to a platform: what the plugin has no op for is built from what it has."""
+"""Op lowering: an op that a plugin lacks is built from those that it has.
+
+The docs call the four ways to do so the rungs of a ladder, the best first: see `Rung`.
+"""

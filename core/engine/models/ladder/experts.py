@@ -1,4 +1,4 @@
-"""Experts under any router: by the plugin's ops, by primitives, or by the torch reference."""
+"""Routed experts, on the plugin's grouped ops, on primitives, or on the torch fallback."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,14 +7,14 @@ from typing import TypeVar, cast
 
 from engine.contract import Feature, RoutedExpertOps, Weight
 from engine.models.checkpoints.weights import stacked
-from engine.models.layers.parts import Parts, Projection
+from engine.models.layers.builder import Builder, Projection
 
 Tensor = TypeVar("Tensor")
 
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """One rank's share of each expert's two projections."""
+    """One rank's shard of each expert's up and down projections."""
 
     ups: Sequence[Projection]
     downs: Sequence[Projection]
@@ -25,47 +25,55 @@ def stack_of(projections: Sequence[Projection]) -> Weight:
 
 
 def routed_experts(
-    parts: Parts[Tensor], weights: ExpertWeights, activate: Callable[[Tensor], Tensor], top_k: int
+    builder: Builder[Tensor],
+    weights: ExpertWeights,
+    activate: Callable[[Tensor], Tensor],
+    top_k: int,
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """From tokens and the router's float32 `[T, E]` weights to the weighted sum of experts."""
-    if Feature.ROUTED_EXPERTS in parts.features:
-        ops = cast("RoutedExpertOps[Tensor]", parts.ops)
-    elif Feature.PRIMITIVES in parts.features:
-        return _composed(parts, weights, activate, top_k)
+    """A function from tokens and float32 `[T, E]` routing weights to the experts' weighted sum."""
+    if Feature.ROUTED_EXPERTS in builder.features:
+        ops = cast("RoutedExpertOps[Tensor]", builder.ops)
+    elif Feature.PRIMITIVES in builder.features:
+        return _dense_experts(builder, weights, activate, top_k)
     else:
-        ops = cast("RoutedExpertOps[Tensor]", parts.primitives)  # The reference has both sets.
+        ops = cast("RoutedExpertOps[Tensor]", builder.primitives)  # `TorchFallback` has these too.
 
     def bias(projections: Sequence[Projection]) -> Tensor | None:
         biases = [projection.bias for projection in projections if projection.bias]
-        return parts.ops.constant(stacked(biases)) if biases else None
+        return builder.ops.constant(stacked(biases)) if biases else None
 
     up, up_bias = ops.expert_matrices(stack_of(weights.ups)), bias(weights.ups)
     down, down_bias = ops.expert_matrices(stack_of(weights.downs)), bias(weights.downs)
 
-    def run(x: Tensor, shares: Tensor) -> Tensor:
-        rows, routing = ops.dispatch(x, shares, top_k)
+    def run(x: Tensor, routing_weights: Tensor) -> Tensor:
+        rows, routing = ops.dispatch(x, routing_weights, top_k)
         inner = activate(ops.expert_linear(rows, routing, up, up_bias))
         return ops.combine(ops.expert_linear(inner, routing, down, down_bias), routing)
 
     return run
 
 
-def _composed(
-    parts: Parts[Tensor], weights: ExpertWeights, activate: Callable[[Tensor], Tensor], top_k: int
+def _dense_experts(
+    builder: Builder[Tensor],
+    weights: ExpertWeights,
+    activate: Callable[[Tensor], Tensor],
+    top_k: int,
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """No primitive moves rows, so every expert runs on every token."""
-    primitives = parts.primitives
-    ups, downs = ([parts.linear(item) for item in side] for side in (weights.ups, weights.downs))
+    """No primitive gathers rows, so every expert runs on every token."""
+    primitives = builder.primitives
+    ups, downs = ([builder.linear(item) for item in side] for side in (weights.ups, weights.downs))
 
-    def run(x: Tensor, shares: Tensor) -> Tensor:
-        chosen = primitives.top_k_mask(shares, top_k)
+    def run(x: Tensor, routing_weights: Tensor) -> Tensor:
+        chosen = primitives.top_k_mask(routing_weights, top_k)
 
         def weighted(expert: int) -> Tensor:
             # An expert that was not chosen gets zeros: it might overflow, and 0 * inf is NaN.
             own = primitives.binary(x, primitives.narrow(chosen, expert, 1), "multiply")
             result = downs[expert](activate(ups[expert](own)))
-            return primitives.binary(result, primitives.narrow(shares, expert, 1), "multiply")
+            return primitives.binary(
+                result, primitives.narrow(routing_weights, expert, 1), "multiply"
+            )
 
-        return reduce(parts.ops.add, (weighted(expert) for expert in range(len(ups))))
+        return reduce(builder.ops.add, (weighted(expert) for expert in range(len(ups))))
 
     return run

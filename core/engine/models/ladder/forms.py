@@ -1,4 +1,4 @@
-"""The form in which a platform is given a model, and the rung that this is."""
+"""Lowers a model's spec to the features that a platform declares, and says which rung it took."""
 
 from collections.abc import Set
 from dataclasses import replace
@@ -11,22 +11,28 @@ EVERY_FEATURE = frozenset(Feature)
 CACHE_AND_ROPE_FEATURES = frozenset(
     {Feature.LATENT_ATTENTION, Feature.CACHE_GROUPS, Feature.ROPE_POSITIONS}
 )
-"""These change the model's layers or its inputs, and any model can do without them."""
+"""These change the model's cache layout or its inputs. Any model can run without them."""
 
 
 class Rung(IntEnum):
+    """How far a model had to be lowered for a platform. A lower number is faster."""
+
     OWN_OPS = 1
+    """The plugin has every op."""
     REWRITE = 2
+    """The model is rewritten at load into ops that the plugin has."""
     PRIMITIVES = 3
+    """An op is composed of `PrimitiveOps`."""
     TORCH = 4
+    """Core's or transformers' torch code runs, without graphs."""
 
 
 def lowered(
     definition: Definition, features: Set[Feature], max_model_len: int, ranks: int = 1
 ) -> ModelSpec:
-    """One rank's share in the best form that these features allow.
+    """One rank's spec, using the best ops that these features allow.
 
-    What nothing can stand in for stays in `requires`, for the caller to refuse.
+    A feature that cannot be lowered stays in `requires`, for the caller to refuse.
     """
     model = definition.share(ranks, features)
     requires = _ops_for(model.requires, features)
@@ -43,7 +49,7 @@ def lowered(
 
 
 def rung(definition: Definition, model: ModelSpec) -> tuple[Rung, str]:
-    """The lowest rung that any part of the lowered model takes, and what that means for it."""
+    """The worst rung that any op of the lowered model takes, and a description for the log."""
     best, used = definition.spec.requires, model.requires
     own_experts = {Feature.EXPERTS, Feature.ROUTED_EXPERTS}
     if Feature.TORCH_MODULES in best:

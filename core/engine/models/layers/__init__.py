@@ -1,1 +1,2 @@
-"""The layers that families share. Each is plain settings, whose `build` gives a function."""
+"""The layers that families share. Each is a dataclass of settings; `build` loads its weights and
+returns its forward function."""

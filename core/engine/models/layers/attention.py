@@ -6,10 +6,10 @@ from functools import reduce
 from typing import Literal, TypeVar
 
 from engine.contract import Feature, LayerSpec
-from engine.models.checkpoints.weights import concatenated, cut, filled, rows_at
-from engine.models.layers.layer import Cache, ForwardContext, Layer, Run
-from engine.models.layers.norm import Norm, rms_norm
-from engine.models.layers.parts import Parts, Projection
+from engine.models.checkpoints.weights import concatenated, filled, selected, sliced
+from engine.models.layers.builder import Builder, Projection
+from engine.models.layers.layer import Cache, ForwardContext, Layer, LayerFn
+from engine.models.layers.norm import RmsNorm, rms_norm
 from engine.models.layers.rope import Rope
 from engine.models.sharding import Shard
 
@@ -20,97 +20,109 @@ Tensor = TypeVar("Tensor")
 class Attention(Layer):
     name: str
     spec: LayerSpec
-    """Of all ranks together."""
+    """Before sharding."""
     rope: Rope | None
     qkv_bias: bool = False
     out_bias: bool = False
     out_name: str = "o_proj"
-    stored_fused: bool = False
+    fused_qkv: bool = False
     """The checkpoint has `qkv_proj`."""
-    qk_norms: tuple[Norm, ...] = ()
-    """Of queries and of keys, head by head."""
+    qk_norms: tuple[RmsNorm, ...] = ()
+    """QK norm: the norms of queries and of keys, applied to each head."""
     norms_across_heads: bool = False
-    """Those norms take all the heads of a token at once."""
-    value_norm: Norm | None = None
+    """The QK norms cover all heads of a token at once, as in OLMo 3."""
+    value_norm: RmsNorm | None = None
     values_from: Literal["v_proj", "k_proj"] = "v_proj"
-    gated: bool = False
+    output_gate: bool = False
     """Each head of `q_proj` is followed by a gate, whose sigmoid multiplies the head's result."""
-    saves_keys_and_values: bool = False
-    keys_and_values_of: str | None = None
-    """The name of a layer that saves them. This one then has only queries of its own."""
+    shares_kv: bool = False
+    kv_shared_from: str | None = None
+    """KV sharing: the name of the layer whose keys and values this one reuses."""
 
     def requires(self, features: Set[Feature]) -> set[Feature]:
-        needs = {Feature.PRIMITIVES: self.gated, Feature.ATTENTION_SINKS: self.spec.sinks}
+        needs = {Feature.PRIMITIVES: self.output_gate, Feature.ATTENTION_SINKS: self.spec.sinks}
         return {feature for feature, needed in needs.items() if needed}
 
     def caches(self, shard: Shard, features: Set[Feature]) -> list[Cache]:
         return [shard.layer(self.spec)]
 
-    def build(self, parts: Parts[Tensor]) -> Run[Tensor]:
-        heads, rotate = self._heads(parts), self._rotation(parts)
-        attend, size = self._attend(parts), self.spec.heads * self.spec.head_size
-        whole = parts.projection(f"{self.name}.{self.out_name}", parts.width, size, self.out_bias)
-        out = parts.summed_linear(whole, parts.shard.span(size))
-        value_norm = self.value_norm.build(parts, self.spec.head_size) if self.value_norm else None
-        primitives, own_size = parts.primitives if self.gated else None, size // parts.shard.ranks
+    def build(self, builder: Builder[Tensor]) -> LayerFn[Tensor]:
+        heads, rotate = self._heads(builder), self._rotation(builder)
+        attend, size = self._attend(builder), self.spec.heads * self.spec.head_size
+        full = builder.projection(
+            f"{self.name}.{self.out_name}", builder.hidden_size, size, self.out_bias
+        )
+        out = builder.row_parallel_linear(full, builder.shard.span(size))
+        value_norm = (
+            self.value_norm.build(builder, self.spec.head_size) if self.value_norm else None
+        )
+        primitives, own_size = (
+            builder.primitives if self.output_gate else None,
+            size // builder.shard.ranks,
+        )
 
-        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
+        def run(x: Tensor, context: ForwardContext[Tensor]) -> Tensor:
             q, *rest = heads(x)
-            if self.keys_and_values_of:
-                k, v = (step.saved[f"{self.keys_and_values_of}.{name}"] for name in "kv")
-                q, _ = rotate(q, k, step)
+            if self.kv_shared_from:
+                k, v = (context.saved[f"{self.kv_shared_from}.{name}"] for name in "kv")
+                q, _ = rotate(q, k, context)
             else:
-                q, k = rotate(q, rest[0], step)
+                q, k = rotate(q, rest[0], context)
                 v = rest[1] if value_norm is None else value_norm(rest[1])
-            if self.saves_keys_and_values:
-                step.saved[f"{self.name}.k"], step.saved[f"{self.name}.v"] = k, v
-            attended = attend(q, k, v, step)
+            if self.shares_kv:
+                context.saved[f"{self.name}.k"], context.saved[f"{self.name}.v"] = k, v
+            attended = attend(q, k, v, context)
             if primitives is not None:
                 gate = primitives.unary(primitives.reshape(rest[-1], [own_size]), "sigmoid")
                 attended = primitives.binary(attended, gate, "multiply")
-            return out(step.wanted_rows(attended))
+            return out(context.needed_rows(attended))
 
         return run
 
     @property
     def _channels(self) -> Sequence[int]:
-        """Queries and keys are loaded in the order that `Ops.rope` pairs. No score changes."""
+        """The order in which Q and K channels are loaded, so that `Ops.rope` pairs the right ones.
+
+        Permuting both alike changes no attention score.
+        """
         return self.rope.channel_order if self.rope else range(self.spec.head_size)
 
-    def _projections(self, parts: Parts[Tensor]) -> list[Projection]:
-        """Queries, then keys and values unless they are another layer's, then any gates."""
+    def _projections(self, builder: Builder[Tensor]) -> list[Projection]:
+        """Q, then K and V unless they are shared, then any output gate."""
         size, channels = self.spec.head_size, self._channels
         q_size, kv_size = self.spec.heads * size, self.spec.kv_heads * size
 
         def stored(name: str, outputs: int) -> Projection:
-            return parts.projection(f"{self.name}.{name}", outputs, parts.width, self.qkv_bias)
+            return builder.projection(
+                f"{self.name}.{name}", outputs, builder.hidden_size, self.qkv_bias
+            )
 
-        if self.stored_fused:
+        if self.fused_qkv:
             q, *kv = stored("qkv_proj", q_size + 2 * kv_size).split([q_size, kv_size, kv_size])
         else:
-            q = stored("q_proj", 2 * q_size if self.gated else q_size)
-            names = () if self.keys_and_values_of else ("k_proj", self.values_from)
+            q = stored("q_proj", 2 * q_size if self.output_gate else q_size)
+            names = () if self.kv_shared_from else ("k_proj", self.values_from)
             kv = [stored(name, kv_size) for name in names]
         if kv:
-            kv[0] = kv[0].within_heads(size, channels)
-        if self.gated:
-            gates = q.within_heads(2 * size, range(size, 2 * size))
-            return [q.within_heads(2 * size, channels), *kv, gates]
-        return [q.within_heads(size, channels), *kv]
+            kv[0] = kv[0].select_head_channels(size, channels)
+        if self.output_gate:
+            gates = q.select_head_channels(2 * size, range(size, 2 * size))
+            return [q.select_head_channels(2 * size, channels), *kv, gates]
+        return [q.select_head_channels(size, channels), *kv]
 
-    def _heads(self, parts: Parts[Tensor]) -> Callable[[Tensor], Sequence[Tensor]]:
-        """This rank's heads of each projection, with queries and keys normalised."""
-        projections, size = self._projections(parts), self.spec.head_size
+    def _heads(self, builder: Builder[Tensor]) -> Callable[[Tensor], Sequence[Tensor]]:
+        """This rank's heads of each projection, after any QK norm."""
+        projections, size = self._projections(builder), self.spec.head_size
         if self.norms_across_heads:
             q, k = (
-                _normed_across_heads(parts, projection, norm, size)
+                _normed_across_heads(builder, projection, norm, size)
                 for projection, norm in zip(projections, self.qk_norms, strict=False)
             )
-            others = parts.heads(self.spec, projections[2:])
+            others = builder.qkv_linear(self.spec, projections[2:])
             return lambda x: [q(x), k(x), *others(x)]
-        heads = parts.heads(self.spec, projections)
+        heads = builder.qkv_linear(self.spec, projections)
         norms = [
-            rms_norm(parts, rows_at(norm.weight(parts, size), self._channels), norm.eps)
+            rms_norm(builder, selected(norm.weight(builder, size), self._channels), norm.eps)
             for norm in self.qk_norms
         ]
         return lambda x: [
@@ -119,51 +131,51 @@ class Attention(Layer):
         ]
 
     def _rotation(
-        self, parts: Parts[Tensor]
+        self, builder: Builder[Tensor]
     ) -> Callable[[Tensor, Tensor, ForwardContext[Tensor]], tuple[Tensor, Tensor]]:
         if self.rope is None:
-            return lambda q, k, step: (q, k)
-        ops = parts.ops
-        of_keys = parts.ropes.index(self.rope)
-        of_queries = parts.ropes.index(self.rope.for_queries(parts.max_model_len))
+            return lambda q, k, context: (q, k)
+        ops = builder.ops
+        of_keys = builder.ropes.index(self.rope)
+        of_queries = builder.ropes.index(self.rope.for_queries(builder.max_model_len))
         if of_queries == of_keys:
-            return lambda q, k, step: ops.rope(q, k, *step.cos_sin[of_keys])
-        return lambda q, k, step: (
-            ops.rope(q, k, *step.cos_sin[of_queries])[0],
-            ops.rope(k, k, *step.cos_sin[of_keys])[0],
+            return lambda q, k, context: ops.rope(q, k, *context.cos_sin[of_keys])
+        return lambda q, k, context: (
+            ops.rope(q, k, *context.cos_sin[of_queries])[0],
+            ops.rope(k, k, *context.cos_sin[of_keys])[0],
         )
 
     def _attend(
-        self, parts: Parts[Tensor]
+        self, builder: Builder[Tensor]
     ) -> Callable[[Tensor, Tensor, Tensor, ForwardContext[Tensor]], Tensor]:
-        index, heads = next(parts.attention_indices), self.spec.heads
+        index, heads = next(builder.attention_indices), self.spec.heads
         if not self.spec.sinks:
-            return lambda q, k, v, step: step.inputs.attend(index, q, k, v)
-        stored = parts.take(f"{self.name}.sinks", heads)
-        sinks = parts.ops.constant(cut(stored, parts.shard.span(heads)))
+            return lambda q, k, v, context: context.inputs.attend(index, q, k, v)
+        stored = builder.take(f"{self.name}.sinks", heads)
+        sinks = builder.ops.constant(sliced(stored, builder.shard.span(heads)))
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, step: ForwardContext[Tensor]) -> Tensor:
-            assert step.inputs.attend_with_sinks is not None
-            return step.inputs.attend_with_sinks(index, q, k, v, sinks)
+        def attend(q: Tensor, k: Tensor, v: Tensor, context: ForwardContext[Tensor]) -> Tensor:
+            assert context.inputs.attend_with_sinks is not None
+            return context.inputs.attend_with_sinks(index, q, k, v, sinks)
 
         return attend
 
 
 def _normed_across_heads(
-    parts: Parts[Tensor], whole: Projection, norm: Norm, head_size: int
+    builder: Builder[Tensor], full: Projection, norm: RmsNorm, head_size: int
 ) -> Callable[[Tensor], Tensor]:
-    """The norm needs every rank's heads. Heads that are repeated, all alike, keep their mean."""
-    width, (rank, ranks) = whole.weight.shape[0], (parts.shard.rank, parts.shard.ranks)
+    """All-gathers the heads for the norm. Replicated KV heads do not change its mean."""
+    width, (rank, ranks) = full.weight.shape[0], (builder.shard.rank, builder.shard.ranks)
     spans = [Shard(each, ranks).head_span(width // head_size, head_size) for each in range(ranks)]
-    linear, stored = parts.linear(whole.outputs(spans[rank])), norm.weight(parts, width)
-    # Zeros and a sum pick out this rank's heads: an offset would give each rank its own graph.
+    linear, stored = builder.linear(full.slice_outputs(spans[rank])), norm.weight(builder, width)
+    # A masked sum selects this rank's heads: an offset would give each rank its own graph.
     weights = [filled("zeros", 0, len(span)) for span in spans]
-    weights[rank] = cut(stored, spans[rank])
-    normed = rms_norm(parts, concatenated(weights), norm.eps)
+    weights[rank] = sliced(stored, spans[rank])
+    normed = rms_norm(builder, concatenated(weights), norm.eps)
     counts, gathered_width = [len(span) // head_size for span in spans], sum(map(len, spans))
 
     def own_heads(x: Tensor) -> Tensor:
-        gathered = normed(parts.gathered(linear(x), gathered_width))
-        return reduce(parts.ops.add, parts.ops.split_heads(gathered, counts, head_size))
+        gathered = normed(builder.all_gather(linear(x), gathered_width))
+        return reduce(builder.ops.add, builder.ops.split_heads(gathered, counts, head_size))
 
     return own_heads

@@ -15,11 +15,11 @@ from engine.contract import (
     Ops,
 )
 from engine.models.definition import Definition
+from engine.models.layers.builder import Builder
 from engine.models.layers.layer import ForwardContext, Layer
-from engine.models.layers.norm import Norm
-from engine.models.layers.parts import Parts
+from engine.models.layers.norm import RmsNorm
 from engine.models.layers.vision import ImageMerger, Vision
-from engine.models.pooling.heads import vocabulary
+from engine.models.pooling.heads import embedding_and_head
 from engine.models.sharding import Shard, check_divides
 
 Tensor = TypeVar("Tensor")
@@ -27,31 +27,31 @@ Tensor = TypeVar("Tensor")
 
 @dataclass(frozen=True)
 class Block:
-    """`x + scale * after(layer(before(x)))`"""
+    """`x + scale * post_norm(layer(pre_norm(x)))`"""
 
-    before: Norm | None
+    pre_norm: RmsNorm | None
     layer: Layer
-    after: Norm | None = None
+    post_norm: RmsNorm | None = None
     scale: float = 1.0
-    sum_scale: str | None = None
-    """The name of a stored number that multiplies the sum."""
+    output_scalar: str | None = None
+    """The name of a scalar in the checkpoint that multiplies the block's output."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder(Definition):
     blocks: tuple[Block, ...]
-    final_norm: Norm
+    final_norm: RmsNorm
     tied_embeddings: bool
     embedding: str = "model.embed_tokens"
     embedding_scale: float = 1.0
     after_embedding: Layer | None = None
-    """It sees the embedded tokens, and may save something in the step for later layers."""
+    """Runs on the embeddings, and may save tensors in the context for later layers."""
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     vision: Vision | None = None
-    """Of a checkpoint with a vision tower."""
+    """Set if the checkpoint has a vision tower."""
     takes_images: bool = False
-    """It does so on a platform that has all that `vision` requires, and is else text only."""
+    """Images are on if the platform also has all of `vision.requires`."""
 
     def share(self, ranks: int, features: Set[Feature]) -> ModelSpec:
         check_divides(with_blocks(self.spec, self.blocks, Shard(), features), ranks)
@@ -60,14 +60,14 @@ class Decoder(Definition):
             return self.vision.added_to(spec)
         return spec
 
-    def build(self, parts: Parts[Any]) -> Forward[Any]:
-        return ModelStep(_Decoder(self, parts).run)
+    def build(self, builder: Builder[Any]) -> Forward[Any]:
+        return ModelStep(_Decoder(self, builder).run)
 
 
 def with_blocks(
     spec: ModelSpec, blocks: Sequence[Block], shard: Shard, features: Set[Feature]
 ) -> ModelSpec:
-    """With the caches and the features that these blocks need."""
+    """The spec with the caches and the features that these blocks need."""
     caches = [cache for block in blocks for cache in block.layer.caches(shard, features)]
     return replace(
         spec,
@@ -78,88 +78,99 @@ def with_blocks(
 
 
 class _Decoder(Generic[Tensor]):
-    def __init__(self, model: Decoder, parts: Parts[Tensor]) -> None:
-        self._model, self._parts, self._ops, self._ropes = model, parts, parts.ops, parts.ropes
-        self._embed, self._unembed = vocabulary(
+    def __init__(self, model: Decoder, builder: Builder[Tensor]) -> None:
+        self._model, self._builder, self._ops, self._ropes = (
+            model,
+            builder,
+            builder.ops,
+            builder.ropes,
+        )
+        self._embed, self._lm_head = embedding_and_head(
             model.head,
-            parts,
+            builder,
             f"{model.embedding}.weight",
             model.spec.vocab_size,
-            parts.width,
+            builder.hidden_size,
             model.tied_embeddings,
         )
         self._images = None
-        if model.vision and Feature.INPUT_EMBEDDINGS in parts.features:
-            self._images = ImageMerger(model.vision, parts)
+        if model.vision and Feature.INPUT_EMBEDDINGS in builder.features:
+            self._images = ImageMerger(model.vision, builder)
         self._after_embedding = (
-            model.after_embedding.build(parts) if model.after_embedding else None
+            model.after_embedding.build(builder) if model.after_embedding else None
         )
-        self._blocks = [_Block(block, parts) for block in model.blocks]
+        self._blocks = [_Block(block, builder) for block in model.blocks]
         self._last_with_cache = max(
             index
             for index, block in enumerate(model.blocks)
-            if block.layer.caches(parts.shard, parts.features)
+            if block.layer.caches(builder.shard, builder.features)
         )
-        self._final_norm = _InputNorm(model.final_norm, parts)
+        self._final_norm = _InputNorm(model.final_norm, builder)
 
     def run(self, inputs: ModelInputs[Tensor]) -> ModelOutputs[Tensor]:
         ops, model = self._ops, self._model
-        step = ForwardContext(self._parts, inputs, self._ropes.cos_sin(inputs))
+        context = ForwardContext(self._builder, inputs, self._ropes.cos_sin(inputs))
         x, residual = _scaled(ops, self._embed(inputs.token_ids), model.embedding_scale), None
         if self._images is not None:
-            x = self._images.embedded(x, step)
+            x = self._images.embedded(x, context)
         if self._after_embedding is not None:
-            x = self._after_embedding(x, step)
+            x = self._after_embedding(x, context)
         for index, block in enumerate(self._blocks):
-            x, residual = block.run(x, residual, step, index == self._last_with_cache)
+            x, residual = block.run(x, residual, context, index == self._last_with_cache)
             if self._images is not None and index % 2:  # Attention and an MLP make a layer.
-                x = self._images.after_layer(index // 2, x, step)
+                x = self._images.after_layer(index // 2, x, context)
         x, _ = self._final_norm.run(x, residual)
-        logits = _scaled(ops, self._unembed(x), model.logit_scale)
+        logits = _scaled(ops, self._lm_head(x), model.logit_scale)
         if model.logit_softcap:
             logits = ops.softcap(logits, model.logit_softcap)
         return ModelOutputs(logits=logits)
 
 
 class _Block(Generic[Tensor]):
-    """It leaves its output beside the residual, so that one op adds them and takes the norm."""
+    """Returns its output and the residual apart, so that the next block can fuse add and norm."""
 
-    def __init__(self, block: Block, parts: Parts[Tensor]) -> None:
-        self._ops, self._scale = parts.ops, block.scale
-        self._before = _InputNorm(block.before, parts)
-        self._layer = block.layer.build(parts)
-        self._after = block.after.build(parts, parts.width) if block.after else None
-        self._sum_scale = float(parts.take(block.sum_scale, 1).read()) if block.sum_scale else 1.0
+    def __init__(self, block: Block, builder: Builder[Tensor]) -> None:
+        self._ops, self._scale = builder.ops, block.scale
+        self._pre_norm = _InputNorm(block.pre_norm, builder)
+        self._layer = block.layer.build(builder)
+        self._post_norm = (
+            block.post_norm.build(builder, builder.hidden_size) if block.post_norm else None
+        )
+        self._output_scalar = (
+            float(builder.take(block.output_scalar, 1).read()) if block.output_scalar else 1.0
+        )
 
     def run(
         self,
         x: Tensor,
         residual: Tensor | None,
-        step: ForwardContext[Tensor],
+        context: ForwardContext[Tensor],
         last_with_cache: bool,
     ) -> tuple[Tensor, Tensor | None]:
         ops = self._ops
-        x, residual = self._before.run(x, residual)
+        x, residual = self._pre_norm.run(x, residual)
         if last_with_cache:
-            step.only_logit_rows = True
-        x = self._layer(x, step)
+            context.only_logit_rows = True
+        x = self._layer(x, context)
         if last_with_cache:
-            residual = step.wanted_rows(residual)
-        if self._after is not None:
-            x = self._after(x)
+            residual = context.needed_rows(residual)
+        if self._post_norm is not None:
+            x = self._post_norm(x)
         x = _scaled(ops, x, self._scale)
-        if self._sum_scale != 1:
-            return ops.scale(ops.add(x, residual), self._sum_scale), None
+        if self._output_scalar != 1:
+            return ops.scale(ops.add(x, residual), self._output_scalar), None
         return x, residual
 
 
 class _InputNorm(Generic[Tensor]):
-    def __init__(self, norm: Norm | None, parts: Parts[Tensor]) -> None:
-        self._ops, self._eps = parts.ops, norm.eps if norm else 0.0
-        self._weight = parts.ops.constant(norm.weight(parts, parts.width)) if norm else None
+    def __init__(self, norm: RmsNorm | None, builder: Builder[Tensor]) -> None:
+        self._ops, self._eps = builder.ops, norm.eps if norm else 0.0
+        self._weight = (
+            builder.ops.constant(norm.weight(builder, builder.hidden_size)) if norm else None
+        )
 
     def run(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The norm of the sum, and the sum."""
+        """Returns `norm(x + residual)` and `x + residual`."""
         if self._weight is None:
             total = x if residual is None else self._ops.add(x, residual)
             return total, total

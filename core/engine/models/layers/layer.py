@@ -1,4 +1,4 @@
-"""What a decoder asks of a layer, and what its layers share in a step."""
+"""The interface of a layer, and the context that layers share in one forward pass."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence, Set
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from engine.contract import ConvSpec, Feature, LayerSpec, ModelInputs, RecurrenceSpec
-from engine.models.layers.parts import Parts
+from engine.models.layers.builder import Builder
 from engine.models.sharding import Shard
 
 Tensor = TypeVar("Tensor")
@@ -15,34 +15,39 @@ Cache = LayerSpec | ConvSpec | RecurrenceSpec
 
 class ForwardContext(Generic[Tensor]):
     def __init__(
-        self, parts: Parts[Tensor], inputs: ModelInputs[Tensor], cos_sin: Sequence[Sequence[Tensor]]
+        self,
+        builder: Builder[Tensor],
+        inputs: ModelInputs[Tensor],
+        cos_sin: Sequence[Sequence[Tensor]],
     ) -> None:
-        self._parts, self.inputs = parts, inputs
+        self._builder, self.inputs = builder, inputs
         self.cos_sin = cos_sin
         """The cosines and sines of this step's positions, by `RopeTables.index`."""
         self.saved: dict[str, Tensor] = {}
-        """What a layer leaves for later ones."""
+        """Tensors that a layer saves for later ones, such as shared keys and values."""
         self.only_logit_rows = False
 
-    def wanted_rows(self, x: Tensor) -> Tensor:
-        """Once the last cache is written, only the rows that give logits matter."""
-        return self._parts.take_logit_rows(x, self.inputs.logit_rows) if self.only_logit_rows else x
+    def needed_rows(self, x: Tensor) -> Tensor:
+        """After the last layer with a cache, drops the rows that give no logits."""
+        return (
+            self._builder.take_logit_rows(x, self.inputs.logit_rows) if self.only_logit_rows else x
+        )
 
 
-Run = Callable[[Tensor, ForwardContext[Tensor]], Tensor]
+LayerFn = Callable[[Tensor, ForwardContext[Tensor]], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer(ABC):
-    """From `[T, width]` to the same. It is plain data, since it travels to the workers."""
+    """Maps `[T, hidden_size]` to the same. It is plain data, pickled for the workers."""
 
     def requires(self, features: Set[Feature]) -> set[Feature]:
-        """What it calls beyond `Ops` on a platform with these features."""
+        """The features that it uses, on a platform that has these."""
         return set()
 
     def caches(self, shard: Shard, features: Set[Feature]) -> list[Cache]:
-        """What it keeps of past tokens. One that keeps any passes its result to `wanted_rows`."""
+        """Its KV cache or recurrent states. A layer with any must return only `needed_rows`."""
         return []
 
     @abstractmethod
-    def build(self, parts: Parts[Tensor]) -> Run[Tensor]: ...
+    def build(self, builder: Builder[Tensor]) -> LayerFn[Tensor]: ...

@@ -1,12 +1,12 @@
-"""MLPs, and what stands between their two projections."""
+"""MLPs and their activations."""
 
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
 from engine.contract import Activation, Feature
-from engine.models.layers.layer import Layer, Run
-from engine.models.layers.parts import Parts
+from engine.models.layers.builder import Builder
+from engine.models.layers.layer import Layer, LayerFn
 
 Tensor = TypeVar("Tensor")
 
@@ -17,28 +17,28 @@ class Gated:
 
     kind: Activation
     inputs: ClassVar[int] = 2
-    """The projections that feed it: a gate and `up`, or `up` alone."""
+    """The number of projections that feed it: the gate and `up`."""
 
-    def build(self, parts: Parts[Tensor], size: int) -> Callable[[Tensor], Tensor]:
-        return lambda x: parts.ops.gated_activation(x, self.kind)
+    def build(self, builder: Builder[Tensor], size: int) -> Callable[[Tensor], Tensor]:
+        return lambda x: builder.ops.gated_activation(x, self.kind)
 
 
 @dataclass(frozen=True)
 class ClampedSwiGlu:
-    """`gate * sigmoid(alpha * gate) * (up + 1)`, with both inputs held to the limit."""
+    """`gate * sigmoid(alpha * gate) * (up + 1)`, with both inputs clamped to `limit`."""
 
     alpha: float
     limit: float
     inputs: ClassVar[int] = 2
 
-    def build(self, parts: Parts[Tensor], size: int) -> Callable[[Tensor], Tensor]:
-        primitives = parts.primitives
+    def build(self, builder: Builder[Tensor], size: int) -> Callable[[Tensor], Tensor]:
+        primitives = builder.primitives
 
         def activate(x: Tensor) -> Tensor:
             x = primitives.binary(x, self.limit, "minimum")
             gate = primitives.narrow(x, 0, size)
             up = primitives.binary(primitives.narrow(x, size, size), -self.limit, "maximum")
-            sigmoid = primitives.unary(parts.ops.scale(gate, self.alpha), "sigmoid")
+            sigmoid = primitives.unary(builder.ops.scale(gate, self.alpha), "sigmoid")
             swish = primitives.binary(gate, sigmoid, "multiply")
             return primitives.binary(swish, primitives.binary(up, 1.0, "add"), "multiply")
 
@@ -49,11 +49,11 @@ class ClampedSwiGlu:
 class SquaredRelu:
     inputs: ClassVar[int] = 1
 
-    def build(self, parts: Parts[Tensor], size: int) -> Callable[[Tensor], Tensor]:
-        primitives = parts.primitives
+    def build(self, builder: Builder[Tensor], size: int) -> Callable[[Tensor], Tensor]:
+        primitives = builder.primitives
 
         def activate(x: Tensor) -> Tensor:
-            positive = parts.ops.activation(x, "relu")
+            positive = builder.ops.activation(x, "relu")
             return primitives.binary(positive, positive, "multiply")
 
         return activate
@@ -69,23 +69,25 @@ class Mlp(Layer):
     activation: Nonlinearity
     bias: bool = False
     names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    """Of its projections. One name may stand for the gate and `up`, stored one after the other."""
+    """The projections' names. One may be a fused gate and `up`, such as `gate_up_proj`."""
 
     def requires(self, features: Set[Feature]) -> set[Feature]:
         return set() if isinstance(self.activation, Gated) else {Feature.PRIMITIVES}
 
-    def build(self, parts: Parts[Tensor]) -> Run[Tensor]:
-        addend = self.addend(parts)
-        return lambda x, step: parts.summed(addend(x))
+    def build(self, builder: Builder[Tensor]) -> LayerFn[Tensor]:
+        partial_sum = self.build_partial(builder)
+        return lambda x, context: builder.all_reduce(partial_sum(x))
 
-    def addend(self, parts: Parts[Tensor]) -> Callable[[Tensor], Tensor]:
-        """This rank's term of the sum."""
+    def build_partial(self, builder: Builder[Tensor]) -> Callable[[Tensor], Tensor]:
+        """This rank's partial sum, before the all-reduce."""
         *up_names, down_name = (f"{self.name}.{name}" for name in self.names)
-        size, span = self.size, parts.shard.span(self.size)
+        size, span = self.size, builder.shard.span(self.size)
         in_each = self.activation.inputs // len(up_names)
-        stored = [parts.projection(n, in_each * size, parts.width, self.bias) for n in up_names]
-        ups = [up.outputs(span) for whole in stored for up in whole.split([size] * in_each)]
-        up, activate = parts.linear(*ups), self.activation.build(parts, len(span))
-        whole = parts.projection(down_name, parts.width, size, self.bias)
-        down = parts.linear(parts.addend(whole, span))
+        stored = [
+            builder.projection(n, in_each * size, builder.hidden_size, self.bias) for n in up_names
+        ]
+        ups = [up.slice_outputs(span) for full in stored for up in full.split([size] * in_each)]
+        up, activate = builder.linear(*ups), self.activation.build(builder, len(span))
+        full = builder.projection(down_name, builder.hidden_size, size, self.bias)
+        down = builder.linear(builder.row_shard(full, span))
         return lambda x: down(activate(up(x)))

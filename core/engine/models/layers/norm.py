@@ -6,30 +6,30 @@ from typing import TypeVar
 
 from engine.contract import Weight
 from engine.models.checkpoints.weights import derived, filled
-from engine.models.layers.parts import Parts
+from engine.models.layers.builder import Builder
 
 Tensor = TypeVar("Tensor")
 
 
 @dataclass(frozen=True)
-class Norm:
+class RmsNorm:
     name: str | None
     """None for a norm that has no weight."""
     eps: float
-    from_zero: bool = False
-    """Its weight is stored less 1."""
+    zero_centered: bool = False
+    """It multiplies by `1 + weight`, as in Gemma."""
 
-    def weight(self, parts: Parts[Tensor], width: int) -> Weight:
+    def weight(self, builder: Builder[Tensor], width: int) -> Weight:
         if self.name is None:
             return filled("ones", 1, width)
-        weight = parts.take(f"{self.name}.weight", width)
+        weight = builder.take(f"{self.name}.weight", width)
         # Added in float32, whatever the stored precision, so that it is rounded once at most.
-        return derived(weight, lambda stored: stored.float() + 1) if self.from_zero else weight
+        return derived(weight, lambda stored: stored.float() + 1) if self.zero_centered else weight
 
-    def build(self, parts: Parts[Tensor], width: int) -> Callable[[Tensor], Tensor]:
-        return rms_norm(parts, self.weight(parts, width), self.eps)
+    def build(self, builder: Builder[Tensor], width: int) -> Callable[[Tensor], Tensor]:
+        return rms_norm(builder, self.weight(builder, width), self.eps)
 
 
-def rms_norm(parts: Parts[Tensor], weight: Weight, eps: float) -> Callable[[Tensor], Tensor]:
-    placed = parts.ops.constant(weight)
-    return lambda x: parts.ops.rms_norm(x, placed, eps)
+def rms_norm(builder: Builder[Tensor], weight: Weight, eps: float) -> Callable[[Tensor], Tensor]:
+    placed = builder.ops.constant(weight)
+    return lambda x: builder.ops.rms_norm(x, placed, eps)

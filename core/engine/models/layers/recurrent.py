@@ -1,13 +1,13 @@
-"""What the layers with recurrent state share, and the simplest of them."""
+"""Layers with recurrent state: LFM2's short convolution, and the base of Mamba 2 and DeltaNet."""
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import TypeVar
 
 from engine.contract import Activation, ConvSpec, Feature, Recur, RecurrenceSpec, Weight
-from engine.models.checkpoints.weights import concatenated, cut, derived, reshaped
-from engine.models.layers.layer import Cache, ForwardContext, Layer, Run
-from engine.models.layers.parts import Parts
+from engine.models.checkpoints.weights import concatenated, derived, reshaped, sliced
+from engine.models.layers.builder import Builder
+from engine.models.layers.layer import Cache, ForwardContext, Layer, LayerFn
 from engine.models.sharding import Shard
 
 Tensor = TypeVar("Tensor")
@@ -28,20 +28,20 @@ class ShortConvolution(Layer):
     def caches(self, shard: Shard, features: Set[Feature]) -> list[Cache]:
         return [ConvSpec(channels=self.channels // shard.ranks, kernel_size=self.kernel_size)]
 
-    def build(self, parts: Parts[Tensor]) -> Run[Tensor]:
-        ops, name, size = parts.primitives, self.name, self.channels
-        span = parts.shard.span(size)
-        stored = parts.projection(f"{name}.in_proj", 3 * size, parts.width, self.bias)
-        linear = parts.linear(*(third.outputs(span) for third in stored.split([size] * 3)))
-        convolve = _convolution(parts, f"{name}.conv", size, self.kernel_size, self.bias, [span])
-        whole = parts.projection(f"{name}.out_proj", parts.width, size, self.bias)
-        out, own = parts.summed_linear(whole, span), len(span)
+    def build(self, builder: Builder[Tensor]) -> LayerFn[Tensor]:
+        ops, name, size = builder.primitives, self.name, self.channels
+        span = builder.shard.span(size)
+        stored = builder.projection(f"{name}.in_proj", 3 * size, builder.hidden_size, self.bias)
+        linear = builder.linear(*(third.slice_outputs(span) for third in stored.split([size] * 3)))
+        convolve = _convolution(builder, f"{name}.conv", size, self.kernel_size, self.bias, [span])
+        full = builder.projection(f"{name}.out_proj", builder.hidden_size, size, self.bias)
+        out, own = builder.row_parallel_linear(full, span), len(span)
 
-        def run(x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
+        def run(x: Tensor, context: ForwardContext[Tensor]) -> Tensor:
             projected = linear(x)
             before, after, x = (ops.narrow(projected, third * own, own) for third in range(3))
-            x = ops.binary(convolve(ops.binary(x, before, "multiply"), step), after, "multiply")
-            return out(step.wanted_rows(x))
+            x = ops.binary(convolve(ops.binary(x, before, "multiply"), context), after, "multiply")
+            return out(context.needed_rows(x))
 
         return run
 
@@ -52,7 +52,7 @@ class Recurrence(Layer):
 
     name: str
     spec: RecurrenceSpec
-    """Of all ranks together."""
+    """Before sharding."""
     kernel_size: int
     activation: Activation
     norm_eps: float
@@ -66,32 +66,37 @@ class Recurrence(Layer):
         return [ConvSpec(channels=channels, kernel_size=self.kernel_size), own]
 
     def _spans(self, shard: Shard) -> tuple[range, range, range]:
-        """This rank's channels of the keys, those of the values, and its heads."""
+        """This rank's key channels, value channels and heads."""
         spec = self.spec
         keys = shard.head_span(spec.key_heads, spec.key_size)
         return keys, shard.span(spec.heads * spec.value_size), shard.span(spec.heads)
 
     def _convolved_heads(
-        self, parts: Parts[Tensor], order: str, bias: bool
+        self, builder: Builder[Tensor], order: str, bias: bool
     ) -> Callable[[Tensor, ForwardContext[Tensor]], Sequence[Tensor]]:
-        """From the start of the projection to the three kinds of heads, ordered as in `qkv`."""
-        ops, own = parts.primitives, parts.shard.recurrence(self.spec)
-        keys, values, _ = self._spans(parts.shard)
+        """Convolves the leading channels of the input projection, and splits them into heads.
+
+        `order` is their order in the checkpoint, such as "qkv".
+        """
+        ops, own = builder.primitives, builder.shard.recurrence(self.spec)
+        keys, values, _ = self._spans(builder.shard)
         spans, shapes, stored = [], [], 0
         for letter in order:
             span = values if letter == "v" else keys
             spans.append(range(stored + span.start, stored + span.stop))
-            whole, size = self.spec.key_heads, own.key_size
+            full, size = self.spec.key_heads, own.key_size
             if letter == "v":
-                whole, size = self.spec.heads, own.value_size
+                full, size = self.spec.heads, own.value_size
             shapes.append([len(span) // size, size])
-            stored += whole * size
+            stored += full * size
         starts = [sum(map(len, spans[:index])) for index in range(4)]
-        convolve = _convolution(parts, f"{self.name}.conv1d", stored, self.kernel_size, bias, spans)
+        convolve = _convolution(
+            builder, f"{self.name}.conv1d", stored, self.kernel_size, bias, spans
+        )
 
-        def heads(projected: Tensor, step: ForwardContext[Tensor]) -> list[Tensor]:
-            x = convolve(ops.narrow(projected, 0, starts[3]), step)
-            x = parts.ops.activation(x, self.activation)
+        def heads(projected: Tensor, context: ForwardContext[Tensor]) -> list[Tensor]:
+            x = convolve(ops.narrow(projected, 0, starts[3]), context)
+            x = builder.ops.activation(x, self.activation)
             return [
                 ops.reshape(ops.narrow(x, starts[index], len(spans[index])), shapes[index])
                 for index in range(3)
@@ -99,34 +104,41 @@ class Recurrence(Layer):
 
         return heads
 
-    def _of_each_head(self, parts: Parts[Tensor], name: str) -> Weight:
+    def _per_head(self, builder: Builder[Tensor], name: str) -> Weight:
         heads = self.spec.heads
-        return cut(parts.take(f"{self.name}.{name}", heads), parts.shard.span(heads))
+        return sliced(builder.take(f"{self.name}.{name}", heads), builder.shard.span(heads))
 
-    def _decay_rates(self, parts: Parts[Tensor]) -> Tensor:
-        rates = derived(self._of_each_head(parts, "A_log"), lambda log: -log.float().exp())
-        return parts.primitives.float32_constant(rates)
+    def _decay_rates(self, builder: Builder[Tensor]) -> Tensor:
+        rates = derived(self._per_head(builder, "A_log"), lambda log: -log.float().exp())
+        return builder.primitives.float32_constant(rates)
 
-    def _time_steps(self, parts: Parts[Tensor]) -> Callable[[Tensor], Tensor]:
-        ops = parts.primitives
-        bias = ops.float32_constant(self._of_each_head(parts, "dt_bias"))
+    def _time_steps(self, builder: Builder[Tensor]) -> Callable[[Tensor], Tensor]:
+        ops = builder.primitives
+        bias = ops.float32_constant(self._per_head(builder, "dt_bias"))
         return lambda x: ops.unary(ops.binary(ops.to_float32(x), bias, "add"), "softplus")
 
 
-def recur(step: ForwardContext[Tensor]) -> Recur[Tensor]:
-    assert step.inputs.recur is not None, "a worker with states must fill in ModelInputs.recur"
-    return step.inputs.recur
+def recur(context: ForwardContext[Tensor]) -> Recur[Tensor]:
+    assert context.inputs.recur is not None, "a worker with states must fill in ModelInputs.recur"
+    return context.inputs.recur
 
 
 def _convolution(
-    parts: Parts[Tensor], name: str, channels: int, taps: int, bias: bool, spans: Sequence[range]
+    builder: Builder[Tensor],
+    name: str,
+    channels: int,
+    kernel_size: int,
+    bias: bool,
+    spans: Sequence[range],
 ) -> Callable[[Tensor, ForwardContext[Tensor]], Tensor]:
-    """Over these spans of the stored channels."""
+    """A depthwise causal convolution over these slices of the stored channels."""
 
-    def place(whole: Weight) -> Tensor:
-        return parts.ops.constant(concatenated([cut(whole, span) for span in spans]))
+    def place(full: Weight) -> Tensor:
+        return builder.ops.constant(concatenated([sliced(full, span) for span in spans]))
 
-    weight = place(reshaped(parts.take(f"{name}.weight", channels, 1, taps), channels, taps))
-    offset = place(parts.take(f"{name}.bias", channels)) if bias else None
-    state = next(parts.state_indices)
-    return lambda x, step: recur(step).causal_conv(state, x, weight, offset)
+    weight = place(
+        reshaped(builder.take(f"{name}.weight", channels, 1, kernel_size), channels, kernel_size)
+    )
+    offset = place(builder.take(f"{name}.bias", channels)) if bias else None
+    state = next(builder.state_indices)
+    return lambda x, context: recur(context).causal_conv(state, x, weight, offset)

@@ -1,4 +1,4 @@
-"""How a decoder takes what its vision tower makes of an image."""
+"""How a decoder merges its vision tower's output into the token embeddings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,50 +8,53 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.contract import Feature, ModelSpec
+from engine.models.layers.builder import Builder
 from engine.models.layers.layer import ForwardContext
-from engine.models.layers.parts import Parts
 from engine.models.layers.rope import Rope
 
 Tensor = TypeVar("Tensor")
 
 IS_TEXT = "is_text"
-"""In `ForwardContext.saved`, with images: `[T, 1]`, 1 for text and 0 within an image."""
+"""The key in `ForwardContext.saved` of a `[T, 1]` mask: 1 for text, 0 for image tokens."""
 
 
 @dataclass(frozen=True)
 class MRope:
-    """Qwen's M-RoPE, in which the frequencies take turns at time, height and width."""
+    """Qwen's interleaved M-RoPE: frequencies alternate among the time, height and width axes."""
 
     rope: Rope
     sections: tuple[int, ...]
 
     def angles(self, height: int, width: int) -> NDArray[np.float32]:
-        """For each token of a grid, how far each channel turns beyond the first token's."""
-        frequencies = self.rope.frequencies()
-        offsets = np.zeros((height * width, len(frequencies)), np.float32)
+        """For each token of a grid, its rotation angles relative to the first token."""
+        inv_freq = self.rope.inv_freq()
+        offsets = np.zeros((height * width, len(inv_freq)), np.float32)
         for axis, along in enumerate(np.divmod(np.arange(height * width), width), start=1):
             offsets[:, axis : 3 * self.sections[axis] : 3] = along[:, None]
-        return np.tile(offsets * frequencies, 2)
+        return np.tile(offsets * inv_freq, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vision:
-    """A row of input embeddings has the tower's embedding, its deepstack features, M-RoPE's
-    cosines less 1 and its sines, and -1. So the row of zeros that text gets changes nothing."""
+    """The image settings of a decoder, and the layout of its input embeddings.
+
+    A row holds the tower's embedding, its deepstack features, M-RoPE's `cos - 1` and `sin`, and -1.
+    So the row of zeros that a text token gets changes nothing.
+    """
 
     model_type: str
     hidden_size: int
     token_id: int
-    """Of the tokens that take a row."""
+    """The image token, whose embedding is replaced."""
     placeholder_ids: tuple[int, ...]
-    """What stands for an image in a prompt."""
+    """The tokens that a chat template writes for one image."""
     expanded_id: int
-    """The one of those that the processor replaces."""
+    """The placeholder token that the processor expands."""
     deepstack_layers: int = 0
-    """So many of the first layers have features of the tower added to their output."""
+    """The number of first layers that have vision features added to their output."""
     mrope: MRope | None = None
     bidirectional: Literal["all", "sliding"] | None = None
-    """The layers in which the tokens of an image all see each other."""
+    """The layers in which an image's tokens attend to each other bidirectionally."""
 
     @property
     def requires(self) -> set[Feature]:
@@ -65,8 +68,8 @@ class Vision:
 
     @property
     def widths(self) -> list[int]:
-        """Of the parts of a row."""
-        rotation = [self.mrope.rope.width] * 2 if self.mrope else []
+        """The widths of a row's sections."""
+        rotation = [self.mrope.rope.rotary_dim] * 2 if self.mrope else []
         return [*[self.hidden_size] * (1 + self.deepstack_layers), *rotation, 1]
 
     def added_to(self, text: ModelSpec) -> ModelSpec:
@@ -81,7 +84,7 @@ class Vision:
     def rows(
         self, features: Sequence[NDArray[np.float32]], grid: tuple[int, int] | None
     ) -> NDArray[np.float32]:
-        """They do not depend on the image's place in a prompt, so they can be cached."""
+        """An image's input embeddings. They do not depend on its position, and so are cached."""
         columns = list(features)
         if self.mrope and grid:
             angles = self.mrope.angles(*grid)
@@ -90,27 +93,29 @@ class Vision:
 
 
 class ImageMerger(Generic[Tensor]):
-    """Puts those rows to use in a step."""
+    """Applies the input embeddings in a forward pass."""
 
-    def __init__(self, vision: Vision, parts: Parts[Tensor]) -> None:
-        self._vision, self._ops, self._primitives = vision, parts.ops, parts.primitives
+    def __init__(self, vision: Vision, builder: Builder[Tensor]) -> None:
+        self._vision, self._ops, self._primitives = vision, builder.ops, builder.primitives
 
-    def embedded(self, x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
-        """`x` has the tokens' own embeddings."""
+    def embedded(self, x: Tensor, context: ForwardContext[Tensor]) -> Tensor:
+        """Replaces the image tokens' rows of the token embeddings `x`."""
         binary = self._primitives.binary
         if self._vision.mrope:
-            step.cos_sin = [self._turned(cos, sin, step) for cos, sin in step.cos_sin]
-        step.saved[IS_TEXT] = binary(self._part(-1, step), 1.0, "add")
-        return self._ops.add(binary(x, step.saved[IS_TEXT], "multiply"), self._part(0, step))
+            context.cos_sin = [self._rotated(cos, sin, context) for cos, sin in context.cos_sin]
+        context.saved[IS_TEXT] = binary(self._section(-1, context), 1.0, "add")
+        return self._ops.add(
+            binary(x, context.saved[IS_TEXT], "multiply"), self._section(0, context)
+        )
 
-    def after_layer(self, layer: int, x: Tensor, step: ForwardContext[Tensor]) -> Tensor:
+    def after_layer(self, layer: int, x: Tensor, context: ForwardContext[Tensor]) -> Tensor:
         if layer >= self._vision.deepstack_layers:
             return x
-        return self._ops.add(x, step.wanted_rows(self._part(1 + layer, step)))
+        return self._ops.add(x, context.needed_rows(self._section(1 + layer, context)))
 
-    def _turned(self, cos: Tensor, sin: Tensor, step: ForwardContext[Tensor]) -> list[Tensor]:
-        """All tokens of an image have the rope position of its first, and turn on from there."""
-        ops, own_cos, own_sin = self._ops, self._part(-3, step), self._part(-2, step)
+    def _rotated(self, cos: Tensor, sin: Tensor, context: ForwardContext[Tensor]) -> list[Tensor]:
+        """An image's tokens share its first token's rope position. This adds their own angles."""
+        ops, own_cos, own_sin = self._ops, self._section(-3, context), self._section(-2, context)
 
         def times(a: Tensor, b: Tensor) -> Tensor:
             return self._primitives.binary(a, b, "multiply")
@@ -120,7 +125,7 @@ class ImageMerger(Generic[Tensor]):
             ops.add(sin, ops.add(times(sin, own_cos), times(cos, own_sin))),
         ]
 
-    def _part(self, index: int, step: ForwardContext[Tensor]) -> Tensor:
-        rows, widths = step.inputs.input_embeddings, self._vision.widths
+    def _section(self, index: int, context: ForwardContext[Tensor]) -> Tensor:
+        rows, widths = context.inputs.input_embeddings, self._vision.widths
         assert rows is not None
         return self._primitives.narrow(rows, sum(widths[:index]), widths[index])

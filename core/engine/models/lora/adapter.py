@@ -32,13 +32,13 @@ _GATHER = "Save it again, with its weights gathered from all of the trainer's ra
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """It is small and plain, since it travels to the workers."""
+    """Refers to the files and holds no weights, since it is pickled for the workers."""
 
     name: str
     repository: Repository
     config: AdapterConfig
     digest: bytes
-    """Of its configuration and its weights."""
+    """A hash of its config and its weights."""
 
     @property
     def path(self) -> str:
@@ -46,12 +46,12 @@ class Adapter:
 
     def changes(self) -> dict[str, "Change"]:
         """By the name of the model's tensor, as transformers has it."""
-        found: dict[str, dict[str, Stored]] = defaultdict(dict)
+        found: dict[str, dict[str, AdapterTensor]] = defaultdict(dict)
         for stored in _tensors(_weight_file(self.repository)):
             tensor, role = parse_tensor_name(stored.name)
             if role is None or role in found[tensor]:
                 raise self.error(
-                    f"has the tensor {stored.name:.200}, which is no part of plain LoRA",
+                    f"has the tensor {stored.name:.200}, which is not part of plain LoRA",
                     MERGE_WITH_PEFT,
                 )
             found[tensor][role] = stored
@@ -66,8 +66,8 @@ class Adapter:
     def error(self, problem: str, remedy: str) -> ModelError:
         return ModelError(f"The adapter {self.name} {problem}. {remedy}")
 
-    def _change(self, tensor: str, roles: dict[str, "Stored"]) -> "Change":
-        frozen, trained = roles.pop("base_layer", None), roles.pop("whole", None)
+    def _change(self, tensor: str, roles: dict[str, "AdapterTensor"]) -> "Change":
+        frozen, trained = roles.pop("base_layer", None), roles.pop("full", None)
         if not roles:
             return Change(None, trained or frozen, trained is None)
         module, kind = tensor.removesuffix(".weight"), min(roles).removesuffix("A")
@@ -78,7 +78,7 @@ class Adapter:
             raise self.error(f"has empty tensors for {module}", _GATHER)
         if len(a.shape) != 2 or len(b.shape) != 2:
             raise self.error(
-                f"has tensors for {module} that are no matrices, as {list(a.shape)}",
+                f"has tensors for {module} that are not matrices, such as {list(a.shape)}",
                 f"LoRA on convolutions is not implemented. {MERGE_WITH_PEFT}",
             )
         if not 0 < rank == a.shape[0] == b.shape[1]:
@@ -91,7 +91,7 @@ class Adapter:
         return Change(update, trained or frozen, trained is None)
 
 
-class Stored(NamedTuple):
+class AdapterTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Floats]
@@ -100,8 +100,8 @@ class Stored(NamedTuple):
 class LowRank(NamedTuple):
     """Adds `scale * b @ a` to an `[out, in]` matrix. An embedding is stored as `[in, out]`."""
 
-    a: Stored
-    b: Stored
+    a: AdapterTensor
+    b: AdapterTensor
     scale: float
     is_embedding: bool
 
@@ -118,10 +118,10 @@ class Change(NamedTuple):
     """What an adapter does to one tensor."""
 
     update: LowRank | None
-    whole: Stored | None
-    """Takes the place of the model's."""
+    full: AdapterTensor | None
+    """A full tensor that replaces the model's, as from `modules_to_save`."""
     in_place: bool
-    """PEFT loads `whole` into the model's own tensor, and so into any that is tied to it."""
+    """PEFT loads `full` into the model's own tensor, and so into any that is tied to it."""
 
 
 def find_adapter(name: str, repository: Repository) -> Adapter:
@@ -137,7 +137,7 @@ def find_adapter(name: str, repository: Repository) -> Adapter:
 
 
 def file_stamps(folder: str) -> list[tuple[int, int]]:
-    """They change whenever a local adapter does."""
+    """Sizes and change times of a local adapter's files, to notice when it changes."""
     paths = (Path(folder, name) for name in (CONFIG_FILE, *_WEIGHT_FILES))
     return [(s.st_size, s.st_ctime_ns) for s in (path.stat() for path in paths if path.is_file())]
 
@@ -154,7 +154,7 @@ def _digest(repository: Repository) -> bytes:
 
 def _weight_file(repository: Repository) -> Path:
     failure = None
-    for name in _WEIGHT_FILES[: 1 if repository.safetensors_only else 2]:
+    for name in _WEIGHT_FILES[:1] if repository.safetensors_only else _WEIGHT_FILES:
         try:
             if path := repository.find(name):
                 return path
@@ -165,9 +165,9 @@ def _weight_file(repository: Repository) -> Path:
     )
 
 
-def _tensors(path: Path) -> list[Stored]:
+def _tensors(path: Path) -> list[AdapterTensor]:
     if path.suffix == ".bin":
-        return [Stored(item.name, item.shape, item.read_numpy) for item in weights_in(path)]
+        return [AdapterTensor(item.name, item.shape, item.read_numpy) for item in weights_in(path)]
     try:
         with safe_open(path, "np"):
             tensors = raw_tensors(path)
@@ -180,7 +180,7 @@ def _tensors(path: Path) -> list[Stored]:
             f"{path} has {other.name:.200} as {other.dtype}, which is not implemented for an "
             "adapter. Save it in float32, float16 or bfloat16."
         )
-    return [Stored(item.name, item.shape, partial(_floats, item)) for item in tensors]
+    return [AdapterTensor(item.name, item.shape, partial(_floats, item)) for item in tensors]
 
 
 def _floats(tensor: RawTensor) -> Floats:

@@ -46,6 +46,6 @@ def with_vocabulary(
     """The overrides of the base's config.json, for an adapter that was given more tokens."""
     stated = (config.get("text_config") or config).get("vocab_size")
     for name, change in adapter.changes().items():
-        if change.whole and name.endswith(_EMBEDDINGS) and change.whole.shape[:1] != (stated,):
-            return {"vocab_size": change.whole.shape[0], **(overrides or {})}
+        if change.full and name.endswith(_EMBEDDINGS) and change.full.shape[:1] != (stated,):
+            return {"vocab_size": change.full.shape[0], **(overrides or {})}
     return overrides

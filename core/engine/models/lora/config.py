@@ -27,9 +27,9 @@ _NOT_IMPLEMENTED = {
     "trainable_token_indices": "trainable tokens",
 }
 _NOT_MERGEABLE = {"alora_invocation_tokens": "activated LoRA (aLoRA)", "arrow_config": "Arrow"}
-# These take the adapter's first values out of the base model's weights.
+# These subtract the adapter's initial values from the base model's weights.
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-# They matter only in training, or say what the saved tensors tell too.
+# They matter only in training, or the saved tensors already tell them.
 _WITHOUT_EFFECT = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("modules_to_save", "ensure_weight_tying", "fan_in_fan_out", "lora_dropout", "task_type"),
@@ -55,7 +55,7 @@ class AdapterConfig:
     rank_patterns: _Patterns
     alpha_patterns: _Patterns
     trained_modules: str | None
-    """The setting by which whole tensors were trained too."""
+    """`modules_to_save` or `bias`, if that setting made full tensors trainable."""
 
     def rank_of(self, module: str) -> float:
         return _first_match(self.rank_patterns, module, self.rank)
@@ -124,7 +124,7 @@ def _check_implemented(settings: Mapping[str, Any], adapter: str) -> None:
                 f"{CONFIG_FILE}), which is not implemented. "
                 + ("Use a plain LoRA adapter." if key in _NOT_MERGEABLE else MERGE_WITH_PEFT)
             )
-        logger.warning("%.60r in the %s of %s is no setting of PEFT's.", key, CONFIG_FILE, adapter)
+        logger.warning("%.60r in the %s of %s is not a PEFT setting.", key, CONFIG_FILE, adapter)
     if (init := str(settings.get("init_lora_weights")).lower()).startswith(
         _INITS_THAT_CHANGE_THE_BASE
     ):

@@ -1,4 +1,4 @@
-"""Whole tensors in an adapter. PEFT saves the embeddings that way even if they were not trained."""
+"""Checks the full tensors in an adapter. PEFT saves embeddings even if they were not trained."""
 
 from collections.abc import Mapping
 
@@ -8,9 +8,9 @@ from engine.contract import Weight
 from engine.models.checkpoints.dequantizer import Dequantizer, QuantizedWeight
 from engine.models.checkpoints.repository import Repository
 from engine.models.checkpoints.stored import stored_files, stored_weights
-from engine.models.checkpoints.weights import cut
+from engine.models.checkpoints.weights import sliced
 from engine.models.definition import Definition
-from engine.models.lora.adapter import Adapter, Stored
+from engine.models.lora.adapter import Adapter, AdapterTensor
 from engine.models.lora.loader import merge_instead
 from engine.models.lora.names import tensor_key
 
@@ -22,14 +22,14 @@ _ROUNDED, _QUANTIZED = 2**-8, 0.25
 
 def check_copies(
     adapter: Adapter,
-    whole: Mapping[str, Stored],
+    full: Mapping[str, AdapterTensor],
     definition: Definition,
     weights: Repository | None,
 ) -> None:
-    """An adapter beside others cannot replace a tensor, so each must be a copy of the model's."""
+    """With --enable-lora an adapter cannot replace a tensor, so each must equal the model's."""
     own: dict[str, Weight] = {}
     trained = adapter.config.trained_modules
-    if whole and weights and not trained:
+    if full and weights and not trained:
         stored, _ = stored_weights(
             weights,
             stored_files(weights),
@@ -40,7 +40,7 @@ def check_copies(
         if table := next((item for key, item in own.items() if key.endswith(_EMBEDDINGS)), None):
             own.setdefault(_HEAD, table)
     cause = f"see {trained} in its configuration" if trained else "this model has another"
-    for key, tensor in whole.items():
+    for key, tensor in full.items():
         if key not in own or not _is_copy(tensor, own[key]):
             raise adapter.error(
                 f"replaces {tensor.name} ({cause}), which is not implemented with --enable-lora",
@@ -48,13 +48,13 @@ def check_copies(
             )
 
 
-def _is_copy(tensor: Stored, weight: Weight) -> bool:
+def _is_copy(tensor: AdapterTensor, weight: Weight) -> bool:
     if tensor.shape != weight.shape or len(weight.shape) != 2:
         return False
     values, count = tensor.read(), weight.shape[0]
     tolerance = _QUANTIZED if isinstance(weight, QuantizedWeight) else _ROUNDED
     for start in range(0, count, _CHUNK_ROWS):
-        rows = cut(weight, range(start, min(start + _CHUNK_ROWS, count))).read_numpy()
+        rows = sliced(weight, range(start, min(start + _CHUNK_ROWS, count))).read_numpy()
         error, size = (
             np.linalg.norm(x, axis=1) for x in (values[start:][:_CHUNK_ROWS] - rows, rows)
         )

@@ -23,7 +23,7 @@ def changes_by_key(
         if key.startswith(definition.unused) and _TOWER.search(key):
             runs = Feature.INPUT_EMBEDDINGS in features and "audio" not in key
             # Training on text alone leaves a tower's `lora_B` at zero.
-            if runs and (change.whole or (change.update and change.update.b.read().any())):
+            if runs and (change.full or (change.update and change.update.b.read().any())):
                 raise adapter.error(
                     f"changes the vision tower ({name}), which is not implemented",
                     "For text alone, add --language-model-only. For images, merge it with peft.",

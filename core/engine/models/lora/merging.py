@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from engine.contract import Weight, WorkerConfig
 from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.definition import Definition
-from engine.models.lora.adapter import Adapter, Change, LowRank, Stored
+from engine.models.lora.adapter import Adapter, AdapterTensor, Change, LowRank
 from engine.models.lora.matching import OTHER_BASE, changes_by_key
 from engine.models.lora.names import tensor_key
 
@@ -63,25 +63,25 @@ class MergedCheckpoint:
         return self._change(name) is not None
 
     def take(self, name: str, *shape: int) -> Weight:
-        change, twin = self._change(name), self._ties.get(name)
-        of_twin = self._change(twin) if twin else None
-        whole = change and change.whole
-        whole = whole or (of_twin.whole if of_twin and of_twin.in_place else None)
-        if whole is None:
-            weight = self.base.take(twin if twin and name not in self.base else name, *shape)
+        change, tied = self._change(name), self._ties.get(name)
+        of_tied = self._change(tied) if tied else None
+        full = change and change.full
+        full = full or (of_tied.full if of_tied and of_tied.in_place else None)
+        if full is None:
+            weight = self.base.take(tied if tied and name not in self.base else name, *shape)
         else:
             self.base.discard(name)
-            weight = self._replacement(name, whole, shape)
+            weight = self._replacement(name, full, shape)
         return self._updated(name, weight)
 
     def merged(self, name: str, weight: Weight) -> Weight:
-        """For a tensor that comes from elsewhere than the base checkpoint."""
-        if (change := self._change(name)) and change.whole:
-            weight = self._replacement(name, change.whole, weight.shape)
+        """Merges the adapter into a tensor that does not come from the base checkpoint."""
+        if (change := self._change(name)) and change.full:
+            weight = self._replacement(name, change.full, weight.shape)
         return self._updated(name, weight)
 
     def differ(self, name: str, other: str) -> bool:
-        """An adapter unties two tensors: in PEFT, it changes a module and not its twin."""
+        """An adapter unties tied tensors, since PEFT changes only the module that it targets."""
         if name == other or not (self.changes(name) or self.changes(other)):
             return self.base.differ(name, other)
         if not self.base.differ(name, other):
@@ -98,7 +98,7 @@ class MergedCheckpoint:
         found = self._changes.get(self._key(name))
         return found[1] if found else None
 
-    def _replacement(self, name: str, stored: Stored, shape: tuple[int, ...]) -> Weight:
+    def _replacement(self, name: str, stored: AdapterTensor, shape: tuple[int, ...]) -> Weight:
         if stored.shape != shape:
             shapes = f"{list(stored.shape)}, not {list(shape)}"
             raise self.adapter.error(f"has {stored.name} as {shapes}", OTHER_BASE)
@@ -115,9 +115,10 @@ class MergedCheckpoint:
         if (change := self._change(name)) is None or (update := change.update) is None:
             return weight
         inputs_first = update.is_embedding or self._definition.is_conv1d(name)
-        if (shape := update.shape[:: -1 if inputs_first else 1]) != weight.shape:
+        shape = update.shape[::-1] if inputs_first else update.shape
+        if shape != weight.shape:
             shapes = f"{list(shape)}, not {list(weight.shape)}"
-            raise self.adapter.error(f"takes {name} to be {shapes}", OTHER_BASE)
+            raise self.adapter.error(f"expects {name} to have the shape {shapes}", OTHER_BASE)
         return Weight(
             name=weight.name,
             shape=weight.shape,

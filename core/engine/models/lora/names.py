@@ -11,13 +11,13 @@ _WRAPPERS = re.compile(r"^((model|language_model|text_model|transformer|backbone
 
 
 def parse_tensor_name(name: str) -> tuple[str, str | None]:
-    """The model's tensor, and this one's role: `lora_A` or the like, `base_layer` or `whole`."""
+    """The model's tensor, and this one's role: `lora_A` or the like, `base_layer` or `full`."""
     name = name.removeprefix(_PEFT_PREFIX)
     if found := _MATRIX.fullmatch(name):
         return f"{found[1]}.weight", found[2]
     if ".lora_" in name:
         return name, None
-    return name.replace(".base_layer.", "."), "base_layer" if ".base_layer." in name else "whole"
+    return name.replace(".base_layer.", "."), "base_layer" if ".base_layer." in name else "full"
 
 
 def tensor_key(name: str, aliases: Iterable[tuple[str, str]]) -> str:

@@ -1,4 +1,4 @@
-"""Where in a model the adapters go, and how each was cut on the way there."""
+"""The linear layers that LoRA adapters apply to, and how each was sliced and fused."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -23,13 +23,13 @@ Tensor = TypeVar("Tensor")
 
 @dataclass(frozen=True)
 class Origin:
-    """The module that a projection comes from, and what was taken of it."""
+    """The checkpoint module that a projection comes from, and the rows and columns it kept."""
 
     module: str
     shape: tuple[int, int]
     """The module's outputs and inputs."""
     rows: tuple[Sequence[int], ...] = ()
-    """Selections, each from the result of the one before. Zeros stand for those past the end."""
+    """Index selections, applied in order. Indices past the end are zero padding."""
     columns: tuple[Sequence[int], ...] = ()
 
     @property
@@ -49,7 +49,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Target:
-    """One `linear`. Neighbours from one module are one part, since they share its `lora_A`."""
+    """One fused `linear`. Adjacent slices of one module are one part, and share its `lora_A`."""
 
     parts: tuple[tuple[Origin, ...], ...]
 
@@ -62,11 +62,11 @@ class Target:
         return [sum(origin.outputs for origin in part) for part in self.parts]
 
 
-def cut_matrices(part: Sequence[Origin], whole: LoraMatrices) -> LoraMatrices:
-    """The module's adapter, cut and permuted as its matrix was."""
+def slice_matrices(part: Sequence[Origin], full: LoraMatrices) -> LoraMatrices:
+    """The module's LoRA matrices, sliced and permuted as its base weight was."""
     return LoraMatrices(
-        a=np.ascontiguousarray(_selected(whole.a.T, part[0].columns).T),
-        b=np.concatenate([_selected(whole.b, origin.rows) for origin in part]),
+        a=np.ascontiguousarray(_selected(full.a.T, part[0].columns).T),
+        b=np.concatenate([_selected(full.b, origin.rows) for origin in part]),
     )
 
 
@@ -81,7 +81,7 @@ def _selected(rows: NDArray[np.float32], steps: Sequence[Sequence[int]]) -> NDAr
 
 
 class LoraTargets(Generic[Tensor]):
-    """Serves one build of a model, and then holds the running step's slots for its linears."""
+    """Collects the targets while a model is built, and holds the adapter slots during a forward."""
 
     def __init__(self, ops: Ops[Tensor]) -> None:
         self._ops = ops
@@ -103,7 +103,7 @@ class LoraTargets(Generic[Tensor]):
         return lambda x: ops.add_lora(linear(x), x, placed, cast("Tensor", self._slots))
 
     def only_logit_rows(self) -> None:
-        """For the rest of this step."""
+        """From now until the forward ends, linear layers get only the logit rows."""
         self._slots = self._logit_slots
 
     def around(self, forward: Forward[Tensor]) -> ModelStep[Tensor]:

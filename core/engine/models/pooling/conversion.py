@@ -7,7 +7,12 @@ from typing import Any
 from engine._errors import ConfigError, ModelError
 from engine._settings import unknown_name
 from engine.contract import Feature
-from engine.models.definition import Definition, not_implemented, refuse, stated_architectures
+from engine.models.definition import (
+    Definition,
+    not_implemented,
+    require_settings,
+    stated_architectures,
+)
 from engine.models.pooling import sentence_modules
 from engine.models.pooling.heads import Head
 from engine.models.pooling.pooler import Difference, Function, Mode, Pooler
@@ -26,7 +31,7 @@ _BY_PROBLEM: dict[object, Function] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
-    """vLLM's flags of these names."""
+    """The values of --runner, --convert and --pooler-config, which mean what they do in vLLM."""
 
     runner: str = "auto"
     convert: str = "auto"
@@ -74,8 +79,8 @@ def plan_pooling(
         )
     if pooler.task == "classify":
         pooler = _as_classifier(pooler, config, files)
-    if head == Head():  # OPT may narrow its last hidden states.
-        refuse(config, word_embed_proj_dim=config.get_text_config().hidden_size)
+    if head == Head():  # OPT may project its last hidden states to a smaller size.
+        require_settings(config, word_embed_proj_dim=config.get_text_config().hidden_size)
     if is_encoder and head.token_ids:
         raise not_implemented("an encoder's logits as its scores")
     if modes and modes != pooler.modes:

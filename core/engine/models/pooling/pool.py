@@ -50,7 +50,7 @@ def _pooled(
     if mode in ("cls", "lasttoken"):
         return rows[bounds[:-1] if mode == "cls" else bounds[1:] - 1]
     pooled = np.empty((len(bounds) - 1, rows.shape[1]), np.float32)
-    # Several times as fast as `reduceat`, which walks down each column.
+    # This loop is several times as fast as `np.add.reduceat`.
     for index, (start, end) in enumerate(pairwise(bounds.tolist())):
         own = rows[start:end]
         if mode == "max":

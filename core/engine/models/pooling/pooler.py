@@ -1,4 +1,4 @@
-"""What a definition tells core of a model that pools. It is plain data."""
+"""The pooling settings of a model, as plain data."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class LayerNorm:
 
 @dataclass(frozen=True)
 class Difference:
-    """The second of two logits less the first."""
+    """`logits[1] - logits[0]`, as for "yes" against "no"."""
 
 
 Module = Dense | LayerNorm | Difference | Function
@@ -45,13 +45,13 @@ class Pooler:
     task: Literal["embed", "classify"]
     """A cross-encoder is a classifier with one label."""
     size: int
-    """Of the result."""
+    """The width of the result."""
     modes: tuple[Mode, ...]
-    """Their results lie side by side."""
+    """Their results are concatenated."""
     modules: tuple[Module, ...] = ()
     """Applied in order to each pooled vector."""
     activation: Function = "identity"
-    """The model's own last step."""
+    """The model's final activation or normalization."""
     activated: bool | None = None
     """`use_activation`, unless a request says otherwise."""
     labels: tuple[str, ...] = ()
@@ -61,7 +61,7 @@ class Pooler:
     second_segment_at: int | None = None
     """With token types: the second text of a pair has this added to its `rope_positions`."""
     prompts: tuple[tuple[str, str], ...] = ()
-    """Names, each with the text that it puts before an input."""
+    """Prompt names, each with the text that is put before an input."""
     default_prompt: str = ""
     pools_prompt: bool = True
     lower_case: bool = False
@@ -92,7 +92,7 @@ class Pooler:
     def finish(
         self, vectors: Vectors, dimensions: int | None = None, use_activation: bool | None = None
     ) -> Vectors:
-        """From results of `pool` to a request's. It takes one vector, or several as rows."""
+        """Truncates and activates the results of `pool`: one vector, or several as rows."""
         return apply(self.last_step(use_activation), vectors[..., : dimensions or self.dimensions])
 
     def last_step(self, use_activation: bool | None = None) -> Function:

@@ -41,9 +41,11 @@ _OUTPUTS = {
     "sequence-classification": "logits",
     "text-generation": "logits",
 }
+_TOKENIZER_ARGUMENTS = ("tokenizer_args", "processor_kwargs")
 _LOADING_ARGUMENTS = (
     *("model_args", "model_kwargs", "config_args", "config_kwargs"),
-    *("tokenizer_args", "processor_kwargs", "tokenizer_name_or_path"),
+    *_TOKENIZER_ARGUMENTS,
+    "tokenizer_name_or_path",
 )
 _WITHOUT_EFFECT = {"trust_remote_code", "padding", "padding_side", "truncation", "restore_suffix"}
 
@@ -56,7 +58,7 @@ def function_named(path: str) -> Function:
 
 
 def transformer_task(files: SentenceFiles) -> str:
-    """It refuses first what is not implemented, so that the message names a module."""
+    """The first module's `transformer_task`. It refuses modules that are not implemented."""
     for module in files.modules:
         if module.kind not in _KINDS:
             raise ModelError(
@@ -88,7 +90,7 @@ def logit_score(files: SentenceFiles) -> tuple[Head, tuple[Module, ...]]:
 
 
 def pooled(files: SentenceFiles, width: int, modes: tuple[Mode, ...] | None) -> Pooler:
-    """Of a model that gives hidden states. `modes` replace those of the files."""
+    """The pooler of a model that returns hidden states. `modes` override those in the files."""
     rest = [item for item in files.modules[1:] if item.kind != "Dropout"]
     if not rest or (pooling := rest.pop(0)).kind != "Pooling":
         raise not_implemented("no Pooling after its Transformer, in modules.json")
@@ -149,7 +151,7 @@ def length_limit(files: SentenceFiles) -> int | None:
     processing = config.get("processing_kwargs") or {}
     places: list[Any] = [
         *((processing.get(name) or {}).get("max_length") for name in ("chat_template", "text")),
-        *((config.get(name) or {}).get("model_max_length") for name in _LOADING_ARGUMENTS[4:6]),
+        *((config.get(name) or {}).get("model_max_length") for name in _TOKENIZER_ARGUMENTS),
         config.get("max_seq_length"),
         files.tokenizer_limit,
     ]

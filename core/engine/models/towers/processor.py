@@ -41,7 +41,7 @@ class Processor:
         self, model_type: str, repository: Repository, tokenizer: Any, options: Mapping[str, Any]
     ) -> None:
         """`options` are --mm-processor-kwargs."""
-        whole, of_images = _CLASSES[model_type]
+        processor_name, image_processor_name = _CLASSES[model_type]
         settings = repository.read_json("processor_config.json") or {}
         own = settings.get("image_processor") or repository.read_json("preprocessor_config.json")
         if own is None:
@@ -53,7 +53,7 @@ class Processor:
             own = _with_merged_patches(own)
         # transformers is to stop taking these in a call, and vLLM's users know them best.
         sizes = {name: options[name] for name in ("min_pixels", "max_pixels") if name in options}
-        kind = _named(of_images, "image_processing_pil", "ImageProcessorPil")
+        kind = _named(image_processor_name, "image_processing_pil", "ImageProcessorPil")
         images = kind.from_dict({**own, **sizes})
         known = images.valid_kwargs.__annotations__.keys()
         if unknown := options.keys() - known:
@@ -61,7 +61,7 @@ class Processor:
                 f"--mm-processor-kwargs has {min(unknown)!r}, which this model's image processor "
                 f"does not take. Use some of: {', '.join(sorted(known))}."
             )
-        base = processor_class(whole)
+        base = processor_class(processor_name)
         # Video processors need torchvision, so the parts for video and sound stay None.
         lenient = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None})
         parameters = inspect.signature(base).parameters
@@ -97,7 +97,7 @@ class Processor:
 
 
 def processor_class(short: str) -> Any:
-    # Pixtral's imports one function from a module that needs torchvision. Its twin has it too.
+    # Pixtral's processor imports a function from a torchvision module. The PIL variant has it too.
     stem = "transformers.models.pixtral.image_processing"
     if short.startswith("pixtral") and find_spec("torchvision") is None:
         sys.modules[f"{stem}_pixtral"] = import_module(f"{stem}_pil_pixtral")

@@ -51,13 +51,16 @@ def _read(empty: Mapping[str, torch.Tensor], weights: Repository | None) -> dict
     if weights is None:
         take = DummyCheckpoint().take
         return {name: take(name, *item.shape).read().float() for name, item in empty.items()}
-    parts = tuple({_plain(name).partition(".")[0] for name in empty})
+    parts = tuple({_normalized_name(name).partition(".")[0] for name in empty})
     found, _ = stored_weights(
-        weights, stored_files(weights), Dequantizer(), lambda name: _plain(name).startswith(parts)
+        weights,
+        stored_files(weights),
+        Dequantizer(),
+        lambda name: _normalized_name(name).startswith(parts),
     )
-    stored, tensors = {_plain(name): weight for name, weight in found.items()}, {}
+    stored, tensors = {_normalized_name(name): weight for name, weight in found.items()}, {}
     for name, item in empty.items():
-        if (weight := stored.get(_plain(name))) is None:
+        if (weight := stored.get(_normalized_name(name))) is None:
             raise mismatch(weights, f"lack {name}, which images need")
         if weight.shape != item.shape:
             raise mismatch(weights, f"have {name} as {list(weight.shape)}, not {list(item.shape)}")
@@ -65,7 +68,7 @@ def _read(empty: Mapping[str, torch.Tensor], weights: Repository | None) -> dict
     return tensors
 
 
-def _plain(name: str) -> str:
+def _normalized_name(name: str) -> str:
     for pattern, replacement in _SPELLINGS:
         name = re.sub(pattern, replacement, name)
     return name

@@ -1,4 +1,4 @@
-"""GGML's block types as weights. The `gguf` package only dequantizes, and keeps no codes."""
+"""Unpacks GGML's quantized blocks into codes and scales. The `gguf` package only dequantizes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Bytes = NDArray[np.uint8]
 Fields = dict[str, NDArray[Any]]
-"""Those of `PackedValues`, with a row for each block."""
+"""Fields of `PackedValues`, with a row for each block."""
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _IQ4_LEVELS = offset_binary(np.array(quants.IQ4_NL.kvalues, np.int8))
@@ -43,7 +43,7 @@ def as_weight(tensor: StoredTensor, dequantizer: Dequantizer) -> Weight:
         run = unpacked_rows(rows, shape[-1], partial(read_floats, tensor))
     if tensor.type.name not in FLOAT_TYPES:
         return dequantizer.stored(name, shape, (run,), rows * tensor.row_bytes)
-    if len(shape) > 2:  # Experts are reordered and then cut apart, which a view cannot follow.
+    if len(shape) > 2:  # Experts are permuted and then sliced, which a view cannot do.
         return dequantizer.weight(name, shape, (run,))
     return Weight(name=name, shape=shape, read=partial(_view, tensor))
 
@@ -66,12 +66,12 @@ def _read(tensor: StoredTensor, start: int, stop: int) -> PackedValues:
     return PackedValues(format=format, **arrays)
 
 
-def _half(blocks: Bytes, at: int) -> NDArray[np.float32]:
+def _float16(blocks: Bytes, at: int) -> NDArray[np.float32]:
     return blocks[:, at : at + 2].view(np.float16).astype(np.float32)
 
 
-def _planes(raw: Bytes, width: int, bits: int) -> Bytes:
-    """Each `width` bytes give the lowest bits of them all, then the next bits, and so on."""
+def _unpack_bits(raw: Bytes, width: int, bits: int) -> Bytes:
+    """GGML's layout: each `width` bytes give their lowest `bits` bits first, then the next."""
     # Eight bytes at a time: the mask removes what the shift brings in from a neighbour.
     words = np.ascontiguousarray(raw).view(np.uint64).reshape(-1, width // 8)
     mask = np.uint64(0x0101010101010101 * ((1 << bits) - 1))
@@ -80,79 +80,88 @@ def _planes(raw: Bytes, width: int, bits: int) -> Bytes:
 
 
 def _five_bits(raw: Bytes) -> Bytes:
-    return _planes(raw[:, 4:], 16, 4) | np.unpackbits(raw[:, :4], axis=1, bitorder="little") * 16
+    return (
+        _unpack_bits(raw[:, 4:], 16, 4) | np.unpackbits(raw[:, :4], axis=1, bitorder="little") * 16
+    )
 
 
 def _q4_0(blocks: Bytes) -> Fields:
-    return {"scales": _half(blocks, 0), "codes": _planes(blocks[:, 2:], 16, 4)}
+    return {"scales": _float16(blocks, 0), "codes": _unpack_bits(blocks[:, 2:], 16, 4)}
 
 
 def _q4_1(blocks: Bytes) -> Fields:
-    return _q4_0(blocks[:, 2:]) | {"scales": _half(blocks, 0), "offsets": _half(blocks, 2)}
+    return _q4_0(blocks[:, 2:]) | {"scales": _float16(blocks, 0), "offsets": _float16(blocks, 2)}
 
 
 def _q5_0(blocks: Bytes) -> Fields:
-    return {"scales": _half(blocks, 0), "codes": _five_bits(blocks[:, 2:])}
+    return {"scales": _float16(blocks, 0), "codes": _five_bits(blocks[:, 2:])}
 
 
 def _q5_1(blocks: Bytes) -> Fields:
-    return _q5_0(blocks[:, 2:]) | {"scales": _half(blocks, 0), "offsets": _half(blocks, 2)}
+    return _q5_0(blocks[:, 2:]) | {"scales": _float16(blocks, 0), "offsets": _float16(blocks, 2)}
 
 
 def _q8_0(blocks: Bytes) -> Fields:
-    return {"scales": _half(blocks, 0), "codes": offset_binary(blocks[:, 2:])}
+    return {"scales": _float16(blocks, 0), "codes": offset_binary(blocks[:, 2:])}
 
 
 def _q4_k(blocks: Bytes) -> Fields:
     scales, minima = quants.Q4_K.get_scale_min(blocks[:, 4:16])
     return {
-        "super_scales": _half(blocks, 0),
-        "super_offsets": -_half(blocks, 2),
+        "super_scales": _float16(blocks, 0),
+        "super_offsets": -_float16(blocks, 2),
         "scales": scales.astype(np.float32),
         "offsets": minima.astype(np.float32),
-        "codes": _planes(blocks[:, -128:], 32, 4),
+        "codes": _unpack_bits(blocks[:, -128:], 32, 4),
     }
 
 
 def _q5_k(blocks: Bytes) -> Fields:
     fields = _q4_k(blocks)
-    fields["codes"] |= _planes(blocks[:, 16:48], 32, 1) * 16
+    fields["codes"] |= _unpack_bits(blocks[:, 16:48], 32, 1) * 16
     return fields
 
 
 def _q6_k(blocks: Bytes) -> Fields:
     return {
-        "codes": _planes(blocks[:, :128], 64, 4) | _planes(blocks[:, 128:192], 32, 2) * 16,
+        "codes": _unpack_bits(blocks[:, :128], 64, 4)
+        | _unpack_bits(blocks[:, 128:192], 32, 2) * 16,
         "scales": blocks[:, 192:208].view(np.int8).astype(np.float32),
-        "super_scales": _half(blocks, 208),
+        "super_scales": _float16(blocks, 208),
     }
 
 
 def _q3_k(blocks: Bytes) -> Fields:
-    """As Q6_K, since no platform has narrower codes in groups of 16."""
-    codes = _planes(blocks[:, 32:96], 32, 2) | _planes(blocks[:, :32], 32, 1) * 4
+    """Widened to Q6_K's format, since no platform has narrower codes in groups of 16."""
+    codes = _unpack_bits(blocks[:, 32:96], 32, 2) | _unpack_bits(blocks[:, :32], 32, 1) * 4
     high = np.concatenate([blocks[:, 104:108] >> shift & 3 for shift in (0, 2, 4, 6)], axis=1)
     return {
         "codes": codes + (32 - 4),
-        "scales": (_planes(blocks[:, 96:104], 8, 4) | high * 16).astype(np.float32) - 32,
-        "super_scales": _half(blocks, 108),
+        "scales": (_unpack_bits(blocks[:, 96:104], 8, 4) | high * 16).astype(np.float32) - 32,
+        "super_scales": _float16(blocks, 108),
     }
 
 
 def _iq4_nl(blocks: Bytes) -> Fields:
-    """As Q8_0: each of its sixteen levels is a signed byte."""
-    return {"scales": _half(blocks, 0), "codes": _IQ4_LEVELS.take(_planes(blocks[:, 2:], 16, 4))}
+    """Widened to Q8_0's format: each of the 16 lookup values is a signed byte."""
+    return {
+        "scales": _float16(blocks, 0),
+        "codes": _IQ4_LEVELS.take(_unpack_bits(blocks[:, 2:], 16, 4)),
+    }
 
 
 def _iq4_xs(blocks: Bytes) -> Fields:
     high = blocks[:, 2:4].view(np.uint16) >> np.arange(0, 16, 2) & 3
     scales = (bit_fields(blocks[:, 4:8], 4) | high * 16).astype(np.float32) - 32
-    codes = _IQ4_LEVELS.take(_planes(blocks[:, 8:], 16, 4))
-    return {"scales": scales * _half(blocks, 0), "codes": codes}
+    codes = _IQ4_LEVELS.take(_unpack_bits(blocks[:, 8:], 16, 4))
+    return {"scales": scales * _float16(blocks, 0), "codes": codes}
 
 
 def _mxfp4(blocks: Bytes) -> Fields:
-    return {"scales": FLOAT_VALUES["e8m0"][blocks[:, :1]], "codes": _planes(blocks[:, 1:], 16, 4)}
+    return {
+        "scales": FLOAT_VALUES["e8m0"][blocks[:, :1]],
+        "codes": _unpack_bits(blocks[:, 1:], 16, 4),
+    }
 
 
 _plain = partial(PackedFormat, group_size=32, scale_type="float16")

@@ -1,4 +1,4 @@
-"""The config.json and generation_config.json that llama.cpp's converter made the metadata from."""
+"""Rebuilds config.json and generation_config.json from a GGUF file's metadata."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +31,7 @@ _NEUTRAL = {
     "rope.scaling.yarn_log_multiplier": 0,
 }
 _MINISTRAL3_KEYS = ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier")
-# The converter keeps only one of a model's end tokens, so llama.cpp knows the others by name.
+# The converter keeps only one EOS token, so llama.cpp recognizes the others by name.
 _END_TOKENS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>"),
     *("<end_of_turn>", "<eos>", "<|end|>", "<|return|>", "<|call|>"),
@@ -52,8 +52,8 @@ def model_config(file: ModelFile) -> Config:
     for key, neutral in _NEUTRAL.items():
         if key not in implemented and (value := file.get(key, neutral)) != neutral:
             raise _not_implemented(file, f"{key} = {value!r:.40}")
-    if rotated := [key for key in file.header if "hadamard" in key]:
-        raise _not_implemented(file, rotated[0][:80])
+    if hadamard := [key for key in file.header if "hadamard" in key]:
+        raise _not_implemented(file, hadamard[0][:80])
     return _FAMILIES[file.architecture](file, _decoder(file))
 
 
@@ -88,18 +88,18 @@ def tokens_and_types(header: Header) -> tuple[list[str], list[int]]:
 
 
 def _decoder(file: ModelFile) -> Config:
-    """What all the architectures share."""
+    """The settings that all architectures share."""
     width, heads = file.size("embedding_length"), file.size("attention.head_count")
     head_size = file.size("attention.key_length", width // heads)
-    # Layers that predict further tokens are counted too, and come last.
+    # `block_count` includes the multi-token prediction layers, which come last.
     layers = file.size("block_count")
     layers -= file.size("nextn_predict_layers") if file.get("nextn_predict_layers") else 0
-    # Lists and tables are made from these sizes before any tensor is looked at.
+    # Checked now, since these sizes are used to allocate before any tensor is read.
     outputs = {item.shape for name, item in file.tensors.items() if "attn_output.weight" in name}
     if not 0 < layers < len(file.tensors) or outputs != {(width, heads * head_size)}:
         raise file.header.damaged("its numbers of layers and heads do not fit its tensors")
-    if (rotated := file.size("rope.dimension_count", head_size)) > head_size:
-        raise file.header.damaged(f"its rope.dimension_count is {rotated}")
+    if (rotary_dim := file.size("rope.dimension_count", head_size)) > head_size:
+        raise file.header.damaged(f"its rope.dimension_count is {rotary_dim}")
     types = {tensor.type.name for tensor in file.tensors.values()}
     narrowest = min(types, key=["BF16", "F16", "F32"].index) if types <= set(FLOAT_TYPES) else None
     return {
@@ -111,8 +111,8 @@ def _decoder(file: ModelFile) -> Config:
         "head_dim": head_size,
         "max_position_embeddings": file.size("context_length"),
         "rms_norm_eps": file.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope(file, rotated)
-        | ({"partial_rotary_factor": rotated / head_size} if rotated < head_size else {}),
+        "rope_parameters": _rope(file, rotary_dim)
+        | ({"partial_rotary_factor": rotary_dim / head_size} if rotary_dim < head_size else {}),
         "tie_word_embeddings": "output.weight" not in file.tensors,
         # A quantized file does not say what it was made from. bfloat16 cannot overflow.
         "dtype": FLOAT_TYPES[narrowest or "BF16"],
@@ -120,7 +120,7 @@ def _decoder(file: ModelFile) -> Config:
     }
 
 
-def _rope(file: ModelFile, rotated: int) -> Config:
+def _rope(file: ModelFile, rotary_dim: int) -> Config:
     rope: Config = {"rope_type": "default", "rope_theta": file.number("rope.freq_base", 1e4)}
     context, kind = file.size("context_length"), file.get("rope.scaling.type", "linear")
     factor = file.get("rope.scaling.factor") or file.get("rope.scale_linear") or 1.0
@@ -143,8 +143,8 @@ def _rope(file: ModelFile, rotated: int) -> Config:
         raise _not_implemented(file, f"rope.scaling.factor beside {long}")
     return rope | {
         "rope_type": "longrope",
-        "short_factor": file.vector(short, rotated // 2),
-        "long_factor": file.vector(long, rotated // 2),
+        "short_factor": file.vector(short, rotary_dim // 2),
+        "long_factor": file.vector(long, rotary_dim // 2),
         "original_max_position_embeddings": original,
         "factor": context / original,
         "attention_factor": file.number("rope.scaling.attn_factor", 1.0),

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from engine._errors import ModelError
 
 # Each is several times what the largest published model needs.
-MOST_HEADER_BYTES = 64 << 20
-_MOST_KEYS, _MOST_TENSORS, _MOST_ITEMS, _MOST_AXES = 1 << 12, 1 << 14, 1 << 21, 4
+MAX_HEADER_BYTES = 64 << 20
+_MAX_KEYS, _MAX_TENSORS, _MAX_ITEMS, _MAX_AXES = 1 << 12, 1 << 14, 1 << 21, 4
 _LENGTH = struct.Struct("<Q")
 
 
@@ -115,7 +115,7 @@ class Header:
 
 
 class _BoundedReader(GGUFReader):
-    """The package's reader believes any count, and makes several arrays for each item of a list.
+    """`GGUFReader` trusts every count, and makes several arrays for each item of a list.
 
     That takes seconds for a vocabulary, and all memory for a damaged count.
     """
@@ -124,7 +124,7 @@ class _BoundedReader(GGUFReader):
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         end = offset + np.dtype(dtype).itemsize * int(count)
-        _check_at_most(MOST_HEADER_BYTES, end, "bytes in its header")
+        _check_at_most(MAX_HEADER_BYTES, end, "bytes in its header")
         if end > len(self.data):
             raise EOFError
         return super()._get(offset, dtype, count, override_order)
@@ -132,14 +132,14 @@ class _BoundedReader(GGUFReader):
     def _build_fields(self, offs: int, count: int) -> int:
         if self.byte_order == "S":
             raise ModelError("GGUF files in big-endian order are not implemented. Use another.")
-        return super()._build_fields(offs, _check_at_most(_MOST_KEYS, count, "keys"))
+        return super()._build_fields(offs, _check_at_most(_MAX_KEYS, count, "keys"))
 
     def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
-        return super()._build_tensor_info(offs, _check_at_most(_MOST_TENSORS, count, "tensors"))
+        return super()._build_tensor_info(offs, _check_at_most(_MAX_TENSORS, count, "tensors"))
 
     def _get_tensor_info_field(self, orig_offs: int) -> ReaderField:
         field = super()._get_tensor_info_field(orig_offs)
-        _check_at_most(_MOST_AXES, field.parts[2][0], "axes for a tensor")
+        _check_at_most(_MAX_AXES, field.parts[2][0], "axes for a tensor")
         return field
 
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
@@ -151,9 +151,9 @@ class _BoundedReader(GGUFReader):
             return super()._get_field_parts(orig_offs, raw_type)
         item_type = GGUFValueType(self._get(orig_offs, np.uint32)[0])
         length, start = self._get(orig_offs + 4, np.uint64), orig_offs + 12
-        count = _check_at_most(_MOST_ITEMS, length[0], "items in a list")
+        count = _check_at_most(_MAX_ITEMS, length[0], "items in a list")
         if item_type == GGUFValueType.STRING:
-            rest = self.data[start:MOST_HEADER_BYTES].data
+            rest = self.data[start:MAX_HEADER_BYTES].data
             size = max((stop for _, stop in _strings(rest, count)), default=0)
             items = self._get(start, np.uint8, size)
         else:

@@ -23,7 +23,7 @@ _LARGEST_SIZE = 1 << 24
 
 
 def check_implemented(header: Header) -> None:
-    """What the first part's header tells, with no weight at hand."""
+    """Checks the architecture and the tensor types, from the first part's header alone."""
     if (kind := header.get("general.type", "model")) != "model":
         raise ModelError(
             f"{header.name} is of the type {kind!r:.40}, and not a model. Name the model's file."

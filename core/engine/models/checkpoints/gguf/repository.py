@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from engine.models.checkpoints.gguf.model_file import ModelFile
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
-# These hold a vision tower, or a model for speculation.
+# These files hold a vision tower, or a draft model for speculative decoding.
 _COMPANION = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
-_MOST_LISTED = 30
+_MAX_LISTED = 30
 # Enough for the header of any published model.
 _PREVIEW_BYTES = 16 << 20
 
@@ -38,8 +38,8 @@ class GgufRepository(Repository):
     def read_json(self, filename: str) -> dict[str, Any] | None:
         from engine.models.checkpoints.gguf.config import generation_config, model_config
 
-        makers = {"config.json": model_config, "generation_config.json": generation_config}
-        return makers[filename](self.open()) if filename in makers else None
+        readers = {"config.json": model_config, "generation_config.json": generation_config}
+        return readers[filename](self.open()) if filename in readers else None
 
     def digests(self) -> dict[str, str]:
         return {self.filename: file_digest(self.paths()[0])}
@@ -115,12 +115,12 @@ def check_not_only_gguf(named: Repository) -> None:
     if (models := _models(files)) and not any(f.endswith((".safetensors", ".bin")) for f in files):
         raise ModelError(
             f"{named.name} holds GGUF files. Name one by its quantization, as in "
-            f"{named.name}:Q4_K_M, or by its name: {', '.join(models[:_MOST_LISTED])}."
+            f"{named.name}:Q4_K_M, or by its name: {', '.join(models[:_MAX_LISTED])}."
         )
 
 
 def _models(files: list[str]) -> list[str]:
-    """One file for each. Qwen publishes some both whole and in parts."""
+    """One file for each model. Qwen publishes some both as one file and split."""
     names = {_part(name, 1) for name in files if name.endswith(".gguf")}
     return sorted(
         name
@@ -155,7 +155,7 @@ def _choose(origin: Repository, wanted: str) -> str:
         raise ModelError(f"{origin.name} has no GGUF files. Name it without :{wanted}.")
     raise ModelError(
         f"{origin.name} has {'several GGUF files' if matches else 'no GGUF file'} for {wanted}. "
-        f"After the colon, name one of: {', '.join((matches or files)[:_MOST_LISTED])}."
+        f"After the colon, name one of: {', '.join((matches or files)[:_MAX_LISTED])}."
     )
 
 

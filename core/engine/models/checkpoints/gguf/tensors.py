@@ -17,10 +17,10 @@ from engine.models.checkpoints.gguf.config import model_config
 from engine.models.checkpoints.gguf.model_file import ModelFile
 from engine.models.checkpoints.weights import (
     concatenated,
-    cut,
     derived,
     reshaped,
-    rows_at,
+    selected,
+    sliced,
     transposed,
 )
 
@@ -65,7 +65,7 @@ _LAYER_NAMES = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
-_OWN_NAMES = {
+_ARCHITECTURE_NAMES = {
     "gemma3": {"ffn_norm": "pre_feedforward_layernorm"},
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     "gpt-oss": {"ffn_gate_inp": "mlp.router"},
@@ -75,7 +75,7 @@ _NOT_WEIGHTS = ("rope_freqs.", "rope_factors_long.", "rope_factors_short.", "v."
 
 
 def gguf_weights(file: ModelFile, dequantizer: Dequantizer) -> dict[str, Weight]:
-    """By transformers' names. A tensor that has none keeps its own, and is then found left over."""
+    """By transformers' names. An unknown tensor keeps its GGUF name, and later fails as unused."""
     config = model_config(file)
     extra = range(config["num_hidden_layers"], file.size("block_count"))
     layers: dict[int, _Tensors] = defaultdict(lambda: _Tensors(file))
@@ -89,14 +89,14 @@ def gguf_weights(file: ModelFile, dequantizer: Dequantizer) -> dict[str, Weight]
         for restore in _RESTORERS[file.architecture]:
             restore(tensors, config)
     weights = {_renamed(name, _MODEL_NAMES): weight for name, weight in outer.items()}
-    names = _LAYER_NAMES | _OWN_NAMES.get(file.architecture, {})
+    names = _LAYER_NAMES | _ARCHITECTURE_NAMES.get(file.architecture, {})
     for index, layer in layers.items():
         weights |= {f"model.layers.{index}.{_renamed(n, names)}": w for n, w in layer.items()}
     return {name: replace(weight, name=name) for name, weight in weights.items()}
 
 
 class _Tensors(dict[str, Weight]):
-    """Those of one layer. Its methods pass over names that it does not have."""
+    """One layer's tensors. The methods ignore names that it does not have."""
 
     def __init__(self, file: ModelFile) -> None:
         self._header = file.header
@@ -106,18 +106,18 @@ class _Tensors(dict[str, Weight]):
             self[name] = change(self[name])
 
     def swap_axes(self, name: str, grid: Sequence[int], skipped: int = 0, axis: int = 0) -> None:
-        """Past `skipped` rows, they are laid out as `grid`, whose middle two axes change places."""
+        """Views the rows after `skipped` with the shape `grid`, and swaps its axes 1 and 2."""
         if name in self:
             self.check_size(name, skipped + math.prod(grid), axis)
             order = np.arange(math.prod(grid)).reshape(grid).swapaxes(1, 2).ravel() + skipped
-            self[name] = rows_at(self[name], [*range(skipped), *order.tolist()], axis)
+            self[name] = selected(self[name], [*range(skipped), *order.tolist()], axis)
 
     def split(self, name: str, sizes: Mapping[str, int]) -> None:
         if name in self:
             self.check_size(name, sum(sizes.values()))
-            whole, start = self.pop(name), 0
+            full, start = self.pop(name), 0
             for part, size in sizes.items():
-                self[part], start = cut(whole, range(start, start + size)), start + size
+                self[part], start = sliced(full, range(start, start + size)), start + size
 
     def check_size(self, name: str, size: int, axis: int = 0) -> None:
         if (weight := self[name]).shape[axis : axis + 1] != (size,):
@@ -130,28 +130,28 @@ def _renamed(name: str, names: Mapping[str, str]) -> str:
 
 
 def _split_qkv(layer: _Tensors, config: Config) -> None:
-    """The converter fuses them on request."""
+    """The converter can fuse Q, K and V into `attn_qkv`."""
     query, key = (config[f"num_{n}_heads"] * config["head_dim"] for n in ("attention", "key_value"))
     for kind in ("weight", "bias"):
         sizes = {f"attn_q.{kind}": query, f"attn_k.{kind}": key, f"attn_v.{kind}": key}
         layer.split(f"attn_qkv.{kind}", sizes)
 
 
-def _rotate_by_halves(layer: _Tensors, config: Config) -> None:
-    """llama.cpp rotates neighbouring channels, and transformers those half a head apart."""
+def _unpermute_qk(layer: _Tensors, config: Config) -> None:
+    """Undoes the converter's Q/K permutation from NeoX-style to interleaved rope."""
     for name, heads in (("q", "num_attention_heads"), ("k", "num_key_value_heads")):
         for kind in ("weight", "bias"):
             layer.swap_axes(f"attn_{name}.{kind}", (config[heads], config["head_dim"] // 2, 2))
 
 
-def _norms_from_zero(layer: _Tensors, config: Config) -> None:
+def _zero_center_norms(layer: _Tensors, config: Config) -> None:
     for name in layer:
         if name.endswith("norm.weight") and name != "ssm_norm.weight":
             layer[name] = derived(layer[name], lambda stored: stored.float() - 1)
 
 
-def _join_experts(layer: _Tensors, config: Config) -> None:
-    """Each expert gets its gate's rows, and then those of its up projection."""
+def _fuse_gate_up(layer: _Tensors, config: Config) -> None:
+    """Fuses `ffn_gate_exps` and `ffn_up_exps`: each expert's gate rows, then its up rows."""
     for kind in ("weight", "bias"):
         gate, up = (layer.get(f"ffn_{name}_exps.{kind}") for name in ("gate", "up"))
         if gate and up and gate.shape == up.shape and len(gate.shape) > 1:
@@ -167,7 +167,7 @@ def _interleave_experts(layer: _Tensors, config: Config) -> None:
     """In gpt-oss the rows of gate and up alternate, and the inputs come before the outputs."""
     for kind in ("weight", "bias"):
         layer.swap_axes(f"ffn_gate_up_exps.{kind}", (1, 2, config["intermediate_size"]), axis=1)
-    # Or it would be reordered whole for each expert that is cut from it.
+    # Cached, or the whole bias would be permuted again for each expert's slice.
     layer.change("ffn_gate_up_exps.bias", lambda bias: replace(bias, read=cache(bias.read)))
     for name in ("ffn_gate_up_exps.weight", "ffn_down_exps.weight"):
         if name in layer:
@@ -184,7 +184,7 @@ def _restore_delta_net(layer: _Tensors, config: Config) -> None:
     )
     layer.split("ssm_beta_alpha.weight", {"ssm_beta.weight": heads, "ssm_alpha.weight": heads})
     if heads > key_heads:
-        # In the file the value heads cycle through the key heads. Here a key head's are together.
+        # The file tiles the value heads over the key heads. transformers groups them by key head.
         grid = 1, heads // key_heads, key_heads
         for name in ("ssm_a", "ssm_dt.bias", "ssm_alpha.weight", "ssm_beta.weight"):
             layer.swap_axes(name, grid)
@@ -198,14 +198,14 @@ def _restore_delta_net(layer: _Tensors, config: Config) -> None:
 
 
 _RESTORERS: dict[str, list[Callable[[_Tensors, Config], None]]] = {
-    "llama": [_split_qkv, _rotate_by_halves, _join_experts],
-    "mistral3": [_split_qkv, _rotate_by_halves, _join_experts],
+    "llama": [_split_qkv, _unpermute_qk, _fuse_gate_up],
+    "mistral3": [_split_qkv, _unpermute_qk, _fuse_gate_up],
     "qwen2": [_split_qkv],
     "qwen3": [_split_qkv],
-    "qwen3moe": [_split_qkv, _join_experts],
-    "qwen35": [_norms_from_zero, _restore_delta_net],
-    "qwen35moe": [_norms_from_zero, _restore_delta_net, _join_experts],
-    "gemma3": [_split_qkv, _norms_from_zero],
+    "qwen3moe": [_split_qkv, _fuse_gate_up],
+    "qwen35": [_zero_center_norms, _restore_delta_net],
+    "qwen35moe": [_zero_center_norms, _restore_delta_net, _fuse_gate_up],
+    "gemma3": [_split_qkv, _zero_center_norms],
     "phi3": [],
-    "gpt-oss": [_split_qkv, _join_experts, _interleave_experts],
+    "gpt-oss": [_split_qkv, _fuse_gate_up, _interleave_experts],
 }

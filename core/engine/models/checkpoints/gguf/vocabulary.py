@@ -1,4 +1,4 @@
-"""The tokenizer that a GGUF file's vocabulary was made from."""
+"""Rebuilds a tokenizer from a GGUF file's vocabulary."""
 
 from typing import Any
 
@@ -15,14 +15,14 @@ from engine._errors import ModelError
 from engine.models.checkpoints.gguf.config import tokens_and_types
 from engine.models.checkpoints.gguf.header import Header
 
-_REMEDY = "Name the original model with --tokenizer, or send token ids with --skip-tokenizer-init."
-# By the name of the pre-tokenizer, which stands for all that the file has no keys for.
+_FIX = "Name the original model with --tokenizer, or send token ids with --skip-tokenizer-init."
+# By `tokenizer.ggml.pre`, whose name implies the settings that the file has no keys for.
 _SPLITS = GGUF_PRE_TOKENIZER_SPLITS | {"pixtral": GGUF_PRE_TOKENIZER_SPLITS["tekken"]}
 _AS_GPT2 = ("gpt-2", "phi-2")
 _AS_GPT2_WITH_SINGLE_DIGITS = ("smollm", "starcoder", "refact")
 _NORMALIZED = ("qwen2", "qwen35", "deepseek-r1-qwen")
 _WITH_BOS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
-_WHOLE_WORDS_FIRST = (*_WITH_BOS, "gpt-4o")
+_IGNORE_MERGES = (*_WITH_BOS, "gpt-4o")
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
@@ -32,7 +32,7 @@ def gguf_tokenizer(header: Header) -> Any:
     if kind not in ("gpt2", "llama"):
         problem = f"a vocabulary of the type {kind!r:.40}, which is not implemented"
         found = "no vocabulary" if kind in ("none", "no_vocab") else problem
-        raise ModelError(f"{header.name} has {found}. {_REMEDY}")
+        raise ModelError(f"{header.name} has {found}. {_FIX}")
     try:
         return _tokenizer(header, kind)
     except ModelError:
@@ -40,7 +40,7 @@ def gguf_tokenizer(header: Header) -> Any:
     except Exception as error:  # tokenizers raises bare ones.
         detail = " ".join(str(error).split())[:120]
         raise ModelError(
-            f"The vocabulary in {header.name} is damaged ({detail}). {_REMEDY}"
+            f"The vocabulary in {header.name} is damaged ({detail}). {_FIX}"
         ) from error
 
 
@@ -52,7 +52,7 @@ def _tokenizer(header: Header, kind: str) -> Any:
         name: token_id
         for name, key in _SPECIAL_KEYS.items()
         if (token_id := header.get(f"tokenizer.ggml.{key}_token_id", -1)) in range(len(tokens))
-        # A configuration's `pad_token_id` may be a letter's, which answers would then lose.
+        # `pad_token_id` may be an ordinary token, which detokenizing would then skip.
         and (name != "pad" or types[token_id] != TokenType.NORMAL)
     }
     by_default = {"bos": kind == "llama" or pre in _WITH_BOS, "eos": False}
@@ -77,7 +77,8 @@ def _tokenizer(header: Header, kind: str) -> Any:
 
 
 def _byte_level(header: Header, tokens: list[str], types: list[int]) -> Any:
-    """transformers' own would lose SmolLM's digits and DeepSeek's special tokens, among others."""
+    """Byte-level BPE. transformers' converter loses SmolLM's digit splitting and some special
+    tokens."""
     pre = header.get("tokenizer.ggml.pre")
     if pre in _SPLITS:
         first: list[Any] = [pre_tokenizers.Split(Regex(_SPLITS[pre]), behavior="isolated")]
@@ -85,13 +86,13 @@ def _byte_level(header: Header, tokens: list[str], types: list[int]) -> Any:
         first = [] if pre in _AS_GPT2 else [pre_tokenizers.Digits(individual_digits=True)]
     else:
         raise ModelError(
-            f"{header.name} has the pre-tokenizer {pre!r:.40}, which is not implemented. {_REMEDY}"
+            f"{header.name} has the pre-tokenizer {pre!r:.40}, which is not implemented. {_FIX}"
         )
     backend = Tokenizer(
         models.BPE(
             {token: index for index, token in enumerate(tokens)},
             [tuple(merge.split(" ")) for merge in header.get("tokenizer.ggml.merges", [])],
-            ignore_merges=pre in _WHOLE_WORDS_FIRST,
+            ignore_merges=pre in _IGNORE_MERGES,
         )
     )
     if pre in _NORMALIZED:

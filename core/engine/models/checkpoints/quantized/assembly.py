@@ -1,16 +1,16 @@
-"""Finds the tensors that belong to each quantized matrix, and makes one weight of them."""
+"""Groups each quantized matrix's tensors (codes, scales, zero points) into one weight."""
 
 from collections.abc import Mapping
 
 from engine.contract import Weight
 from engine.models.checkpoints.dequantizer import Dequantizer
 from engine.models.checkpoints.quantized import layouts
-from engine.models.checkpoints.quantized.layouts import Inconsistent, Matrix
+from engine.models.checkpoints.quantized.layouts import LayoutError, Matrix
 from engine.models.checkpoints.quantized.scheme import Scheme
 from engine.models.checkpoints.quantized.tensors import RawTensor
 from engine.models.checkpoints.weights import transposed
 
-# For rounding activations and the KV cache, which here keep the precision that was asked for.
+# Scales for quantizing activations and the KV cache. Only weights are quantized here.
 _CALIBRATION = (
     *("input_scale", "input_global_scale", "input_zero_point", "input_scale_ub"),
     *("activation_scale", "output_scale", "output_zero_point"),
@@ -32,7 +32,7 @@ class Assembly:
     def __init__(
         self, scheme: Scheme, tensors: Mapping[str, RawTensor], dequantizer: Dequantizer
     ) -> None:
-        """Raises `Inconsistent`."""
+        """Raises `LayoutError`."""
         self._scheme, self._dequantizer = scheme, dequantizer
         self.weights: dict[str, Weight] = {}
         self.unquantized = {
@@ -45,10 +45,10 @@ class Assembly:
                 self._assemble(name)
         for name, tensor in self.unquantized.items():
             if tensor.dtype in _CODES and len(tensor.shape) in (2, 3):
-                raise Inconsistent(f"{name} in {tensor.dtype} without a scale")
+                raise LayoutError(f"{name} in {tensor.dtype} without a scale")
 
     def _assemble(self, name: str) -> None:
-        """If that is the name of a matrix's codes."""
+        """Does nothing unless `name` is the tensor with a matrix's codes."""
         self._bytes_taken = 0
         module, _, last = name.rpartition(".")
         if last == "qweight" and self._scheme.method in ("awq", "gptq"):
@@ -58,7 +58,7 @@ class Assembly:
         elif name.endswith("_blocks") and self._scheme.method == "mxfp4":
             stem = name.removesuffix("_blocks")
             self._add(stem, layouts.fp4(self._take(name), self._take(f"{stem}_scales")))
-            # Unquantized, gpt-oss's experts have their inputs first.
+            # Unquantized, gpt-oss's experts are `[E, in, out]`.
             self.weights[stem] = transposed(self.weights[stem])
         elif f"{name}_scale_2" in self.unquantized:
             parts = (self._take(name + end) for end in ("", "_scale", "_scale_2"))
@@ -71,15 +71,15 @@ class Assembly:
             self._add(name, layouts.scaled_bytes(self._scheme, codes, scales, zeros))
 
     def _awq_or_gptq(self, module: str) -> Matrix:
-        words, scales, zeros = (
+        qweight, scales, zeros = (
             self._take(f"{module}.{n}") for n in ("qweight", "scales", "qzeros")
         )
         bias = self.unquantized.get(f"{module}.bias")
         if bias and bias.dtype in layouts.FLOATS and bias.size and not bias.mapped().any():
             self.zero_biases.add(bias.name)
         if self._scheme.method == "awq":
-            return layouts.awq(words, scales, zeros)
-        return layouts.gptq(self._scheme, words, scales, zeros, self._optional(f"{module}.g_idx"))
+            return layouts.awq(qweight, scales, zeros)
+        return layouts.gptq(self._scheme, qweight, scales, zeros, self._optional(f"{module}.g_idx"))
 
     def _compressed(self, name: str) -> Matrix:
         packed, scales = self._take(f"{name}_packed"), self._take(f"{name}_scale")
@@ -92,7 +92,7 @@ class Assembly:
             if packed.shape == (outputs, inputs * bits / 32):
                 zeros, g_idx = (self._optional(f"{name}_{end}") for end in ("zero_point", "g_idx"))
                 return layouts.packed_integers(bits, packed, scales, zeros, g_idx)
-        raise Inconsistent(
+        raise LayoutError(
             f"{packed.name} as {list(packed.shape)} for a weight of {[outputs, inputs]}"
         )
 
@@ -102,7 +102,7 @@ class Assembly:
 
     def _take(self, name: str) -> RawTensor:
         if (tensor := self._optional(name)) is None:
-            raise Inconsistent(f"no {name}")
+            raise LayoutError(f"no {name}")
         return tensor
 
     def _optional(self, name: str) -> RawTensor | None:

@@ -1,6 +1,6 @@
-"""The format that a configuration leads one to expect of each weight, with no tensor at hand.
+"""Predicts each weight's format from `quantization_config`, before any download.
 
-Only the tensors tell for certain, so this serves estimates and nothing else.
+Only the tensors tell for certain, so this is used for memory estimates alone.
 """
 
 import re
@@ -59,7 +59,7 @@ def _listed(names: Any) -> list[str]:
 
 
 def _patterns(names: list[str]) -> tuple[str, ...]:
-    """A name is an expression after `re:`, or else whole parts of a module's, with wildcards."""
+    """A name is a regular expression after `re:`, or else a glob over parts of a module's name."""
     plain, patterns = [], []
     for name in (name.replace("language_model.", "", 1) for name in names):
         if name.startswith("re:"):
@@ -97,7 +97,7 @@ def _fp8(config: Config) -> PackedFormat:
 
 def _compressed_tensors(config: Config) -> PackedFormat | None:
     groups = (group.get("weights") for group in (config.get("config_groups") or {}).values())
-    # Of several, the narrowest is usually that of most weights, such as the experts.
+    # With several groups, the fewest bits usually belong to most weights, such as the experts.
     weights = min(filter(None, groups), key=lambda item: item.get("num_bits", 8), default=None)
     if weights is None:
         return None

@@ -1,4 +1,4 @@
-"""How each format lays a matrix out in tensors. N is its outputs, and K its inputs."""
+"""The tensor layouts of GPTQ, AWQ, compressed-tensors, FP8 and FP4. A matrix is `[N, K]`."""
 
 import math
 from dataclasses import dataclass, replace
@@ -26,32 +26,32 @@ _SCALE_TYPES: dict[str, Any] = {
     "U8": "e8m0",
 }
 _INTEGER_CODES: dict[int, CodeType] = {4: "uint4", 8: "uint8"}
-# Where a word of AWQ has each of its eight outputs.
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+# AWQ packs eight outputs into an int32. This is the nibble that holds each.
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-class Inconsistent(Exception):
-    """What the weights have that does not fit their format."""
+class LayoutError(Exception):
+    """Tensors do not fit their format. The message completes "The weights have ..."."""
 
 
 def check(tensor: RawTensor, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> None:
-    """Without shapes, any that has two axes or more."""
+    """Checks the dtype and the shape. Without `shapes`, any with two or more axes passes."""
     fits = tensor.shape in shapes if shapes else len(tensor.shape) > 1
     if tensor.dtype not in dtypes or not fits or not tensor.size:
-        raise _misfit(tensor)
+        raise _layout_error(tensor)
 
 
 def gptq(
-    scheme: Scheme, words: RawTensor, scales: RawTensor, zeros: RawTensor, g_idx: RawTensor | None
+    scheme: Scheme, qweight: RawTensor, scales: RawTensor, zeros: RawTensor, g_idx: RawTensor | None
 ) -> Matrix:
-    """Words `[K * bits / 32, N]`, scales `[groups, N]`, and zero points packed along N."""
+    """`qweight` is `[K * bits / 32, N]`, `scales` `[groups, N]`, and `qzeros` packed along N."""
     groups, outputs = _two_axes(scales, FLOATS)
     bits = _two_axes(zeros, ("I32",))[1] * 32 // outputs
     if bits not in _INTEGER_CODES:
-        raise _misfit(zeros)
+        raise _layout_error(zeros)
     check(zeros, ("I32",), (groups, outputs * bits // 32))
-    check(words, ("I32",), (_two_axes(words, ("I32",))[0], outputs))
-    inputs = words.shape[0] * 32 // bits
+    check(qweight, ("I32",), (_two_axes(qweight, ("I32",))[0], outputs))
+    inputs = qweight.shape[0] * 32 // bits
     grouping = _Grouping.of(g_idx, inputs, groups, scheme.group_size)
     shift, top = int(scheme.zero_points_less_one), (1 << bits) - 1
     # From the tensor, since the configuration's `sym` may be overridden layer by layer.
@@ -61,8 +61,8 @@ def gptq(
     def read(start: int, stop: int) -> PackedValues:
         points = None
         if not symmetric:
-            points = (_outputs_of(zeros.mapped(), bits, start, stop).T + shift) & top
-        codes = bit_fields(words.mapped()[:, start:stop].T, bits)
+            points = (_unpack_outputs(zeros.mapped(), bits, start, stop).T + shift) & top
+        codes = bit_fields(qweight.mapped()[:, start:stop].T, bits)
         return grouping.values(
             format, codes, scales.floats(scales.mapped()[:, start:stop].T), points
         )
@@ -70,18 +70,19 @@ def gptq(
     return (outputs, inputs), PackedRows(format=format, rows=outputs, read=read)
 
 
-def awq(words: RawTensor, scales: RawTensor, zeros: RawTensor) -> Matrix:
-    """Words `[K, N / 8]`, scales `[groups, N]`, and zero points packed as the words are."""
+def awq(qweight: RawTensor, scales: RawTensor, zeros: RawTensor) -> Matrix:
+    """`qweight` is `[K, N / 8]`, `scales` `[groups, N]`, and `qzeros` packed as `qweight` is."""
     groups, outputs = _two_axes(scales, FLOATS)
-    inputs, width = _two_axes(words, ("I32",))
+    inputs, width = _two_axes(qweight, ("I32",))
     if width * 8 != outputs or inputs % groups:
-        raise _misfit(words)
+        raise _layout_error(qweight)
     check(zeros, ("I32",), (groups, width))
     format = _format("uint4", inputs // groups, scales, symmetric=False)
 
     def read(start: int, stop: int) -> PackedValues:
         codes, points = (
-            _outputs_of(tensor.mapped(), 4, start, stop, _AWQ_PLACES).T for tensor in (words, zeros)
+            _unpack_outputs(tensor.mapped(), 4, start, stop, _AWQ_ORDER).T
+            for tensor in (qweight, zeros)
         )
         return PackedValues(
             format=format,
@@ -94,10 +95,14 @@ def awq(words: RawTensor, scales: RawTensor, zeros: RawTensor) -> Matrix:
 
 
 def packed_integers(
-    bits: int, words: RawTensor, scales: RawTensor, zeros: RawTensor | None, g_idx: RawTensor | None
+    bits: int,
+    qweight: RawTensor,
+    scales: RawTensor,
+    zeros: RawTensor | None,
+    g_idx: RawTensor | None,
 ) -> Matrix:
-    """Words `[N, K * bits / 32]`, scales `[N, groups]`, and zero points packed along N."""
-    outputs, width = _two_axes(words, ("I32",))
+    """compressed-tensors: codes `[N, K * bits / 32]`, scales `[N, groups]`, zeros along N."""
+    outputs, width = _two_axes(qweight, ("I32",))
     inputs, groups = width * 32 // bits, scales.shape[1] if len(scales.shape) > 1 else 1
     check(scales, FLOATS, (outputs, groups), (1,), ())
     if zeros:
@@ -106,9 +111,9 @@ def packed_integers(
     format = grouping.format(_INTEGER_CODES[bits], scales, symmetric=zeros is None)
 
     def read(start: int, stop: int) -> PackedValues:
-        codes = bit_fields(words.mapped()[start:stop], bits)
+        codes = bit_fields(qweight.mapped()[start:stop], bits)
         own = np.broadcast_to(scales.mapped(), (outputs, groups))[start:stop]
-        points = _outputs_of(zeros.mapped().T, bits, start, stop).T if zeros else None
+        points = _unpack_outputs(zeros.mapped().T, bits, start, stop).T if zeros else None
         return grouping.values(format, codes, scales.floats(own), points)
 
     return (outputs, inputs), PackedRows(format=format, rows=outputs, read=read)
@@ -148,32 +153,37 @@ def scaled_bytes(
 
 
 def fp4(
-    pairs: RawTensor, scales: RawTensor, factor: RawTensor | None = None, divides: bool = False
+    pairs: RawTensor,
+    scales: RawTensor,
+    global_scale: RawTensor | None = None,
+    divides: bool = False,
 ) -> Matrix:
-    """Two codes a byte, and scales `[..., N, groups]`. NVFP4 has one more factor for them all."""
-    check(scales, ("F8_E4M3",) if factor else ("U8", "F8_E8M0"))
-    if factor:
-        check(factor, FLOATS, (1,), ())
+    """MXFP4 or NVFP4: two codes a byte, and scales `[..., N, groups]`. NVFP4 has a global scale."""
+    check(scales, ("F8_E4M3",) if global_scale else ("U8", "F8_E8M0"))
+    if global_scale:
+        check(global_scale, FLOATS, (1,), ())
     *leading, groups = scales.shape
-    size, rows = 16 if factor else 32, math.prod(leading)
+    size, rows = 16 if global_scale else 32, math.prod(leading)
     check(pairs, ("U8",), (*leading, groups * size // 2), (*leading, groups, size // 2))
     format = PackedFormat(
         codes="e2m1",
         group_size=size,
         scale_type=_SCALE_TYPES[scales.dtype],
-        super_group_size=groups * size if factor else None,
+        super_group_size=groups * size if global_scale else None,
     )
 
     def read(start: int, stop: int) -> PackedValues:
-        factors = None
-        if factor:
-            value = factor.floats(factor.mapped().reshape(1, 1))
-            factors = (np.reciprocal(value) if divides else value).repeat(stop - start, axis=0)
+        global_scales = None
+        if global_scale:
+            value = global_scale.floats(global_scale.mapped().reshape(1, 1))
+            global_scales = (np.reciprocal(value) if divides else value).repeat(
+                stop - start, axis=0
+            )
         return PackedValues(
             format=format,
             codes=bit_fields(pairs.mapped().reshape(rows, -1)[start:stop], 4),
             scales=scales.floats(scales.mapped().reshape(rows, -1)[start:stop]),
-            super_scales=factors,
+            super_scales=global_scales,
         )
 
     return (*leading, groups * size), PackedRows(format=format, rows=rows, read=read)
@@ -181,7 +191,7 @@ def fp4(
 
 @dataclass(frozen=True)
 class _Grouping:
-    """Sorts the inputs by group. Groups of unequal sizes are cut into equal ones."""
+    """Sorts the inputs by `g_idx` (act-order), and splits unequal groups into equal ones."""
 
     size: int
     groups: NDArray[Any]
@@ -196,11 +206,11 @@ class _Grouping:
             check(g_idx, ("I32", "I64"), (inputs,))
             groups = g_idx.mapped()
             if groups.min() < 0 or groups.max() >= count:
-                raise Inconsistent(f"{g_idx.name} with groups that have no scale")
+                raise LayoutError(f"{g_idx.name} with groups that have no scale")
         elif stated_size and -(-inputs // stated_size) == count:
             groups = np.arange(inputs) // stated_size
         elif inputs % count:
-            raise Inconsistent(f"{count} scales for {inputs} inputs")
+            raise LayoutError(f"{count} scales for {inputs} inputs")
         else:
             return cls(inputs // count, np.arange(count))
         order = None
@@ -240,14 +250,14 @@ def _format(codes: CodeType, group_size: int, scales: RawTensor, symmetric: bool
     )
 
 
-def _outputs_of(
-    words: NDArray[Any], bits: int, start: int, stop: int, places: list[int] | None = None
+def _unpack_outputs(
+    qweight: NDArray[Any], bits: int, start: int, stop: int, order: list[int] | None = None
 ) -> NDArray[np.uint8]:
-    """Those from `start` up to `stop`, where words hold outputs along the second axis."""
+    """Unpacks outputs `start` to `stop` from int32s that are packed along the second axis."""
     count = 32 // bits
-    fields = bit_fields(words[:, start // count : -(-stop // count)], bits)
-    if places:
-        fields = fields.reshape(-1, count).take(places, axis=1).reshape(fields.shape)
+    fields = bit_fields(qweight[:, start // count : -(-stop // count)], bits)
+    if order:
+        fields = fields.reshape(-1, count).take(order, axis=1).reshape(fields.shape)
     return fields[:, start % count : start % count + stop - start]
 
 
@@ -267,17 +277,17 @@ def _scale_block(scheme: Scheme, codes: RawTensor, scales: RawTensor) -> tuple[i
             return 1, inputs
         if len(grid) == 2 and grid[0] == outputs and inputs % grid[1] == 0:
             return 1, inputs // grid[1]
-    raise Inconsistent(f"{scales.name} as {list(scales.shape)} for a weight of {list(codes.shape)}")
+    raise LayoutError(f"{scales.name} as {list(scales.shape)} for a weight of {list(codes.shape)}")
 
 
 def _two_axes(tensor: RawTensor, dtypes: tuple[str, ...]) -> tuple[int, int]:
     check(tensor, dtypes)
     if len(tensor.shape) != 2:
-        raise _misfit(tensor)
+        raise _layout_error(tensor)
     return tensor.shape[0], tensor.shape[1]
 
 
-def _misfit(tensor: RawTensor) -> Inconsistent:
-    return Inconsistent(
+def _layout_error(tensor: RawTensor) -> LayoutError:
+    return LayoutError(
         f"{tensor.name} as {tensor.dtype} {list(tensor.shape)}, which does not fit their format"
     )

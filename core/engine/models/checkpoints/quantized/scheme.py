@@ -1,4 +1,4 @@
-"""What a model's configuration says of its quantization, checked before any weight is fetched."""
+"""A model's `quantization_config`, checked before any weight is downloaded."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -21,20 +21,20 @@ _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4"
 
 @dataclass(frozen=True)
 class Scheme:
-    """What the tensors do not tell. They do tell which layers were left unquantized."""
+    """The settings that the tensors' names and shapes do not reveal."""
 
     method: Method
     integer_bits: frozenset[int] = frozenset()
-    """Of compressed-tensors' integers."""
+    """The integer widths that a compressed-tensors checkpoint uses."""
     blocks: tuple[tuple[int, int], ...] = ()
-    """The rows and columns that may share a scale, where that is not part of one row."""
+    """The possible shapes of a block that shares a scale, as in block FP8."""
     group_size: int | None = None
     """GPTQ's, for a file without `g_idx`."""
     zero_points_less_one: bool = False
 
 
-class _Variant(Exception):
-    """One that is not implemented."""
+class _UnsupportedVariant(Exception):
+    """A method or setting that is not implemented."""
 
 
 def read_scheme(repository: Repository) -> Scheme | None:
@@ -44,9 +44,9 @@ def read_scheme(repository: Repository) -> Scheme | None:
             return None
         method = str(config.get("quant_method") or _unnamed_method(config)).lower()
         if method not in _METHODS:
-            raise _Variant(method[:40])
+            raise _UnsupportedVariant(method[:40])
         return _METHODS[method](config)
-    except _Variant as variant:
+    except _UnsupportedVariant as variant:
         raise ModelError(
             f"{repository.name} is stored quantized as {variant}, which is not implemented. Use "
             "a checkpoint in GGUF, AWQ, GPTQ, FP8, MXFP4, NVFP4 or compressed-tensors, or an "
@@ -82,7 +82,7 @@ def _unnamed_method(config: Config) -> str:
 
 def _require(method: str, name: str, value: object, *implemented: object) -> None:
     if value not in implemented:
-        raise _Variant(f"{method} with {name} = {value!r:.60}")
+        raise _UnsupportedVariant(f"{method} with {name} = {value!r:.60}")
 
 
 def _block(sizes: Any) -> tuple[int, int]:
@@ -97,7 +97,7 @@ def _awq(config: Config) -> Scheme:
     for key in ("version", "format", "checkpoint_format"):
         _require("AWQ", key, str(config.get(key) or "gemm").lower(), "gemm")
     if config.get("backend") == "llm-awq":
-        raise _Variant("AWQ in the layout of llm-awq")
+        raise _UnsupportedVariant("AWQ in the layout of llm-awq")
     return Scheme("awq")
 
 
@@ -126,7 +126,7 @@ def _compressed_tensors(config: Config) -> Scheme:
     sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
     _require(name, "the sparsity format", sparsity, "dense")
     if (config.get("transform_config") or {}).get("config_groups"):
-        raise _Variant(f"{name} with rotations (transform_config)")
+        raise _UnsupportedVariant(f"{name} with rotations (transform_config)")
     bits, blocks = set(), []
     for group in (config.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):

@@ -36,13 +36,13 @@ class RawTensor:
     size: int
 
     def mapped(self) -> NDArray[Any]:
-        """The pages that it touches are dropped along with it."""
+        """A fresh memory map, whose pages are released with the array."""
         count = math.prod(self.shape)
         flat = np.memmap(self.path, _NUMPY_TYPES[self.dtype], "r", self.offset, (count,))
         return np.asarray(flat).reshape(self.shape)
 
     def floats(self, part: NDArray[Any]) -> NDArray[np.float32]:
-        """The values of a part of `mapped`. Bytes are powers of two, as in MXFP4's scales."""
+        """Converts a slice of `mapped` to float32. U8 is read as E8M0, as in MXFP4's scales."""
         if self.dtype == "BF16":
             return (part.astype(np.uint32, "C") << 16).view(np.float32)
         if part.dtype == np.uint8:
@@ -51,7 +51,7 @@ class RawTensor:
 
 
 def raw_tensors(path: Path) -> list[RawTensor]:
-    """Of a file that safetensors has checked. It parses the whole header for each opening."""
+    """Reads the header of a file that safetensors has already validated."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(length))

@@ -1,4 +1,4 @@
-"""A checkpoint as its configuration or its GGUF header describes it: shapes and formats alone."""
+"""A checkpoint with shapes and formats but no values, from config.json or a GGUF header."""
 
 import math
 from typing import Any, NoReturn
@@ -13,11 +13,11 @@ from engine.models.checkpoints.quantized.expected import expected_formats
 from engine.models.checkpoints.repository import Repository
 
 
-class DescribedCheckpoint(DummyCheckpoint):
+class MetadataCheckpoint(DummyCheckpoint):
     """Without a repository, no weight is quantized."""
 
-    def __init__(self, repository: Repository | None, kept: tuple[PackedSupport, ...]) -> None:
-        self._dequantizer = Dequantizer(kept=kept)
+    def __init__(self, repository: Repository | None, supported: tuple[PackedSupport, ...]) -> None:
+        self._dequantizer = Dequantizer(supported=supported)
         self._listed: dict[str, Weight] = {}
         self._formats = None
         if isinstance(repository, GgufRepository):
@@ -40,9 +40,9 @@ class DescribedCheckpoint(DummyCheckpoint):
 
 
 def _one() -> Any:
-    """A few layers look at a stored number while they are built."""
+    """Stands in for the scalars that a few layers read while they are built."""
     return np.float32(1)
 
 
 def _unreadable(start: int, stop: int) -> NoReturn:
-    raise AssertionError("a described checkpoint has no values")
+    raise AssertionError("a MetadataCheckpoint has no values")

@@ -10,8 +10,8 @@ from engine.models.checkpoints.weights import filled
 from engine.sdk._primitives import TorchPrimitives
 
 
-class TorchReference(TorchPrimitives):
-    """Its views are copied, since the kernels of a 1.0 plugin may count on contiguous tensors."""
+class TorchFallback(TorchPrimitives):
+    """Returns contiguous tensors, since the kernels of a 1.0 plugin may assume them."""
 
     def __init__(self, ops: Ops[Tensor]) -> None:
         sample = ops.constant(filled("sample", 0, 1))
