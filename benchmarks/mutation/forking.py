@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-_MOST_BYTES = 4 << 30
+_MAX_BYTES = 4 << 30
 _IDLE_SECONDS = 30
 
 
@@ -22,7 +22,7 @@ class Died(Exception):
 def forked(steps: Callable[[], Iterator[Any]], seconds: float) -> Iterator[Any]:
     """What `steps` yields in a child. Each step may take so many seconds of CPU time.
 
-    Wall time would call a sound run hung on a busy machine.
+    Wall time would call a correct run hung on a busy machine.
     """
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
@@ -70,8 +70,8 @@ def _await_step(reader: Connection, process: psutil.Process, seconds: float) -> 
         cpu, resident = _usage(process)
         if abs(cpu - worked) > 0.5:
             worked, worked_at = cpu, time.monotonic()
-        if resident > _MOST_BYTES:
-            raise Died(f"over the limit of {_MOST_BYTES >> 30} GiB")
+        if resident > _MAX_BYTES:
+            raise Died(f"over the limit of {_MAX_BYTES >> 30} GiB")
         if cpu - start > seconds:
             raise Died(f"over the limit of {seconds:.0f} s")
         if time.monotonic() - worked_at > _IDLE_SECONDS:

@@ -14,13 +14,14 @@ from plugin import Plugin, enter
 from engine_conformance._check import DEFAULT_TIMEOUT
 from engine_conformance._declarations import read_declarations
 from engine_conformance._results import Finding, Outcome
-from engine_conformance._running._bench import Bench
-from engine_conformance._running._catalog import CHECKS, Check
-from engine_conformance._running._runner import become_first_rank, find_subject, run_check
+from engine_conformance._running import CHECKS
+from engine_conformance._running._checks._registry import Check
+from engine_conformance._running._fixtures._harness import Harness
+from engine_conformance._running._runner import find_platform, run_check, set_up_first_rank
 from engine_conformance._static._tier import check_plugin
 from engine_conformance._targets import Target
 
-_SECONDS_A_CHECK = 120
+_SECONDS_PER_CHECK = 120
 _STATIC = "static"
 
 
@@ -43,7 +44,7 @@ def _first_finding(
         for _, group in groupby(chosen, key=lambda check: check.whole_engine):
             checks = list(group)
             steps = partial(_outcomes, plugin, target, checks)
-            with closing(forked(steps, _SECONDS_A_CHECK)) as outcomes:
+            with closing(forked(steps, _SECONDS_PER_CHECK)) as outcomes:
                 for check in checks:
                     try:
                         findings = next(outcomes).findings
@@ -59,12 +60,12 @@ def _first_finding(
 
 def _outcomes(plugin: Plugin, target: Target, checks: list[Check]) -> Iterator[Outcome]:
     enter(target)
-    subject = find_subject(plugin.name, plugin.simulate, {})
-    bench = Bench(subject, Path(mkdtemp(dir=target.scratch)))
+    under_test = find_platform(plugin.name, plugin.simulate, {})
+    harness = Harness(under_test, Path(mkdtemp(dir=target.scratch)))
     if not checks[0].whole_engine:
-        become_first_rank(bench)
+        set_up_first_rank(harness)
     for check in checks:
-        yield run_check(bench, check)
+        yield run_check(harness, check)
 
 
 def _static_findings(target: Target) -> list[Finding]:

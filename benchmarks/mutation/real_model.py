@@ -28,7 +28,7 @@ DTYPES = {
 _ROUNDING = {"float32": 0.002, "bfloat16": 0.1}
 """How far a logprob may move before that counts as another result."""
 _LIMITS = {"max_model_len": 1024, "max_num_seqs": 12, "max_num_batched_tokens": 96}
-_SECONDS_A_ROUND = 60
+_SECONDS_PER_ROUND = 60
 
 _PLACES = (
     *("France", "Germany", "Kyrgyzstan", "Uruguay", "Mozambique", "Liechtenstein", "Japan"),
@@ -51,7 +51,7 @@ Round = list[list[Token]]
 def record(plugin: Plugin) -> set[tuple[str, int]]:
     """Keep the unmutated plugin's results. Returns the lines that ran, with their files."""
     with plugin.installed(None) as target:
-        *rounds, lines = forked(partial(_traced, plugin, target), _SECONDS_A_ROUND)
+        *rounds, lines = forked(partial(_traced, plugin, target), _SECONDS_PER_ROUND)
         # So that no mutant waits for transformers to read the model's configuration.
         shutil.copytree(target.scratch / "cache/_start", plugin.folder / "_start")
     (plugin.folder / "rounds").write_bytes(pickle.dumps(rounds))
@@ -65,7 +65,7 @@ def effect(plugin: Plugin, mutant: Mutant | None) -> tuple[str, str]:
     expected, largest = pickle.loads((plugin.folder / "rounds").read_bytes()), 0.0
     with plugin.installed(mutant) as target:
         shutil.copytree(plugin.folder / "_start", target.scratch / "cache/_start")
-        with closing(forked(partial(_rounds, plugin, target), _SECONDS_A_ROUND)) as rounds:
+        with closing(forked(partial(_rounds, plugin, target), _SECONDS_PER_ROUND)) as rounds:
             try:
                 for (dtype, ours), (_, theirs) in zip(expected, rounds, strict=True):
                     gap = largest_gap(ours, theirs)

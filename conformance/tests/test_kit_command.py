@@ -11,11 +11,11 @@ from xml.etree import ElementTree
 import pytest
 
 from engine_conformance import conformance_test
-from engine_conformance._choosing import choose
 from engine_conformance._cli import main
 from engine_conformance._environment import requirements
 from engine_conformance._results import Finding, Outcome, TierUnavailable
 from engine_conformance._running import CHECKS as RUNNING
+from engine_conformance._selection import select_checks
 from engine_conformance._static._tier import CHECKS
 from engine_conformance._targets import open_target
 
@@ -78,7 +78,7 @@ def test_a_waiver_shows_and_fails_once_it_is_not_needed(run, acme_wheel):
     assert "FAILED static.waiver acme/conformance.toml:3" in text
 
 
-def test_wrong_calls_exit_with_2(run, acme_wheel, tmp_path):
+def test_usage_errors_exit_with_2(run, acme_wheel, tmp_path):
     (tmp_path / "cut.whl").write_bytes(b"PK")
     for args, text in [
         (["check", "no-such"], "Those installed are:"),
@@ -217,7 +217,7 @@ def test_a_platform_that_cannot_run_hides_no_finding_of_another(run, acme_wheel,
     def run_tier(installed, tier, options, **choices):
         if installed.platform == "other":
             raise TierUnavailable("no /dev/other0")
-        finding = Finding(check="device.ops.rope", expected="1", found="2", fix="Mend it.")
+        finding = Finding(check="device.ops.rope", expected="1", found="2", fix="Fix it.")
         return [Outcome(check=finding.check, findings=(finding,))]
 
     monkeypatch.setattr("engine_conformance._running.run_tier", run_tier)
@@ -228,7 +228,7 @@ def test_a_platform_that_cannot_run_hides_no_finding_of_another(run, acme_wheel,
 @pytest.mark.parametrize(
     "edit", [("METADATA", "Name: engine-acme\n", ""), ("entry_points.txt", "acme =", "acme")]
 )
-def test_a_wheel_with_broken_metadata_is_a_wrong_call(run, acme_wheel, edit):
+def test_a_wheel_with_broken_metadata_is_a_usage_error(run, acme_wheel, edit):
     status, text = run("wheel", acme_wheel(edit))
     assert status == 2 and "metadata" in text.lower()
 
@@ -258,10 +258,10 @@ def test_another_packages_broken_metadata_stops_nothing(run, tmp_path, monkeypat
     ],
 )
 def test_only_takes_ids_with_or_without_a_tier_and_prefixes(only, expected):
-    assert set(choose((), only).chosen) == expected
+    assert set(select_checks((), only).chosen) == expected
 
 
-def test_a_wrong_id_is_a_wrong_call_that_suggests_near_ones(run):
+def test_a_wrong_id_is_a_usage_error_that_suggests_near_ones(run):
     for args, text in [
         (["--only", "ops.rop"], "Did you mean ops.rope"),
         (["--only", "device.ops.rms_norm"], "Did you mean device.ops.rms-norm"),

@@ -12,7 +12,7 @@ from engine_conformance._cli import main
 from engine_conformance._core_models import defined
 from engine_conformance._families._listing import Family, Listing, as_text
 from engine_conformance._families._planning import OTHERS, examples, placed
-from engine_conformance._running._runner import find_subject
+from engine_conformance._running._runner import find_platform
 from engine_conformance._template import write_plugin
 
 from support.published import PUBLISHED
@@ -27,20 +27,20 @@ def models():
 
 @cache
 def cpu():
-    return find_subject("cpu", False, {})
+    return find_platform("cpu", False, {})
 
 
 def declaring(*features, widest_head=1024):
-    subject = replace(cpu(), platform=type(cpu().platform)())
-    declared = subject.platform.capabilities
+    under_test = replace(cpu(), platform=type(cpu().platform)())
+    declared = under_test.platform.capabilities
 
     def capabilities(probe, model, config):
         if any(layer.head_size > widest_head for layer in model.layers):
             raise Unsupported("Its heads are too wide.")
         return replace(declared(probe, model, config), features=frozenset(map(Feature, features)))
 
-    subject.platform.capabilities = capabilities
-    return subject
+    under_test.platform.capabilities = capabilities
+    return under_test
 
 
 def test_each_family_of_core_has_an_example_that_needs_what_its_published_model_does(
@@ -66,8 +66,8 @@ def test_the_named_features_make_each_family_run_and_lift_it(models, declared):
 
 
 def test_a_platforms_own_refusal_is_quoted(models):
-    subject = declaring(*Feature, widest_head=192)
-    families = [Family(**placed(subject, n, models[n])) for n in ("gemma3_text", "deepseek_v3")]
+    under_test = declaring(*Feature, widest_head=192)
+    families = [Family(**placed(under_test, n, models[n])) for n in ("gemma3_text", "deepseek_v3")]
     text = as_text([Listing(platform="acme", simulated=False, families=families)])
     assert "refused: Its heads are too wide.\n      gemma3_text" in text
     assert "for rung 1, add Feature.LATENT_ATTENTION\n      deepseek_v3" in text

@@ -11,9 +11,9 @@ from engine import sdk
 from engine.contract import CodeType, Feature, Host, PackedSupport, Unsupported
 from engine.cpu import CpuPlatform
 from engine_conformance._running import CHECKS
-from engine_conformance._running._bench import Bench
+from engine_conformance._running._fixtures._harness import Harness
+from engine_conformance._running._fixtures._platform import PlatformUnderTest
 from engine_conformance._running._runner import run_check
-from engine_conformance._running._subject import Subject
 
 from support.faulty import FaultyPlatform
 
@@ -89,8 +89,10 @@ class Platform(FaultyPlatform):
 
 def outcome(platform, id, folder):
     probe = platform.probe(Host(packages={"torch": "2"}))
-    subject = Subject(name="acme", platform=platform, probe=probe, simulate=False, options={})
-    return run_check(Bench(subject, folder), CHECKS[id])
+    under_test = PlatformUnderTest(
+        name="acme", platform=platform, probe=probe, simulate=False, options={}
+    )
+    return run_check(Harness(under_test, folder), CHECKS[id])
 
 
 def in_batch(**changes):

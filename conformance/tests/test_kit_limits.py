@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from engine_conformance._running import CHECKS, _check_sizes
+from engine_conformance._running import CHECKS
+from engine_conformance._running._checks import _sizes
 from engine_conformance._running._runner import run_check
 
 from support.template import (
@@ -75,7 +76,7 @@ def rms_norm(self, x, weight, eps):
     "positions in bfloat16 for the mask": ("size.context", "300 tokens of context", edit(
         "torch.arange(len(k), device=q.device)", "torch.arange(len(k)).bfloat16()")),
     "block_bytes leaves out the values": (
-        "memory.cache-size", "2.00 times", edit("numbers = 2 * ", "numbers = ")),
+        "memory.cache-size", "2.00 times", edit("elements = 2 * ", "elements = ")),
     "attend keeps each query": ("memory.leak", "a leak", edit(
         "        sequences = zip(",
         "        vars(self).setdefault('seen', []).append(q)\n        sequences = zip(")),
@@ -102,7 +103,7 @@ def matrix(self, weight):
         "replace(s, top_k=np.minimum(s.top_k, 1024))")),
     "top-p among the 2,048 likeliest": ("size.top-k", "top_p", sampler(
         "replace(s, top_k=np.where((s.top_p < 1) & (logits.shape[1] > 2048), 2048, s.top_k))")),
-    "sequence numbers in uint8": ("size.sequences", "300 sequences", edit(
+    "sequence elements in uint8": ("size.sequences", "300 sequences", edit(
         "upload(batch.block_tables)",
         "upload(batch.block_tables[np.arange(len(batch.past_lens)).astype(np.uint8)])")),
     "a buffer for 4,096 tokens": ("size.step-tokens", "8,192 tokens", ops("""
@@ -126,7 +127,7 @@ def take_rows(self, x, rows):
         "< layer.window", "< layer.window % 256")),
     "block numbers in uint16": ("size.block-numbers", "66,000 blocks", in_batch(
         "block_tables=b.block_tables % 65536")),
-    "slots through float16": ("size.block-numbers", "66,000 blocks", edit(
+    "slots through float16": ("size.block-elements", "66,000 blocks", edit(
         "slots.astype(np.int64)", "slots.clip(0, 65000).astype(np.float16).astype(np.int64)")),
     "64 heads at most": ("size.heads", "128 heads", edit(
         "q.float(),", "q.float() * (torch.arange(q.shape[1]) < 64)[:, None],")),
@@ -233,10 +234,10 @@ SLOW = ("size.context", "size.window", "size.step-tokens", "size.token-ids", "si
     [pytest.param(n, marks=[pytest.mark.slow] * (MISTAKES[n][0] in SLOW)) for n in MISTAKES],
 )
 def test_a_mistake_is_caught_by_a_check_that_names_it(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(_check_sizes, "_SIMULATION_SECONDS", float("inf"))
+    monkeypatch.setattr(_sizes, "_SIMULATION_SECONDS", float("inf"))
     check, words, edits = MISTAKES[name]
-    with planted(tmp_path, edits) as bench:
-        (finding,) = run_check(bench, CHECKS[check]).findings
+    with planted(tmp_path, edits) as harness:
+        (finding,) = run_check(harness, CHECKS[check]).findings
     assert words in f"{finding.expected}\n{finding.found}"
     assert Path(finding.file).parent.name == "engine_acme"
     if name != "weights read with .numpy()":
@@ -244,7 +245,7 @@ def test_a_mistake_is_caught_by_a_check_that_names_it(tmp_path, monkeypatch, nam
 
 
 def test_a_simulation_that_is_too_slow_for_a_size_does_not_pass_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(_check_sizes, "_SIMULATION_SECONDS", 0)
-    with planted(tmp_path, []) as bench:
-        outcome = run_check(bench, CHECKS["size.sequences"])
+    monkeypatch.setattr(_sizes, "_SIMULATION_SECONDS", 0)
+    with planted(tmp_path, []) as harness:
+        outcome = run_check(harness, CHECKS["size.sequences"])
     assert outcome.skipped.startswith("right with 20 sequences in a step; 300 would take")

@@ -15,18 +15,20 @@ from transformers import AutoConfig
 from engine import sdk
 from engine.contract import Host
 from engine_conformance._cli import main
-from engine_conformance._model import _checks
-from engine_conformance._model._preparing import prepare
-from engine_conformance._results import WrongCall
-from engine_conformance._running._bench import Bench
-from engine_conformance._running._model_catalog import MODEL_CHECKS, MODEL_FILE
-from engine_conformance._running._runner import find_subject, run_check
-from engine_conformance._running._subject import Subject
+from engine_conformance._real_model import _checks
+from engine_conformance._real_model._preparing import prepare
+from engine_conformance._results import UsageError
+from engine_conformance._running import MODEL_CHECKS
+from engine_conformance._running._checks._real_model import MODEL_FILE
+from engine_conformance._running._fixtures._harness import Harness
+from engine_conformance._running._fixtures._platform import PlatformUnderTest
+from engine_conformance._running._runner import find_platform, run_check
 from engine_conformance._template import write_plugin
 
 from support.families import save_family
 from support.models import save_tiny_model
 from support.plugins import HAS_NATIVE
+from support.pooling import save_embedder
 
 slow = pytest.mark.slow
 needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="it is not built")
@@ -49,7 +51,7 @@ def template(request, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "plugin/src")
     platform = importlib.import_module("engine_acme").engine_platform()
     probe = platform.probe_simulation(Host())
-    yield Subject(name="acme", platform=platform, probe=probe, simulate=True, options={})
+    yield PlatformUnderTest(name="acme", platform=platform, probe=probe, simulate=True, options={})
     for name in [name for name in sys.modules if name.startswith("engine_acme")]:
         del sys.modules[name]
 
@@ -59,20 +61,20 @@ def certify(tmp_path, monkeypatch):
     """Gives the first finding of the checks, or None."""
     monkeypatch.setattr(_checks, "send", lambda message: None)
 
-    def run(subject, model, real_weights=False):
+    def run(under_test, model, real_weights=False):
         folder = tmp_path / "run"
         folder.mkdir()
         (folder / MODEL_FILE).write_bytes(pickle.dumps(prepare(str(model), real_weights, folder)))
-        bench = Bench(subject, folder)
-        outcomes = (run_check(bench, check) for check in MODEL_CHECKS.values())
+        harness = Harness(under_test, folder)
+        outcomes = (run_check(harness, check) for check in MODEL_CHECKS.values())
         return next((outcome.findings[0] for outcome in outcomes if outcome.findings), None)
 
     return run
 
 
-def with_ops(subject, ops_class):
+def with_ops(under_test, ops_class):
     """The template, with ops of its own."""
-    platform = subject.platform
+    platform = under_test.platform
 
     def create_worker(config):
         device = sdk.TorchDevice(config)
@@ -80,13 +82,13 @@ def with_ops(subject, ops_class):
         return sdk.TorchWorker(device, *parts, ops=ops_class(device))
 
     platform.create_worker = create_worker
-    return subject
+    return under_test
 
 
-def declaring(subject, **changes):
-    declared = subject.platform.capabilities
-    subject.platform.capabilities = lambda *given: replace(declared(*given), **changes)
-    return subject
+def declaring(under_test, **changes):
+    declared = under_test.platform.capabilities
+    under_test.platform.capabilities = lambda *given: replace(declared(*given), **changes)
+    return under_test
 
 
 class WrongMatrix(sdk.TorchOps):
@@ -230,7 +232,7 @@ def test_a_model_on_the_torch_rung_is_traced(certify, template, tmp_path, family
 )
 def test_plugins_that_build_graphs_pass(certify, tmp_path, platform, family):
     model = save_family(tmp_path / "model", family)
-    assert certify(find_subject(platform, False, {}), model, real_weights=True) is None
+    assert certify(find_platform(platform, False, {}), model, real_weights=True) is None
 
 
 @slow
@@ -246,7 +248,7 @@ def test_a_fault_in_a_recorded_graph_is_traced(certify, llama, monkeypatch):
         return attend(self, layer, q, k, v, sinks, cache, meta)
 
     monkeypatch.setattr(PagedAttention, "attend_with_sinks", wrong_in_layer_1)
-    found = certify(find_subject("native", False, {}), llama).found
+    found = certify(find_platform("native", False, {}), llama).found
     assert "first to diverge: layer 1, `attend`\n" in found
 
 
@@ -255,8 +257,8 @@ def test_heads_that_cannot_be_read_are_named_as_suspects(certify, llama, monkeyp
     from engine_openvino._ops import GraphOps
 
     monkeypatch.setattr(GraphOps, "rope", lambda self, q, k, cos, sin: (q, k))
-    subject = declaring(find_subject("openvino", False, {}), features=frozenset())
-    found = certify(subject, llama).found
+    under_test = declaring(find_platform("openvino", False, {}), features=frozenset())
+    found = certify(under_test, llama).found
     assert "first to diverge: layer 0, `attend`\n" in found
     assert "cannot be read: layer 0, `split_heads`; layer 0, `rope`" in found
 
@@ -277,22 +279,27 @@ def test_one_layer_of_each_kind_is_kept(tmp_path, kind, kept):
     assert kept in prepare(str(tmp_path / "model"), False, tmp_path).summary
 
 
-def test_a_model_that_cannot_be_read_is_a_wrong_call(tmp_path):
+def test_a_model_that_cannot_be_read_is_a_usage_error(tmp_path):
     model = save_tiny_model(tmp_path / "model")
     weights = tmp_path / "model/model.safetensors"
-    with pytest.raises(WrongCall, match=r"has no config\.json"):
+    with pytest.raises(UsageError, match=r"has no config\.json"):
         prepare(str(tmp_path), False, tmp_path)
-    with pytest.raises(WrongCall, match="no such folder"):
+    with pytest.raises(UsageError, match="no such folder"):
         prepare(str(tmp_path / "absent"), False, tmp_path)
     weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(WrongCall, match="truncated or damaged"):
+    with pytest.raises(UsageError, match="truncated or damaged"):
         prepare(model, True, tmp_path)
     weights.unlink()
-    with pytest.raises(WrongCall, match="or drop --real-weights"):
+    with pytest.raises(UsageError, match="or drop --real-weights"):
         prepare(model, True, tmp_path)
 
 
-def test_flags_that_would_be_ignored_are_wrong_calls(capsys):
+def test_a_model_that_pools_is_a_usage_error(tmp_path):
+    with pytest.raises(UsageError, match="gives embeddings or scores"):
+        prepare(str(save_embedder(tmp_path / "model")), False, tmp_path)
+
+
+def test_flags_that_would_be_ignored_are_usage_errors(capsys):
     for args, advice in [
         (["--real-weights"], "Add --model NAME."),
         (["--only=model"], "Add --model NAME."),

@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from engine_conformance._results import Installed, TierUnavailable, WrongCall
+from engine_conformance._results import Installed, TierUnavailable, UsageError
 from engine_conformance._running import run_tier
 
 from support.plugins import cpu_variant, install_plugin
 
 
-def installed(folder, body="pass"):
-    install_plugin(folder, "acme", cpu_variant(body))
+def installed(folder, body="pass", **keywords):
+    install_plugin(folder, "acme", cpu_variant(body), **keywords)
     env = os.environ | {"PYTHONPATH": str(folder)}
     return Installed(platform="acme", env=env, cwd=folder, site=folder)
 
@@ -56,8 +56,15 @@ def test_a_tier_that_cannot_run_says_why(tmp_path):
         run_tier(plugin, "simulated", {})
 
 
-def test_an_unknown_option_is_a_wrong_call(tmp_path):
-    with pytest.raises(WrongCall, match="no option 'speed'"):
+@pytest.mark.slow
+def test_a_feature_that_core_would_ignore_is_not_checked(tmp_path):
+    plugin = installed(tmp_path, requires="core>=1.0,<2")
+    (outcome,) = run_tier(plugin, "device", {}, only=["feature.primitives"])
+    assert "does not declare Feature.PRIMITIVES" in outcome.skipped
+
+
+def test_an_unknown_option_is_a_usage_error(tmp_path):
+    with pytest.raises(UsageError, match="no option 'speed'"):
         run_tier(installed(tmp_path), "device", {"speed": "11"})
 
 

@@ -275,12 +275,12 @@ def test_a_planted_fault_is_caught_by_its_check(planted, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("edits", [[], WITH_BUCKET], ids=["as written", "with a bucket"])
 def test_without_a_fault_nothing_is_found(planted, edits):
-    bench = planted(edits)
-    outcomes = [run_check(bench, check) for check in CHECKS.values() if not check.whole_engine]
+    harness = planted(edits)
+    outcomes = [run_check(harness, check) for check in CHECKS.values() if not check.whole_engine]
     assert [finding for outcome in outcomes for finding in outcome.findings] == []
     skipped = {"attention.softcap", "setting.quantization", "setting.kv-cache-dtype"}
     skipped |= {"memory.estimate"}
-    declared = bench.subject.capabilities().features
+    declared = harness.under_test.capabilities().features
     skipped |= {"feature.packed"} | {
         f"feature.{feature.replace('_', '-')}"
         for feature in set(Feature) - declared - {Feature.TENSOR_PARALLEL}
@@ -293,9 +293,9 @@ def test_the_sdk_gives_the_template_these_features_with_static_shapes_too(plante
     """As docs/writing-a-plugin.md says."""
     free = "PRIMITIVES ROUTED_EXPERTS ROPE_POSITIONS CAUSAL_CONV GATED_DELTA_RULE SELECTIVE_SCAN"
     features = "".join(f" Feature.{name}," for name in free.split())
-    bench = planted(WITH_BUCKET + edit("Feature.OVERLAP,", f"Feature.OVERLAP,{features}"))
+    harness = planted(WITH_BUCKET + edit("Feature.OVERLAP,", f"Feature.OVERLAP,{features}"))
     for name in free.lower().replace("_", "-").split():
-        outcome = run_check(bench, CHECKS[f"feature.{name}"])
+        outcome = run_check(harness, CHECKS[f"feature.{name}"])
         assert (outcome.findings, outcome.skipped) == ((), None)
 
 
@@ -309,21 +309,21 @@ def test_the_sdk_gives_the_template_these_features_with_static_shapes_too(plante
     ids=["wrong", "NaN", "error"],
 )
 def test_a_faulty_op_is_not_blamed_on_its_neighbours(planted, edits):
-    bench = planted(edits)
+    harness = planted(edits)
     ids = ["attention.causal", "ops.linear", "ops.rope", "ops.softcap"]
-    assert [id for id in ids if run_check(bench, CHECKS[id]).findings] == ["ops.rope"]
+    assert [id for id in ids if run_check(harness, CHECKS[id]).findings] == ["ops.rope"]
 
 
 def test_a_refusal_in_the_middle_of_a_step_is_no_skip(planted):
-    bench = planted(worker("def forward(self, batch):\n    raise Unsupported('too late')"))
-    assert run_check(bench, CHECKS["attention.chunked"]).findings
+    harness = planted(worker("def forward(self, batch):\n    raise Unsupported('too late')"))
+    assert run_check(harness, CHECKS["attention.chunked"]).findings
 
 
 def test_what_every_platform_must_do_cannot_be_refused(planted):
-    bench = planted(worker("def load(self, model):\n    raise Unsupported('no')"))
+    harness = planted(worker("def load(self, model):\n    raise Unsupported('no')"))
     for id in "worker.runs", "sampling.greedy", "attention.chunked":
-        assert run_check(bench, CHECKS[id]).findings
-    assert run_check(bench, CHECKS["attention.window"]).skipped
+        assert run_check(harness, CHECKS[id]).findings
+    assert run_check(harness, CHECKS["attention.window"]).skipped
 
 
 @pytest.mark.parametrize("feature", Feature)

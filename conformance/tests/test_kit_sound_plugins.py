@@ -3,7 +3,7 @@
 import pytest
 
 from engine_conformance._check import check
-from engine_conformance._report import Check, as_text
+from engine_conformance._report import CheckResult, as_text
 from engine_conformance._results import Finding
 from engine_conformance._running import CHECKS
 from engine_conformance._running._causes import without_consequences
@@ -83,15 +83,15 @@ def test_a_plugin_that_takes_few_shapes_and_no_nan_passes_and_is_told_what_it_re
 
 def test_the_parts_of_newer_features_keep_to_its_widths_too(tmp_path):
     edits = SOUND + FEATURES + edit("x.shape[-1] % 64", "x.shape[-1] % 16")
-    with planted(tmp_path, edits) as bench:
+    with planted(tmp_path, edits) as harness:
         for id in "feature.primitives", "feature.causal-conv", "feature.rope-positions":
-            outcome = run_check(bench, CHECKS[id])
+            outcome = run_check(harness, CHECKS[id])
             assert (outcome.findings, outcome.skipped) == ((), None)
 
 
 def test_a_size_is_checked_as_far_as_the_plugin_takes_it(tmp_path):
-    with planted(tmp_path, refusing("config.max_model_len > 4096", "4k at most.")) as bench:
-        skipped = run_check(bench, CHECKS["size.context"]).skipped
+    with planted(tmp_path, refusing("config.max_model_len > 4096", "4k at most.")) as harness:
+        skipped = run_check(harness, CHECKS["size.context"]).skipped
     assert (
         skipped == "right with 4,096 tokens of context; the platform refuses 131,072: 4k at most."
     )
@@ -99,21 +99,21 @@ def test_a_size_is_checked_as_far_as_the_plugin_takes_it(tmp_path):
 
 def test_without_grouped_heads_a_check_runs_on_others_or_is_skipped(tmp_path):
     edits = refusing("any(x.heads != x.kv_heads for x in model.layers)", "No GQA.")
-    with planted(tmp_path, edits) as bench:
-        assert "No GQA." in run_check(bench, CHECKS["values.scores"]).skipped
-        outcome = run_check(bench, CHECKS["size.block-numbers"])
+    with planted(tmp_path, edits) as harness:
+        assert "No GQA." in run_check(harness, CHECKS["values.scores"]).skipped
+        outcome = run_check(harness, CHECKS["size.block-numbers"])
     assert (outcome.findings, outcome.skipped) == ((), None)
 
 
 def test_warm_up_is_skipped_where_the_kit_cannot_see_a_compilation(tmp_path):
-    with planted(tmp_path, compiler("return lambda *inputs: fn(*inputs)")) as bench:
-        assert "cannot see" in run_check(bench, CHECKS["compiler.warm-up"]).skipped
+    with planted(tmp_path, compiler("return lambda *inputs: fn(*inputs)")) as harness:
+        assert "cannot see" in run_check(harness, CHECKS["compiler.warm-up"]).skipped
 
 
 def test_a_future_that_never_completes_is_named(tmp_path):
     edits = worker("def sample(self, s):\n    return type(super().sample(s))()")
-    with planted(tmp_path, edits, time_limit=0.2) as bench:
-        (finding,) = run_check(bench, CHECKS["worker.runs"]).findings
+    with planted(tmp_path, edits, time_limit=0.2) as harness:
+        (finding,) = run_check(harness, CHECKS["worker.runs"]).findings
     assert "never completed" in finding.found
 
 
@@ -135,9 +135,9 @@ def test_a_future_that_never_completes_is_named(tmp_path):
 def test_one_fault_fails_one_check(tmp_path, edits, cause):
     quick = "worker.logits", "attention.", "ops.", "feature.", "sampling.greedy", "pairs.features"
     ids = [id for id in CHECKS if id.startswith(quick) and not CHECKS[id].whole_engine]
-    with planted(tmp_path, edits) as bench:
-        outcomes = [run_check(bench, CHECKS[id]) for id in ids if id != "attention.stale"]
-    checks = [Check(id=f"simulated.{o.check}", findings=o.findings) for o in outcomes]
+    with planted(tmp_path, edits) as harness:
+        outcomes = [run_check(harness, CHECKS[id]) for id in ids if id != "attention.stale"]
+    checks = [CheckResult(id=f"simulated.{o.check}", findings=o.findings) for o in outcomes]
     assert sum(each.status == "failed" for each in checks) > 4
     shown = without_consequences(checks)
     assert [each.id for each in shown if each.status == "failed"] == [f"simulated.{cause}"]
@@ -149,8 +149,11 @@ def test_one_fault_fails_one_check(tmp_path, edits, cause):
 def test_a_waived_finding_hides_no_other_and_unrelated_faults_all_show():
     findings = (Finding(check="", expected="", found="", fix=""),)
     checks = [
-        Check(id="device.attention.causal", findings=findings, waiver="A known erratum."),
-        *(Check(id=f"device.{id}", findings=findings) for id in ("attention.window", "ops.linear")),
-        Check(id="device.sampling.top-k", findings=findings),
+        CheckResult(id="device.attention.causal", findings=findings, waiver="A known erratum."),
+        *(
+            CheckResult(id=f"device.{id}", findings=findings)
+            for id in ("attention.window", "ops.linear")
+        ),
+        CheckResult(id="device.sampling.top-k", findings=findings),
     ]
     assert list(without_consequences(checks)) == checks

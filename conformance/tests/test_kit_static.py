@@ -132,7 +132,7 @@ FAULTS = {
     },
     "return-value": {
         "a stub getter": ("fingerprint is ''", ("parts.py", 'f"acme {acme_sdk.__version__}"', '""')),
-        "a result where None is due": ("where None is due", ("parts.py", "acme_sdk.run(batch.token_ids)", "return batch.token_ids")),
+        "a result where None is due": ("where the contract has None", ("parts.py", "acme_sdk.run(batch.token_ids)", "return batch.token_ids")),
         "None where a result is due": ("load returns nothing", ("parts.py", "return CacheBudget", "CacheBudget")),
         "an unknown dtype": ("dtypes[0] is 'fp16'", ("__init__.py", '"float32"', '"fp16"')),
         "static shapes with no bucket": ("no buckets", ("__init__.py", "size=16", "size=16, static_shapes=True")),
@@ -161,7 +161,7 @@ FAULTS = {
     },
     "version-skew": {
         "no range": ("not among", ("METADATA", "Requires-Dist: core>=1.0,<2\n", "")),
-        "one release only": ("one build only", core_range("core==1.0.0")),
+        "one release only": ("one build only", core_range("core==1.1.0")),
         "any major version": ("admits 2.0", core_range("core>=1.0")),
         "another core": ("requires core", core_range("core>=0.3,<0.4")),
         "two torch pins": ("torch==2.5.1", ("METADATA", None, "Requires-Dist: torch==2.5.1")),
@@ -256,10 +256,10 @@ def test_kernels_named_after_the_ops_are_not_taken_for_them(acme_wheel):
     assert not findings(acme_wheel(in_parts(kernels)))
 
 
-def declaring(*names):
+def declaring(*names, core="core>=1.1,<2"):
     features = f"features=frozenset(map(Feature, {names!r}))"
     imported = on_import("from engine.contract import Feature")
-    return imported, ("__init__.py", "size=16", f"size=16, {features}")
+    return imported, ("__init__.py", "size=16", f"size=16, {features}"), core_range(core)
 
 
 def own_ops(*methods):
@@ -268,6 +268,15 @@ def own_ops(*methods):
     return in_parts(
         "class AcmeOps:\n" + "".join(f"    def {m}: return 1\n" for m in [*every, *methods])
     )
+
+
+def test_a_feature_or_a_name_of_1_1_needs_that_release(acme_wheel):
+    features = declaring("overlap", "rope_positions", core="core>=1.0,<2")
+    guarded = "try:\n    from engine.contract import LoraSpec\nexcept ImportError:\n    pass"
+    found = findings(acme_wheel(*features, in_load("sdk.ArrayWorker"), in_parts(guarded)))
+    assert caught(found, "version-skew", "core ignores").found.endswith("s Feature.ROPE_POSITIONS")
+    caught(found, "version-skew", "core 1.0 has no engine.sdk.ArrayWorker")
+    assert len(found) == 2
 
 
 def test_a_declared_feature_needs_its_methods(acme_wheel):

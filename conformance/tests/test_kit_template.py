@@ -34,8 +34,7 @@ def test_the_files_are_well_formed_and_name_the_platform(tmp_path, name, package
     sources = [path.read_text() for path in tmp_path.rglob("*.py")]
     assert any("import torch" in source for source in sources) == (tensors == "torch")
     assert any("torch" in each for each in project["dependencies"]) == (tensors == "torch")
-    # `ArrayWorker` came with 1.1. The torch template uses only names of 1.0.
-    assert project["dependencies"][0] == f"core>={'1.0' if tensors == 'torch' else '1.1'},<2"
+    assert project["dependencies"][0] == "core>=1.1,<2"
     (guide,) = re.findall(r"docs/[\w-]+\.md", (tmp_path / "README.md").read_text())
     assert (Path(__file__).parents[2] / guide).is_file()
     job = yaml.safe_load((tmp_path / ".github/workflows/ci.yml").read_text())["jobs"]["test"]

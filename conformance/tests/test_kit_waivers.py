@@ -6,7 +6,7 @@ from engine_conformance._check import check
 from engine_conformance._declarations import Waiver, read_declarations
 from engine_conformance._report import as_text
 from engine_conformance._results import Finding, Outcome
-from engine_conformance._waivers import judged
+from engine_conformance._waivers import apply_waivers
 from engine_conformance._wheel import unpack
 
 ID = "static.dotted-name"
@@ -20,7 +20,7 @@ def absent(name, line=1, blocking=False):
 
 def verdicts(outcomes, *quotes):
     waivers = [Waiver(id=ID, reason="A label.", file="f", line=1, finding=q) for q in quotes]
-    checks = judged("static", outcomes, waivers)
+    checks = apply_waivers("static", outcomes, waivers)
     return [(each.status, [finding.found for finding in each.findings]) for each in checks]
 
 

@@ -18,7 +18,7 @@ class BuildFailed(Exception):
             check="static.build",
             expected="the folder builds an sdist, and that builds a wheel",
             found="\n".join(output.splitlines()[-15:]),
-            fix="Run `python -m build` in the folder, and mend what it reports.",
+            fix="Run `python -m build` in the folder, and fix what it reports.",
             file="pyproject.toml",
         )
 

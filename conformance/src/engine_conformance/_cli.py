@@ -13,7 +13,7 @@ from engine_conformance._check import DEFAULT_TIMEOUT, check, check_wheel
 from engine_conformance._declarations import TIERS
 from engine_conformance._families import _listing
 from engine_conformance._report import Report, as_json, as_junit, as_text, printable
-from engine_conformance._results import WrongCall
+from engine_conformance._results import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(as_json(report) if args.json else as_text(report))
         if args.junit:
             _write(args.junit, as_junit(report))
-    except WrongCall as error:
+    except UsageError as error:
         print(f"engine-conformance: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -73,7 +73,7 @@ def _new(name: str, folder: Path, tensors: Literal["torch", "numpy"]) -> None:
     try:
         write_plugin(name, folder, tensors)
     except (ValueError, OSError) as error:
-        raise WrongCall(str(error)) from error
+        raise UsageError(str(error)) from error
     print(f"Wrote {folder}. Check it with: engine-conformance check {shlex.quote(str(folder))}")
 
 
@@ -82,7 +82,7 @@ def _write(path: Path, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
     except OSError as error:
-        raise WrongCall(f"--junit cannot be written: {error}") from error
+        raise UsageError(f"--junit cannot be written: {error}") from error
 
 
 def _option(text: str) -> tuple[str, str]:
@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="engine-conformance",
         description="Proves a hardware plugin for engine against its contract.",
-        epilog="Exit status: 0 passed, 1 findings or a named tier cannot run, 2 wrong call.",
+        epilog="Exit status: 0 passed, 1 findings or a named tier cannot run, 2 usage error.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
     # An abbreviation that works today would break with the next new flag.
@@ -126,13 +126,13 @@ def _parser() -> argparse.ArgumentParser:
         type=_seconds,
         default=DEFAULT_TIMEOUT,
         metavar="SECONDS",
-        help="when the static tier calls a plugin hung (default: %(default)g)",
+        help="time limit of the static tier (default: %(default)g)",
     )
     plugin.add_argument(
         "--time-limit",
         type=_seconds,
         metavar="SECONDS",
-        help="when a running check is hung (default: 600 simulated, 1800 device, 3600 model)",
+        help="time limit of each running check (default: 600 simulated, 1800 device, 3600 model)",
     )
     plugin.add_argument(
         "--only",

@@ -10,14 +10,16 @@ from pathlib import Path
 import importlib_metadata
 
 from engine import ConfigError, PlatformError
-from engine.contract import PlatformInterface, Probe
+from engine.contract import PlatformInterface
 from engine.platforms.discovery import Plugin, plugin_named
+from engine.platforms.features import known_features as known_features
+from engine.platforms.features import without_unknown_features as without_unknown_features
 from engine.platforms.host import this_host as this_host
 from engine.platforms.installed import entry_points
-from engine.platforms.selection import select_platform
+from engine.platforms.selection import Selection, select_platform
 from engine.runtime.executors.messages import pack as pack
 from engine.runtime.memory.counting import plain_estimate as plain_estimate
-from engine_conformance._results import TierUnavailable, WrongCall
+from engine_conformance._results import TierUnavailable, UsageError
 from engine_conformance._wheel import ENTRY_POINT_GROUP
 
 
@@ -41,12 +43,12 @@ def load_from(dist_info: Path, name: str) -> PlatformInterface:
 
 def select(
     name: str, simulate: bool, options: Mapping[str, str]
-) -> tuple[Probe, Mapping[str, str]]:
-    """The probe, and the options with their defaults filled in."""
+) -> tuple[Selection, Mapping[str, str]]:
+    """Core's selection, and the options with their defaults filled in."""
     try:
         selection = select_platform(this_host(), name, simulate)
-        return selection.probe, selection.checked_options(options)
+        return selection, selection.checked_options(options)
     except PlatformError as error:
         raise TierUnavailable(str(error).partition("\nTo run without")[0]) from error
     except ConfigError as error:
-        raise WrongCall(str(error)) from error
+        raise UsageError(str(error)) from error

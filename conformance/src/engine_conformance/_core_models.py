@@ -13,9 +13,9 @@ from engine.models.definition import Definition as Definition
 from engine.models.ladder.forms import EVERY_FEATURE
 from engine.models.ladder.forms import lowered as lowered
 from engine.models.ladder.forms import rung as rung
+from engine.models.layers.builder import Builder
 from engine.models.layers.decoder import Block as Block
 from engine.models.layers.decoder import Decoder as Decoder
-from engine.models.layers.parts import Parts
 from engine.models.memory import is_out_of_memory as is_out_of_memory
 from engine.models.sharding import Shard
 from engine.models.source import model_source as model_source
@@ -23,7 +23,7 @@ from engine.platforms.host import this_host
 from engine.platforms.selection import Selection
 from engine.runtime.model_reader import ModelReader
 from engine.runtime.planning import plan_worker
-from engine_conformance._running._subject import Subject
+from engine_conformance._running._fixtures._platform import PlatformUnderTest
 
 
 def family_names() -> list[str]:
@@ -53,32 +53,40 @@ def with_blocks(model: Decoder, blocks: list[Block]) -> Decoder:
     return replace(fewer, spec=fewer.share(1, EVERY_FEATURE))
 
 
-def planned(subject: Subject, definition: Definition, settings: Mapping[str, Any]) -> WorkerConfig:
+def planned(
+    under_test: PlatformUnderTest, definition: Definition, settings: Mapping[str, Any]
+) -> WorkerConfig:
     """What core would start a worker with. `settings` are keywords of `LLM`."""
     asked = Settings(
         model=definition.spec.architecture,
-        platform=subject.name,
-        platform_option=subject.options,
-        simulate=subject.simulate,
+        platform=under_test.name,
+        platform_option=under_test.options,
+        simulate=under_test.simulate,
         **settings,
     )
-    return plan_worker(asked, Selection(subject.name, subject.platform, subject.probe), definition)
+    selection = Selection(
+        under_test.name,
+        under_test.platform,
+        under_test.probe,
+        known_features=under_test.known_features,
+    )
+    return plan_worker(asked, selection, definition)
 
 
 def source_with(checkpoint: Checkpoint, model: Definition, config: WorkerConfig) -> ModelSource:
     """As `model_source`, with weights that are in no file."""
 
     def build(ops: Ops[Any]) -> Forward[Any]:
-        parts = Parts(
+        builder = Builder(
             ops=ops,
             checkpoint=checkpoint,
             shard=Shard(),
-            width=config.model.hidden_size,
+            hidden_size=config.model.hidden_size,
             max_model_len=config.max_model_len,
             features=config.model.requires,
             aliases=model.aliases,
         )
-        return model.build(parts)
+        return model.build(builder)
 
     dummy = model_source(model, None, config.max_model_len, Shard(), config)
     fingerprint = f"{dummy.fingerprint}-{checkpoint.fingerprint}"

@@ -25,16 +25,16 @@ def conformance_test(
     import pytest
 
     from engine_conformance._check import check
-    from engine_conformance._choosing import choose, tier_of
     from engine_conformance._declarations import TIERS
     from engine_conformance._report import as_text
+    from engine_conformance._selection import select_checks, tier_of
 
-    choice = choose(tiers, only, model=model is not None)
-    chosen = choice.chosen
+    selection = select_checks(tiers, only, model=model is not None)
+    chosen = selection.chosen
 
     @pytest.mark.parametrize("tier", [t for t in tiers or TIERS if t in map(tier_of, chosen)])
     def test_conformance(tier: str) -> None:
-        of_model = bool(choice.in_tier(tier, of_model=True))
+        of_model = bool(selection.in_tier(tier, of_model=True))
         report = check(
             os.fspath(target),
             tiers=[tier],
@@ -45,7 +45,7 @@ def conformance_test(
             model=os.fspath(model) if model is not None and of_model else None,
             real_weights=real_weights and of_model,
         )
-        if (reason := report.tiers[0].unavailable) and tier not in choice.named_tiers:
+        if (reason := report.tiers[0].unavailable) and tier not in selection.named_tiers:
             pytest.skip(reason)
         if not report.passed:
             pytest.fail(as_text(report), pytrace=False)

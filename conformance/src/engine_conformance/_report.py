@@ -13,7 +13,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Check:
+class CheckResult:
     id: str
     findings: tuple[Finding, ...] = ()
     skipped: str | None = None
@@ -29,7 +29,7 @@ class Check:
 @dataclass(frozen=True, kw_only=True)
 class Tier:
     name: str
-    checks: tuple[Check, ...] = ()
+    checks: tuple[CheckResult, ...] = ()
     unavailable: str | None = None
     required: bool = True
 
@@ -83,7 +83,7 @@ def as_text(report: Report) -> str:
     return printable("\n".join(lines))
 
 
-def _left_out(check: Check) -> str | None:
+def _left_out(check: CheckResult) -> str | None:
     """These are counted, and not listed."""
     return check.skipped if check.skipped in (LEFT_OUT_BY_ONLY, LEFT_OUT_BY_FAIL_FAST) else None
 
@@ -118,7 +118,7 @@ def as_json(report: Report) -> str:
     return json.dumps({**verdict, "model": model, "tiers": tiers}, indent=2)
 
 
-def _check_as_json(check: Check) -> dict[str, object]:
+def _check_as_json(check: CheckResult) -> dict[str, object]:
     findings = [
         {"expected": f.expected, "found": f.found, "fix": f.fix, "file": f.file, "line": f.line}
         for f in check.findings

@@ -47,5 +47,5 @@ class TierUnavailable(Exception):
     """A tier cannot run here. The message says why."""
 
 
-class WrongCall(Exception):
+class UsageError(Exception):
     """The kit was called in a way that it cannot act on. The message says what to change."""

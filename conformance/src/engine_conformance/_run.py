@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from engine_conformance._choosing import Choice, tier_of
 from engine_conformance._declarations import TIERS, Declarations
-from engine_conformance._report import Check, Tier
+from engine_conformance._report import CheckResult, Tier
 from engine_conformance._results import (
     LEFT_OUT_BY_FAIL_FAST,
     LEFT_OUT_BY_ONLY,
     Outcome,
     TierUnavailable,
 )
+from engine_conformance._selection import CheckSelection, tier_of
 from engine_conformance._static._tier import check_plugin
 from engine_conformance._targets import Target
-from engine_conformance._waivers import judged
+from engine_conformance._waivers import apply_waivers
 
 RunningTier = Literal["simulated", "device"]
 
@@ -26,7 +26,7 @@ class Run:
     target: Target
     declarations: Declarations
     options: Mapping[str, str]
-    choice: Choice
+    selection: CheckSelection
     isolated: bool
     timeout: float
     fail_fast: bool
@@ -40,11 +40,11 @@ class Run:
     def tiers(self) -> list[Tier]:
         for tier in TIERS:
             self._attempt(tier, of_model=False)
-        required = set(self.choice.named_tiers)
+        required = set(self.selection.named_tiers)
         if self.model_file and not self._check_model():
             required |= {"simulated", "device"}
         return [
-            Tier(name=tier, checks=self._judged(tier))
+            Tier(name=tier, checks=self._with_waivers(tier))
             if tier in self._outcomes
             else Tier(name=tier, unavailable=self._unavailable[tier], required=tier in required)
             for tier in TIERS
@@ -55,12 +55,12 @@ class Run:
         """Simulating real shapes may take hours, so the device is enough unless both are named."""
         ran = False
         for tier in "device", "simulated":
-            if not ran or tier in self.choice.named_tiers:
+            if not ran or tier in self.selection.named_tiers:
                 ran |= self._attempt(tier, of_model=True)
         return ran
 
     def _attempt(self, tier: str, of_model: bool) -> bool:
-        ids = self.choice.in_tier(tier, of_model)
+        ids = self.selection.in_tier(tier, of_model)
         if not ids or tier in self._unavailable:
             return False
         try:
@@ -84,13 +84,13 @@ class Run:
 
     def _is_failure(self, outcome: Outcome) -> bool:
         waivers = [w for w in self.declarations.waivers if w.id == outcome.check]
-        checks = judged(tier_of(outcome.check), [outcome], waivers)
+        checks = apply_waivers(tier_of(outcome.check), [outcome], waivers)
         return any(c.id == outcome.check and c.status == "failed" for c in checks)
 
-    def _judged(self, tier: str) -> tuple[Check, ...]:
+    def _with_waivers(self, tier: str) -> tuple[CheckResult, ...]:
         outcomes = self._outcomes[tier]
         ran = {outcome.check for outcome in outcomes}
-        left_out = [id for id in self.choice.left_out if tier_of(id) == tier and id not in ran]
+        left_out = [id for id in self.selection.left_out if tier_of(id) == tier and id not in ran]
         outcomes = outcomes + [Outcome(check=id, skipped=LEFT_OUT_BY_ONLY) for id in left_out]
         # Whether a waiver of a model's check is needed depends on the model.
         failed = {outcome.check for outcome in outcomes if outcome.findings}
@@ -98,15 +98,15 @@ class Run:
             waiver
             for waiver in self.declarations.waivers
             if tier_of(waiver.id) == tier
-            and (waiver.id in failed or waiver.id not in self.choice.model_ids)
+            and (waiver.id in failed or waiver.id not in self.selection.model_ids)
         ]
-        checks = judged(tier, outcomes, waivers)
+        checks = apply_waivers(tier, outcomes, waivers)
         if tier == "static":
             return checks
         from engine_conformance._running._causes import without_consequences
 
         # A model's findings stay in any case, since they name a layer and an op.
-        of_model = [check for check in checks if check.id in self.choice.model_ids]
+        of_model = [check for check in checks if check.id in self.selection.model_ids]
         return (*without_consequences([c for c in checks if c not in of_model]), *of_model)
 
     def _static(self) -> list[Outcome]:
@@ -118,7 +118,7 @@ class Run:
             isolated=self.isolated,
             timeout=self.timeout,
         )
-        hidden = set(self.choice.left_out) - {o.check for o in outcomes if o.blocking}
+        hidden = set(self.selection.left_out) - {o.check for o in outcomes if o.blocking}
         return [outcome for outcome in outcomes if outcome.check not in hidden]
 
     def _running(self, tier: RunningTier, ids: list[str]) -> list[Outcome]:

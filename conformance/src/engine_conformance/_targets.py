@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from engine_conformance._building import build_wheel
 from engine_conformance._core import installed_platforms
 from engine_conformance._environment import added_paths, editable_source, installed
-from engine_conformance._results import Installed, WrongCall
+from engine_conformance._results import Installed, UsageError
 from engine_conformance._wheel import ENTRY_POINT_GROUP, Wheel, unpack
 
 # An editable install of the plugin would supply what its wheel lacks. As `sitecustomize`, this
@@ -62,9 +62,9 @@ def open_target(text: str) -> Iterator[Target]:
     with TemporaryDirectory(prefix="engine-conformance-") as folder:
         scratch, path = Path(folder).resolve(), Path(text).resolve()
         if _is_project(path) or (path.is_file() and path.suffix == ".whl"):
-            yield _narrowed(_from_path(path, scratch))
+            yield _platforms_only(_from_path(path, scratch))
         else:
-            yield _narrowed(_from_name(text, scratch))
+            yield _platforms_only(_from_name(text, scratch))
 
 
 def _is_project(path: Path) -> bool:
@@ -85,7 +85,7 @@ def _from_name(name: str, scratch: Path) -> Target:
     owners = [entry.dist.name for entry in every.select(name=name) if entry.dist]
     distribution = installed(owners[0]) if owners else None
     if distribution is None:
-        raise WrongCall(
+        raise UsageError(
             f"{name!r} is not a folder with a pyproject.toml, a .whl file, or an installed "
             f"platform. Those installed are: {', '.join(sorted(every.names))}. "
             "If it should be among them, delete any stale .dist-info or .egg-info folder of it."
@@ -95,7 +95,7 @@ def _from_name(name: str, scratch: Path) -> Target:
     files = [file.as_posix() for file in distribution.files or ()]
     info = next((f.split("/")[0] for f in files if f.endswith(".dist-info/METADATA")), None)
     if info is None:
-        raise WrongCall(f"{name!r} was installed without a list of its files. Check its wheel.")
+        raise UsageError(f"{name!r} was installed without a list of its files. Check its wheel.")
     root = Path(str(distribution.locate_file(""))).resolve()
     kept = [
         file
@@ -109,7 +109,7 @@ def _from_name(name: str, scratch: Path) -> Target:
     )
 
 
-def _narrowed(target: Target) -> Target:
+def _platforms_only(target: Target) -> Target:
     """Of core's own wheel, only the packages of its platforms are a plugin."""
     wheel = target.wheel
     if wheel.name != "core":

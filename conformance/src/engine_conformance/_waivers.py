@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from engine_conformance._declarations import Waiver
-from engine_conformance._report import Check
+from engine_conformance._report import CheckResult
 from engine_conformance._results import Finding, Outcome
 
 
-def judged(tier: str, outcomes: Iterable[Outcome], waivers: Iterable[Waiver]) -> tuple[Check, ...]:
+def apply_waivers(
+    tier: str, outcomes: Iterable[Outcome], waivers: Iterable[Waiver]
+) -> tuple[CheckResult, ...]:
     """One result for each id, or one for each verdict where its findings have several.
 
     A waiver with nothing to excuse is itself a finding.
@@ -37,7 +39,10 @@ def judged(tier: str, outcomes: Iterable[Outcome], waivers: Iterable[Waiver]) ->
         else:
             reasons |= dict.fromkeys(excused, waiver.reason)
     checks = [check for id, group in grouped.items() for check in _checks(id, group, reasons)]
-    return (*checks, *([Check(id=f"{tier}.waiver", findings=tuple(faults))] if faults else []))
+    return (
+        *checks,
+        *([CheckResult(id=f"{tier}.waiver", findings=tuple(faults))] if faults else []),
+    )
 
 
 def _findings(group: Iterable[Outcome]) -> list[Finding]:
@@ -73,11 +78,13 @@ def _fault(
     return f"{waiver.id} {'passes' if group else 'is not a check of this plugin'}", delete
 
 
-def _checks(id: str, group: Sequence[Outcome], reasons: dict[Finding, str]) -> Iterator[Check]:
+def _checks(
+    id: str, group: Sequence[Outcome], reasons: dict[Finding, str]
+) -> Iterator[CheckResult]:
     skipped = "; ".join(dict.fromkeys(o.skipped for o in group if o.skipped)) or None
     findings = _findings(group)
     verdicts = dict.fromkeys(map(reasons.get, findings)) or {None: None}
     # What still fails comes last, so that a reader who keys checks by id sees the failure.
     for reason in sorted(verdicts, key=lambda reason: reason is None):
         own = tuple(finding for finding in findings if reasons.get(finding) == reason)
-        yield Check(id=id, findings=own, skipped=skipped, waiver=reason)
+        yield CheckResult(id=id, findings=own, skipped=skipped, waiver=reason)

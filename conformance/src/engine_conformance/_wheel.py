@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from packaging.utils import canonicalize_name
 
-from engine_conformance._results import WrongCall
+from engine_conformance._results import UsageError
 
 ENTRY_POINT_GROUP = "engine.plugins.v1"
 _MODULE_SUFFIXES = (".py", ".pyc", ".so", ".pyd")
@@ -91,17 +91,17 @@ def unpack(path: Path, site: Path) -> Wheel:
                 if member.external_attr >> 16 & 0o100:
                     written.chmod(0o755)
     except (OSError, zipfile.BadZipFile, zlib.error) as error:
-        raise WrongCall(f"{path} cannot be read as a wheel: {error}") from error
+        raise UsageError(f"{path} cannot be read as a wheel: {error}") from error
     infos = [file.parent.name for file in site.glob("*.dist-info/METADATA")]
     if len(infos) != 1:
-        raise WrongCall(f"{path} is not a wheel: it must have one .dist-info/METADATA.")
+        raise UsageError(f"{path} is not a wheel: it must have one .dist-info/METADATA.")
     files = sorted(file.relative_to(site).as_posix() for file in site.rglob("*") if file.is_file())
     wheel = Wheel(site, tuple(f for f in files if not f.startswith(f"{infos[0]}/")), infos[0])
     try:
         list(wheel.distribution.entry_points)
         named = all(key in wheel.distribution.metadata for key in ("Name", "Version"))
     except (TypeError, ValueError) as error:
-        raise WrongCall(f"{path} has metadata that cannot be read: {error}") from error
+        raise UsageError(f"{path} has metadata that cannot be read: {error}") from error
     if not named:
-        raise WrongCall(f"{path} is not a wheel: its METADATA must have a Name and a Version.")
+        raise UsageError(f"{path} is not a wheel: its METADATA must have a Name and a Version.")
     return wheel

@@ -2,13 +2,13 @@
 
 import importlib
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from unittest import mock
 
 from engine import sdk
 from engine.contract import Host
-from engine_conformance._running._bench import Bench
-from engine_conformance._running._subject import Subject
+from engine_conformance._running._fixtures._harness import Harness
+from engine_conformance._running._fixtures._platform import PlatformUnderTest
 from engine_conformance._template import write_plugin
 
 IMPORTS = """
@@ -82,7 +82,7 @@ def write_edited(folder, edits):
 
 @contextmanager
 def planted(folder, edits, **settings):
-    """A bench for the template with these edits, in this process."""
+    """A harness for the template with these edits, in this process."""
     sources = write_edited(folder / "plugin", edits) / "src"
     with (
         mock.patch.object(sys, "path", [str(sources), *sys.path]),
@@ -91,12 +91,12 @@ def planted(folder, edits, **settings):
         try:
             platform = importlib.import_module("engine_acme").engine_platform()
             probe = platform.probe_simulation(Host())
-            subject = Subject(
+            under_test = PlatformUnderTest(
                 name="acme", platform=platform, probe=probe, simulate=True, options={}
             )
-            bench = Bench(subject, folder, **settings)
-            bench.snapshot.take()
-            yield bench
+            harness = Harness(under_test, folder, **settings)
+            with closing(harness.watch_core()):
+                yield harness
         finally:
             for name in ("engine_acme", "engine_acme._attention"):
                 sys.modules.pop(name, None)

@@ -1,4 +1,4 @@
-"""Asks a target's platforms in child processes, and words their answers."""
+"""Asks a target's platforms in child processes, and formats their answers."""
 
 import json
 import textwrap
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from engine_conformance._building import BuildFailed
 from engine_conformance._check import require_matching_core
 from engine_conformance._child import run_child
-from engine_conformance._results import WrongCall
+from engine_conformance._results import UsageError
 from engine_conformance._targets import Target, open_target
 
 _TIME_LIMIT = 600.0
@@ -57,7 +57,7 @@ def as_text(listings: Sequence[Listing]) -> str:
         lines.append(listing.platform + " (as simulated)" * listing.simulated + ":")
         alike = defaultdict(list)
         for family in sorted(listing.families, key=lambda family: family.rung or float("inf")):
-            alike[_verdict(family)].append(family.name)
+            alike[_heading(family)].append(family.name)
         for verdict, names in alike.items():
             lines += [f"  {verdict}", textwrap.indent(textwrap.fill(", ".join(names), 90), " " * 6)]
     return "\n".join(lines)
@@ -96,15 +96,15 @@ def _asked(target: Target, platform: str, options: Mapping[str, str]) -> Listing
         assert child.failure is not None
         raise NoAnswer(f"While {platform} was asked, {child.failure.found}")
     (answer,) = child.messages
-    if "WrongCall" in answer:
-        raise WrongCall(answer["WrongCall"])
+    if "UsageError" in answer:
+        raise UsageError(answer["UsageError"])
     if "TierUnavailable" in answer:
         raise NoAnswer(f"{platform} needs its device or a simulation:\n{answer['TierUnavailable']}")
     families = [Family(**fields) for fields in answer["families"]]
     return Listing(platform=platform, simulated=answer["simulated"], families=families)
 
 
-def _verdict(family: Family) -> str:
+def _heading(family: Family) -> str:
     lines = [f"{f'rung {family.rung}' if family.rung else 'refused'}: {family.reason}"]
     for purpose, features in ("to run", family.needs), ("for rung 1", family.lifted_by):
         if features:

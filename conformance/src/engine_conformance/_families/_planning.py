@@ -16,9 +16,9 @@ from engine_conformance._core_models import (
     planned,
     rung,
 )
-from engine_conformance._results import TierUnavailable, WrongCall
-from engine_conformance._running._runner import find_subject
-from engine_conformance._running._subject import Subject
+from engine_conformance._results import TierUnavailable, UsageError
+from engine_conformance._running._fixtures._platform import PlatformUnderTest
+from engine_conformance._running._runner import find_platform
 
 OTHERS = "any other"
 _CONTEXT = 4096
@@ -50,13 +50,13 @@ def examples() -> dict[str, Definition]:
         }
 
 
-def placed(subject: Subject, name: str, model: Definition) -> dict[str, Any]:
+def placed(under_test: PlatformUnderTest, name: str, model: Definition) -> dict[str, Any]:
     """The fields of a `Family`."""
     context, best = min(_CONTEXT, model.max_positions), model.spec.requires
     try:
-        form = planned(subject, model, {"max_model_len": context}).model
+        form = planned(under_test, model, {"max_model_len": context}).model
     except (Unsupported, ConfigError) as refusal:
-        declared = subject.capabilities().features
+        declared = under_test.capabilities().features
         needs = lowered(model, declared, context).requires - declared
         # Core's own words only repeat the features.
         reason = "the platform lacks features that nothing stands in for" if needs else refusal
@@ -78,13 +78,13 @@ def main(platform: str, options: dict[str, str]) -> None:
     reasons = []
     for simulate in False, True:
         try:
-            subject = find_subject(platform, simulate, options)
+            under_test = find_platform(platform, simulate, options)
         except TierUnavailable as reason:
             reasons.append(str(reason))
-        except WrongCall as error:
-            return send({"WrongCall": str(error)})
+        except UsageError as error:
+            return send({"UsageError": str(error)})
         else:
-            families = [placed(subject, *example) for example in examples().items()]
+            families = [placed(under_test, *example) for example in examples().items()]
             return send({"simulated": simulate, "families": families})
     return send({"TierUnavailable": "\n".join(reasons)})
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from engine_conformance._report import Check
+from engine_conformance._report import CheckResult
 
 _PLAIN = ("attention.causal",)
 _PAGED = (*_PLAIN, "attention.grouped-heads", "attention.window")
@@ -42,7 +42,7 @@ _RELIES_ON = {
 }
 
 
-def without_consequences(checks: Sequence[Check]) -> tuple[Check, ...]:
+def without_consequences(checks: Sequence[CheckResult]) -> tuple[CheckResult, ...]:
     """A check that fails after one that it relies on is reported as skipped.
 
     It comes after waivers, and a waived check excuses nothing: the tier fails either way.

@@ -17,16 +17,16 @@ from engine_conformance._results import (
     Installed,
     Outcome,
     TierUnavailable,
-    WrongCall,
+    UsageError,
 )
-from engine_conformance._running._catalog import CHECKS
-from engine_conformance._running._model_catalog import MODEL_CHECKS, MODEL_FILE
-from engine_conformance._running._parts import PARTS
+from engine_conformance._running._cases._ops import SHARED_MODEL_CHECKS
+from engine_conformance._running._checks import CHECKS
+from engine_conformance._running._checks._real_model import MODEL_CHECKS, MODEL_FILE
 
 # Seconds for one check. A real device may compile for minutes.
 _TIME_LIMITS = {"simulated": 600.0, "device": 1800.0}
 _MODEL_TIME_LIMIT = 3600.0
-_LEAST_START_LIMIT = 60.0
+_MIN_START_LIMIT = 60.0
 
 
 def run_tier(
@@ -60,21 +60,21 @@ def run_tier(
             "simulate": tier == "simulated",
             "options": dict(options),
             "folder": folder,
-            "start_limit": max(_LEAST_START_LIMIT, time_limit),
+            "start_limit": max(_MIN_START_LIMIT, time_limit),
             "time_limit": time_limit,
-            "careful": False,
+            "isolate_cases": False,
             "fail_fast": stop_at is not None,
         }
         while left:
             _, alike = next(groupby(left, key=lambda check: check.whole_engine))
             ran, died, loaded = _run(installed, job | {"checks": [c.id for c in alike]}, on_note)
-            if died and ran[-1].check in PARTS and not job["careful"]:
-                # Any part of the model that these checks share may be at fault. Try each alone.
-                job["careful"] = True
+            if died and ran[-1].check in SHARED_MODEL_CHECKS and not job["isolate_cases"]:
+                # Any case of the model that these checks share may be at fault. Try each alone.
+                job["isolate_cases"] = True
                 ran.pop()
             outcomes += ran
             left = left[len(ran) :]
-            if ran and ran[-1].findings and (catalog[ran[-1].check].gate or not loaded):
+            if ran and ran[-1].findings and (catalog[ran[-1].check].blocking or not loaded):
                 outcomes[-1] = replace(outcomes[-1], blocking=True)
                 reason = f"it cannot run until {tier}.{ran[-1].check} passes"
                 outcomes += [Outcome(check=check.id, skipped=reason) for check in left]
@@ -94,7 +94,7 @@ def _run(
     child = run_child(installed, module, [json.dumps(job)], check=ids[0], timeout=limit)
     outcomes, started, so_far = [], None, list[str]()
     for message in child.messages:
-        for error in (TierUnavailable, WrongCall):
+        for error in (TierUnavailable, UsageError):
             if error.__name__ in message:
                 raise error(message[error.__name__])
         if "started" in message:
@@ -126,7 +126,7 @@ def _explained(failure: Finding, started: dict[str, Any] | None, job: dict[str, 
         for file, line in re.findall(r'File "(.+)", line (\d+)', stacks)
         if any(Path(file).is_relative_to(root) for root in started["roots"])
     )
-    file, line = next(own, started["place"])
+    file, line = next(own, started["location"])
     found = failure.found
     if stacks.startswith("Timeout"):
         found = f"the check was still running after {job['time_limit']:g} s"

@@ -13,7 +13,7 @@ from typing import Any
 
 from engine import contract
 from engine_conformance._static._boundary import PUBLIC, REACH
-from engine_conformance._static._session import Place, Session
+from engine_conformance._static._session import Location, Session
 from engine_conformance._static._signatures import body_fault, signature_fault
 from engine_conformance._wheel import within
 
@@ -65,7 +65,7 @@ def _wanted(interfaces: list[type], features: frozenset[contract.Feature]) -> di
 
 
 def _check_class(session: Session, cls: type, wanted: dict[str, type], complete: bool) -> None:
-    place = _place(session, cls)
+    location = _location(session, cls)
     missing = set(getattr(cls, "__abstractmethods__", ()))
     for name, base in wanted.items():
         owner = next((c for c in cls.__mro__ if name in vars(c)), None)
@@ -74,7 +74,7 @@ def _check_class(session: Session, cls: type, wanted: dict[str, type], complete:
         elif not _is_core(owner):
             _check_method(session, cls, base, name, complete)
     if missing and complete:
-        _report_missing(session, place, cls.__name__, missing)
+        _report_missing(session, location, cls.__name__, missing)
     if _answers_anything(cls):
         session.report(
             MISSING,
@@ -83,12 +83,12 @@ def _check_class(session: Session, cls: type, wanted: dict[str, type], complete:
             found=f"{cls.__name__}.__getattr__ answers any name",
             fix="Delete __getattr__: it hides what the class lacks.",
         )
-    if place[0]:
+    if location[0]:
         inherited = {name for base in cls.__mro__ if _is_core(base) for name in _privates(base)}
         for name in sorted(_privates(cls) & inherited):
             session.report(
                 REACH,
-                place,
+                location,
                 expected="a subclass uses only the public members of core's class",
                 found=f"{cls.__name__} uses or replaces {name}, which is private to its base",
                 fix="Keep your own attribute under another name, or override a public method.",
@@ -97,13 +97,13 @@ def _check_class(session: Session, cls: type, wanted: dict[str, type], complete:
 
 def _check_method(session: Session, cls: type, base: type, name: str, complete: bool) -> None:
     ours, theirs = vars(base)[name], inspect.getattr_static(cls, name)
-    place = session.defined_at(theirs)
-    place = place if place[0] else _place(session, cls)
+    location = session.defined_at(theirs)
+    location = location if location[0] else _location(session, cls)
     title = f"{base.__name__}.{name}"
     if fault := signature_fault(ours, theirs):
         session.report(
             "static.signature",
-            place,
+            location,
             expected=f"the signature of {title}{_parameters(ours)}",
             found=f"{name} {fault}",
             fix="Use the contract's parameters, in its order. Give any others a default.",
@@ -112,7 +112,7 @@ def _check_method(session: Session, cls: type, base: type, name: str, complete: 
         check, found = problem
         expected = f"an implementation of {title}"
         fix = "Do and return what the contract's docstring says."
-        session.report(check, place, expected=expected, found=f"{name} {found}", fix=fix)
+        session.report(check, location, expected=expected, found=f"{name} {found}", fix=fix)
 
 
 def _parameters(member: Any) -> str:
@@ -138,10 +138,10 @@ def _check_local_classes(session: Session) -> None:
                 _report_missing(session, (source.file, node.lineno), node.name, missing)
 
 
-def _report_missing(session: Session, place: Place, name: str, missing: set[str]) -> None:
+def _report_missing(session: Session, location: Location, name: str, missing: set[str]) -> None:
     session.report(
         MISSING,
-        place,
+        location,
         expected="every member that the contract requires",
         found=f"{name} lacks {', '.join(sorted(missing))}",
         fix="Implement them as engine.contract describes.",
@@ -199,7 +199,7 @@ def _privates(cls: type) -> set[str]:
     return {name for name in names if name.startswith("_") and not name.startswith("__")}
 
 
-def _place(session: Session, cls: type) -> Place:
+def _location(session: Session, cls: type) -> Location:
     source = session.sources.get(cls.__module__)
     if source is None:
         return None, None

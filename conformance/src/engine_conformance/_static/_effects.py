@@ -20,11 +20,11 @@ import numpy as np
 
 from engine_conformance._child import CHANNEL
 from engine_conformance._environment import needed_by, requirements, top_level_modules
-from engine_conformance._static._session import Place, Session
+from engine_conformance._static._session import Location, Session
 
 CHECK = "static.side-effect"
-_HEAVY = ("torch", "transformers")
-_ACTS = {
+_HEAVY_IMPORTS = ("torch", "transformers")
+_FORBIDDEN_EVENTS = {
     "ctypes.dlopen": "loads a native library",
     "os.exec": "starts a program",
     "os.mkdir": "makes a folder",
@@ -41,13 +41,13 @@ _READS = ("open", "os.listdir", "os.scandir")
 class Effects:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._events: list[tuple[str, Any, Place]] | None = None
+        self._events: list[tuple[str, Any, Location]] | None = None
         sys.dont_write_bytecode = True
         sys.addaudithook(self._audit)
 
     @contextmanager
     def forbidden(
-        self, what: str, place: Place, *, host_is_described: bool = False
+        self, what: str, location: Location, *, host_is_described: bool = False
     ) -> Iterator[None]:
         """Report whatever the block changes, loads, writes or prints."""
         before, modules, printed = _state(), set(sys.modules), StringIO()
@@ -59,23 +59,27 @@ class Effects:
             self._events = None
             after = _state()
             changed = [key for key in {**before, **after} if before.get(key) != after.get(key)]
-            acts = [(f"prints {printed.getvalue()!r}", place)] if printed.getvalue() else []
+            effects = [(f"prints {printed.getvalue()!r}", location)] if printed.getvalue() else []
             if sdks := self._sdks(set(sys.modules) - modules):
                 # All that an SDK does on import follows from this one cause.
                 sites = {
                     name.partition(".")[0]: at for e, name, at in events[::-1] if e == "import"
                 }
-                acts = [(f"loads {name}", sites.get(name, place)) for name in sdks]
+                effects = [(f"loads {name}", sites.get(name, location)) for name in sdks]
             else:
-                acts += [(f"changes {key}", place) for key in changed]
-                acts += [(f"{_ACTS[e]}: {value}", at) for e, value, at in events if e in _ACTS]
-                acts += [(f"writes {path}", at) for e, path, at in events if e == "write"]
-            for act, at in acts:
+                effects += [(f"changes {key}", location) for key in changed]
+                effects += [
+                    (f"{_FORBIDDEN_EVENTS[e]}: {value}", at)
+                    for e, value, at in events
+                    if e in _FORBIDDEN_EVENTS
+                ]
+                effects += [(f"writes {path}", at) for e, path, at in events if e == "write"]
+            for effect, at in effects:
                 self._session.report(
                     CHECK,
                     at,
                     expected="importing, probing and capabilities load no SDK and change nothing",
-                    found=f"{what} {act}",
+                    found=f"{what} {effect}",
                     fix="Import torch and the SDK inside the factories, and act in the worker. "
                     "Variables belong in Capabilities.environments.",
                 )
@@ -91,7 +95,9 @@ class Effects:
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         events = self._events
-        if events is None or not (event in _ACTS or event in _READS or event == "import"):
+        if events is None or not (
+            event in _FORBIDDEN_EVENTS or event in _READS or event == "import"
+        ):
             return
         value = args[1] if event == "socket.connect" else args[0]
         # `import ctypes` opens the running program, and the kit reports each import as it goes.
@@ -103,8 +109,8 @@ class Effects:
         try:
             stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
             stack.reverse()
-            if place := self._session.innermost(stack):
-                events.append((event, value, place))
+            if location := self._session.innermost(stack):
+                events.append((event, value, location))
         finally:
             self._events = events
 
@@ -113,7 +119,7 @@ class Effects:
         session = self._session
         outside = {name.partition(".")[0] for name in loaded if not session.wheel.owns(name)}
         outside -= {"engine", *sys.stdlib_module_names}
-        sdks = outside & {*_HEAVY} | {name for name in session.system if name in loaded}
+        sdks = outside & {*_HEAVY_IMPORTS} | {name for name in session.system if name in loaded}
         if outside - sdks:
             light = {"core", *needed_by(importlib.metadata.distribution("core"))}
             for name, needed in needed_by(session.wheel.distribution).items():

@@ -13,7 +13,7 @@ from engine_conformance._wheel import ENTRY_POINT_GROUP
 CHECK = "static.entry-point"
 
 
-def unsound_entry_points(target: Target) -> Iterator[Finding]:
+def invalid_entry_points(target: Target) -> Iterator[Finding]:
     wheel = target.wheel
     every = wheel.distribution.entry_points
     file = f"{wheel.info}/entry_points.txt"
@@ -39,10 +39,10 @@ def unsound_entry_points(target: Target) -> Iterator[Finding]:
                 "Name the module that defines engine_platform.",
                 entry.value,
             )
-        rivals = {
+        owners = {
             canonicalize_name(e.dist.name) for e in installed.select(name=entry.name) if e.dist
         }
-        if (others := sorted(rivals - {wheel.name})) or len(
+        if (others := sorted(owners - {wheel.name})) or len(
             every.select(name=entry.name, group=entry.group)
         ) > 1:
             yield finding(

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from engine.contract import PlatformInterface
 from engine_conformance._core import load_from
-from engine_conformance._static import _boundary
+from engine_conformance._import_hook import ImportHook
+from engine_conformance._patches import CoreWatch
+from engine_conformance._static import _boundary, _core_floor
 from engine_conformance._static._classes import check_classes
 from engine_conformance._static._core_use import check_core_use
 from engine_conformance._static._effects import Effects
-from engine_conformance._static._patches import CoreWatch, ImportWatch
 from engine_conformance._static._platform import PlatformChecks
 from engine_conformance._static._requirements import required_modules
 from engine_conformance._static._session import Session
@@ -29,7 +30,7 @@ def main(job_file: str) -> None:
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # Or importing torch would load a real SDK.
     core = CoreWatch(exclude=wheel.owns)
     Stubs(session.system)
-    ImportWatch(wheel.owns, lambda module: session.step(f"the import of {module.__name__}"))
+    ImportHook(wheel.owns, lambda module: session.step(f"the import of {module.__name__}"))
     effects = Effects(session)
 
     # All that must not load torch comes first.
@@ -46,12 +47,14 @@ def main(job_file: str) -> None:
     declared = [features for checks in platforms for features in checks.features]
     check_classes(session, frozenset.intersection(*declared) if declared else frozenset())
     check_core_use(session)
-    for name in core.changes():
+    _core_floor.check_features(session, frozenset().union(*declared))
+    _core_floor.check_names(session)
+    for change in core.changes():
         session.report(
             _boundary.PATCH,
             (None, None),
             expected="core's attributes are the same objects after the plugin has loaded",
-            found=f"{name} was changed",
+            found=f"{change.name} was changed",
             fix=_boundary.PATCH_FIX,
         )
 
@@ -59,16 +62,16 @@ def main(job_file: str) -> None:
 def _load(session: Session, effects: Effects, name: str) -> PlatformInterface | None:
     wheel = session.wheel
     entry = wheel.distribution.entry_points.select(group=ENTRY_POINT_GROUP)[name]
-    place = wheel.modules.get(entry.value.partition(":")[0]), None
+    location = wheel.modules.get(entry.value.partition(":")[0]), None
     with (
         session.catching(
             "static.entry-point",
-            place,
+            location,
             expected="the entry point loads, and its engine_platform hook returns the platform",
-            fix="Mend this error. The hook needs @hookimpl, and must not swallow exceptions.",
+            fix="Fix this error. The hook needs @hookimpl, and must not swallow exceptions.",
         ),
         session.step(f"the loading of {name}"),
-        effects.forbidden("loading the entry point", place),
+        effects.forbidden("loading the entry point", location),
     ):
         return load_from(wheel.root / wheel.info, name)
     return None
@@ -94,7 +97,7 @@ def _import_all(session: Session) -> None:
             "static.import",
             (file, None),
             expected="each module imports, with the system's modules stubbed",
-            fix="Mend this error. Work that needs the device belongs in the worker.",
+            fix="Fix this error. Work that needs the device belongs in the worker.",
         ):
             try:
                 importlib.import_module(name)

@@ -31,7 +31,7 @@ from engine_conformance._shapes import find_shapes, refusal
 from engine_conformance._static._effects import Effects
 from engine_conformance._static._session import Session
 from engine_conformance._static._stubs import Stub
-from engine_conformance._values import (
+from engine_conformance._validation import (
     capability_faults,
     mistyped,
     probe_faults,
@@ -106,7 +106,7 @@ class PlatformChecks:
                         "static.factory",
                         self._session.defined_at(factory),
                         expected=f"{name} returns, with no device and the system's modules stubbed",
-                        fix="Mend this error. Work that needs the device belongs in Worker.load.",
+                        fix="Fix this error. Work that needs the device belongs in Worker.load.",
                     ),
                     self._session.step(name),
                 ):
@@ -117,36 +117,38 @@ class PlatformChecks:
     def _probe(
         self, method: Callable[[Host], Probe], host: Host, where: str, check: str = "static.probe"
     ) -> Probe | None:
-        session, place = self._session, self._session.defined_at(method)
+        session, location = self._session, self._session.defined_at(method)
         fix = "Return a Probe with a status, a reason that names what is missing, and a remedy."
         with (
             session.catching(
-                check, place, expected=f"the probe raises nothing on {where}", fix=fix
+                check, location, expected=f"the probe raises nothing on {where}", fix=fix
             ),
             session.step("the probe"),
         ):
             with self._effects.forbidden(
-                "the probe", place, host_is_described=host.root != Path("/")
+                "the probe", location, host_is_described=host.root != Path("/")
             ):
                 probe = method(host)
             if self._valid(method, [*mistyped(probe, Probe, "Probe"), *unsendable(probe, "Probe")]):
                 for fault in probe_faults(probe):
                     expected = "devices, or a reason and a remedy"
-                    session.report("static.probe", place, expected=expected, found=fault, fix=fix)
+                    session.report(
+                        "static.probe", location, expected=expected, found=fault, fix=fix
+                    )
                 return probe
         return None
 
     def _plan(self, probe: Probe) -> None:
         """A configuration with the given options, and one for each other choice of an option."""
         session, method = self._session, self._platform.capabilities
-        place, refusals = session.defined_at(method), []
+        location, refusals = session.defined_at(method), []
         for options in self._option_sets():
             with (
                 session.catching(
                     "static.factory",
-                    place,
+                    location,
                     expected="capabilities returns, or raises Unsupported",
-                    fix="Mend this error. Without a device, the Probe may hold a name and no more.",
+                    fix="Fix this error. Without a device, the Probe may hold a name and no more.",
                 ),
                 session.step("capabilities"),
             ):
@@ -160,7 +162,7 @@ class PlatformChecks:
         if refusals:
             session.report(
                 "static.factory",
-                place,
+                location,
                 expected="capabilities accepts a small Llama, so that the factories can be called",
                 found=refusals[0],
                 fix="Accept it, or give the --platform-option that makes it acceptable.",
@@ -174,7 +176,7 @@ class PlatformChecks:
             if key not in declared or value not in (declared[key].choices or [value]):
                 known = [f"{name}={'|'.join(o.choices) or '...'}" for name, o in declared.items()]
                 offer = ", ".join(known) or "none"
-                send(["wrong call", f"The platform has no option {key}={value}. It has: {offer}."])
+                send(["usage error", f"The platform has no option {key}={value}. It has: {offer}."])
                 return []
         odd = [k for k, o in declared.items() if o.choices and o.default not in o.choices]
         self._valid(method, [f"the default of the option {key} is not a choice" for key in odd])

@@ -57,7 +57,7 @@ def refused_by_core(wheel: Wheel) -> Iterator[Finding]:
         )
 
 
-def unsound_ranges(wheel: Wheel) -> Iterator[Finding]:
+def invalid_ranges(wheel: Wheel) -> Iterator[Finding]:
     core = distribution("core")
     version = Version(core.version)
     advice = f'Declare "core>={version.major}.{version.minor},<{version.major + 1}".'
@@ -103,7 +103,7 @@ def low_floors(wheel: Wheel) -> Iterator[Finding]:
         ranges += [("torch", "torch", SpecifierSet(",".join(own)), wanted) for wanted in torch]
     for near, name, declared, wanted in dict.fromkeys(ranges):
         floor, least = _floor(declared), _floor(wanted)
-        # `unsound_ranges` and `refused_by_core` report a range that lies wholly below.
+        # `invalid_ranges` and `refused_by_core` report a range that lies wholly below.
         if floor and least and floor < least and not (declared & wanted).is_unsatisfiable():
             yield _finding(
                 wheel,
@@ -161,6 +161,12 @@ def required_modules(wheel: Wheel) -> set[str]:
     """The modules of the requirements, those of extras included."""
     names = {Requirement(text).name for text in wheel.distribution.requires or ()}
     return {module for name in names for module in top_level_modules(name)}
+
+
+def core_range(wheel: Wheel) -> SpecifierSet | None:
+    """None if the wheel does not require core."""
+    ranges = [str(wanted.specifier) for wanted in _on_core(wheel)]
+    return SpecifierSet(",".join(ranges)) if ranges else None
 
 
 def _on_core(wheel: Wheel) -> list[Requirement]:

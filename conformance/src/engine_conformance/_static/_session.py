@@ -13,7 +13,7 @@ from engine_conformance._results import Finding
 from engine_conformance._static._source import Source
 from engine_conformance._wheel import Wheel
 
-Place = tuple[str | None, int | None]
+Location = tuple[str | None, int | None]
 
 
 class CrashedBefore(BaseException):
@@ -27,8 +27,10 @@ class Session:
     system: list[str]
     crashed: list[str]
 
-    def report(self, check: str, place: Place, *, expected: str, found: str, fix: str) -> None:
-        file, line = place
+    def report(
+        self, check: str, location: Location, *, expected: str, found: str, fix: str
+    ) -> None:
+        file, line = location
         self.add(
             Finding(check=check, expected=expected, found=found, fix=fix, file=file, line=line)
         )
@@ -52,7 +54,9 @@ class Session:
             send(["end", name])
 
     @contextmanager
-    def catching(self, check: str, place: Place, *, expected: str, fix: str) -> Iterator[None]:
+    def catching(
+        self, check: str, location: Location, *, expected: str, fix: str
+    ) -> Iterator[None]:
         try:
             yield
         except CrashedBefore as step:
@@ -60,20 +64,20 @@ class Session:
         except (Exception, SystemExit) as error:
             found = f"{type(error).__name__}: {error}"
             self.report(
-                check, self.raised_at(error) or place, expected=expected, found=found, fix=fix
+                check, self.raised_at(error) or location, expected=expected, found=found, fix=fix
             )
 
-    def raised_at(self, error: BaseException) -> Place | None:
+    def raised_at(self, error: BaseException) -> Location | None:
         """The plugin's innermost line on the way to the first cause."""
-        if error.__cause__ and (place := self.raised_at(error.__cause__)):
-            return place
+        if error.__cause__ and (location := self.raised_at(error.__cause__)):
+            return location
         return self.innermost(traceback.extract_tb(error.__traceback__))
 
-    def innermost(self, stack: traceback.StackSummary) -> Place | None:
-        places = [(self._file(frame.filename), frame.lineno) for frame in reversed(stack)]
-        return next((place for place in places if place[0]), None)
+    def innermost(self, stack: traceback.StackSummary) -> Location | None:
+        locations = [(self._file(frame.filename), frame.lineno) for frame in reversed(stack)]
+        return next((location for location in locations if location[0]), None)
 
-    def defined_at(self, function: Any) -> Place:
+    def defined_at(self, function: Any) -> Location:
         function = getattr(function, "__func__", function)
         while hasattr(function, "__wrapped__"):
             function = function.__wrapped__

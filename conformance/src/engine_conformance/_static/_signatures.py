@@ -107,11 +107,14 @@ def body_fault(ours: FunctionType, theirs: Any) -> tuple[str, str] | None:
     if promised == "None":
         # A call may well give None.
         if given := [value for value in results if not isinstance(value, ast.Call)]:
-            return "static.return-value", f"returns {ast.unparse(given[0])}, where None is due"
+            return (
+                "static.return-value",
+                f"returns {ast.unparse(given[0])}, where the contract has None",
+            )
     elif (
         not results and "None" not in promised and not any(isinstance(n, ast.Raise) for n in nodes)
     ):
-        return "static.return-value", "returns nothing, where a result is due"
+        return "static.return-value", "returns nothing, where the contract has a result"
     return None
 
 

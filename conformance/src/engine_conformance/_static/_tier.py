@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from engine_conformance._child import run_child
 from engine_conformance._declarations import Declarations
-from engine_conformance._results import Finding, Outcome, WrongCall
+from engine_conformance._results import Finding, Outcome, UsageError
 from engine_conformance._static import _boundary, _contents, _isolated, _names, _requirements
-from engine_conformance._static._entry_points import unsound_entry_points
+from engine_conformance._static._entry_points import invalid_entry_points
 from engine_conformance._static._source import Source, parse
 from engine_conformance._static._version_tests import naive_version_tests
 from engine_conformance._targets import Target
@@ -41,7 +41,7 @@ _CUT_SHORT = (
     "static.reach-into-core",
     "static.entry-point",
 )
-_MOST_CRASHES = 3
+_MAX_CRASHES = 3
 
 
 def check_any_wheel(target: Target) -> list[Outcome]:
@@ -64,7 +64,7 @@ def check_plugin(
         *_incomplete(target, sources),
         *_contents.missing_data(wheel, sources),
         *_contents.start_up_files(wheel),
-        *unsound_entry_points(target),
+        *invalid_entry_points(target),
         *_boundary.reaches(wheel, sources),
         *_boundary.patches(wheel, sources),
         *naive_version_tests(sources),
@@ -72,7 +72,7 @@ def check_plugin(
     refusals = list(_requirements.malformed(wheel))
     if not refusals:
         refusals += _requirements.refused_by_core(wheel)
-        findings += _requirements.unsound_ranges(wheel)
+        findings += _requirements.invalid_ranges(wheel)
         findings += _requirements.low_floors(wheel)
         findings += _requirements.unmet(wheel, system)
         findings += _requirements.undeclared(wheel, sources, system)
@@ -109,7 +109,7 @@ def _load(
     entries = wheel.distribution.entry_points.select(group=ENTRY_POINT_GROUP)
     crashed: list[str] = []
     outcomes: list[Outcome] = []
-    while len(crashed) < _MOST_CRASHES:
+    while len(crashed) < _MAX_CRASHES:
         job = {
             "wheel": [str(wheel.root), wheel.files, wheel.info],
             "platforms": sorted(entries.names.intersection(target.platforms)),
@@ -137,8 +137,8 @@ def _load(
                     )
                 case "skipped":
                     outcomes.append(Outcome(**value))
-                case "wrong call":
-                    raise WrongCall(value)
+                case "usage error":
+                    raise UsageError(value)
                 case "begin":
                     steps.append(value)
                 case "end":

@@ -1,4 +1,4 @@
-"""Code that reads a version as text or as integers."""
+"""Finds code that compares versions as text or as plain integers."""
 
 import ast
 import re

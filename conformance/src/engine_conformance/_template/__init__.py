@@ -22,8 +22,6 @@ _SHARED_PATHS = {
 
 class _Kind(NamedTuple):
     paths: dict[str, str]
-    first_core: str
-    """The first release of core that has all that the template uses."""
     requirements: tuple[str, ...]
     guide: str
 
@@ -34,7 +32,6 @@ _KINDS = {
             "platform.py": "src/$package/__init__.py",
             "attention.py": "src/$package/_attention.py",
         },
-        first_core="1.0",
         requirements=("numpy>=2", "torch>=2.9"),
         guide="writing-a-plugin.md",
     ),
@@ -45,7 +42,6 @@ _KINDS = {
             "numpy/compiler.py": "src/$package/_compiler.py",
             "numpy/ops.py": "src/$package/_ops.py",
         },
-        first_core="1.1",
         requirements=("numpy>=2",),
         guide="writing-a-plugin-without-torch.md",
     ),
@@ -72,7 +68,6 @@ def write_plugin(name: str, folder: Path, tensors: str = "torch") -> None:
         "distribution": "-".join(["engine", *words]),
         "Name": "".join(map(str.capitalize, words)),
         "NAME": "_".join(words).upper(),
-        "first_core": kind.first_core,
         "requirements": "\n    ".join(f'"{each}",' for each in kind.requirements),
         "guide": kind.guide,
     }

@@ -1,0 +1,1 @@
+"""The synthetic models that checks run, and the test cases of which they are made."""
