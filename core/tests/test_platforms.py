@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 
 from engine import LLM, ConfigError, EngineError, PlatformError, SamplingParams
-from engine.contract import Host, Unsupported
+from engine.contract import Config, Feature, Host, ModelSpec, Unsupported
 from engine.platforms.discovery import plugin_named
+from engine.platforms.features import FEATURES_BY_RELEASE
 from engine.platforms.selection import select_platform
 
 from support.families import save_family
 from support.hosts import Machine
-from support.plugins import HAS_NATIVE, cpu_variant, install_plugin
+from support.plugins import HAS_NATIVE, cpu_variant, install_frozen_numpy, install_plugin
 
 HOST = Host(root=Path("/no-such-root"), packages={"torch": "2.13.0"})
 BEST_ON_HOST = "native" if HAS_NATIVE else "cpu"
@@ -298,3 +299,58 @@ def test_a_cpu_platform_that_is_not_installed_has_an_install_line(monkeypatch, n
     monkeypatch.setattr("engine.platforms.discovery.installed_plugins", dict)
     with pytest.raises(PlatformError, match=f"pip install . ./plugins/engine-{name} "):
         select_platform(HOST, name)
+
+
+def features_of(name):
+    model = ModelSpec(architecture="Toy", vocab_size=8, hidden_size=8, layers=())
+    config = Config(max_model_len=8, max_num_seqs=1, max_num_batched_tokens=8)
+    return select_platform(HOST, name).capabilities(model, config).features
+
+
+def test_each_feature_has_one_release_and_the_reference_has_them_all():
+    listed = [feature for added in FEATURES_BY_RELEASE.values() for feature in added]
+    assert sorted(listed) == sorted(Feature) == sorted(features_of("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("requires", "has_new_ones"),
+    [
+        ("core>=1.0,<2", False),
+        ("core>=1.0.2", False),
+        ("Core~=1.0", False),
+        ("core", False),
+        ("core>=1.1,<2", True),
+        ("core>=1.0; extra == 'test'", True),
+        ("numpy", True),
+    ],
+)
+def test_a_plugin_has_the_features_of_its_oldest_core(plugin_folder, requires, has_new_ones):
+    install_plugin(plugin_folder, "toy", cpu_variant(), requires)
+    old = {"overlap", "experts", "tensor_parallel", "torch_modules"}
+    assert features_of("toy") == (set(Feature) if has_new_ones else old)
+
+
+def test_a_plugin_for_1_0_that_declares_every_feature_still_runs(
+    plugin_folder, monkeypatch, tiny_model, caplog
+):
+    source = """
+    from dataclasses import replace
+    from engine.contract import Feature, hookimpl
+    from engine_frozen_numpy import NumpyPlatform
+
+    class Platform(NumpyPlatform):
+        def capabilities(self, *given):
+            lacking = {Feature.OVERLAP, Feature.EXPERTS, Feature.TORCH_MODULES}
+            return replace(super().capabilities(*given), features=frozenset(Feature) - lacking)
+
+    @hookimpl
+    def engine_platform():
+        return Platform()
+    """
+    install_frozen_numpy(plugin_folder, monkeypatch)
+    install_plugin(plugin_folder, "claims-all", source, "core>=1.0,<2")
+    with LLM(tiny_model, platform="claims-all") as llm:
+        assert llm.generate("Hi", SamplingParams(max_tokens=2))[0].finished
+    with pytest.raises(Unsupported, match="lora"):
+        LLM(tiny_model, platform="claims-all", enable_lora=True)
+    assert len(re.findall(r"ignored: .*lora.* core>=1\.1", caplog.text)) == 1

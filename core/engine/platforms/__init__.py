@@ -1,1 +1,1 @@
-"""ProbedPlatform the installed platforms, and choosing one."""
+"""Finding the installed platforms, and choosing one."""

@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass, replace
 
 from engine.contract import Host, Probe, Status
-from engine.sdk._host_reading import container
+from engine.sdk._host_info import container
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ def with_allocation_first(host: Host, probe: Probe) -> Probe:
     """An accelerator's probe, with the allocation as the first thing to fix if it is at fault."""
     if probe.status not in (Status.ABSENT, Status.UNUSABLE) or probe.reachable:
         return probe
-    if (fault := _fault(host, probe)) is None:
+    if (problem := _allocation_problem(host, probe)) is None:
         return probe
-    reason, remedy = fault
+    reason, remedy = problem
     remedy = remedy.format(probe.scheduler_resource)
     if probe.status is Status.UNUSABLE:
         remedy += f"; if that is not enough: {probe.remedy}"
@@ -53,15 +53,15 @@ def with_allocation_first(host: Host, probe: Probe) -> Probe:
     )
 
 
-def _fault(host: Host, probe: Probe) -> tuple[str, str] | None:
+def _allocation_problem(host: Host, probe: Probe) -> tuple[str, str] | None:
     for scheduler in _SCHEDULERS:
         if job := _first_set(host, scheduler.job_variables):
-            return _fault_in_job(host, probe, scheduler, job)
+            return _problem_in_job(host, probe, scheduler, job)
     for scheduler in _SCHEDULERS:
         if tool := next((tool for tool in scheduler.tools if _on_path(host, tool)), None):
             reason = f"{tool} is on PATH and {scheduler.job_variables[0]} is not set"
             return f"this looks like a login node: {reason}", f"submit a job: {scheduler.submit}"
-    # Inside, the scheduler's tools are out of sight. Apptainer is seldom used but on clusters.
+    # Inside, the scheduler's tools are not visible. Apptainer is seldom used outside clusters.
     if container(host) == "Apptainer" and probe.status is Status.ABSENT:
         return (
             "this looks like a login node: an Apptainer or Singularity container with no job id",
@@ -70,7 +70,7 @@ def _fault(host: Host, probe: Probe) -> tuple[str, str] | None:
     return None
 
 
-def _fault_in_job(
+def _problem_in_job(
     host: Host, probe: Probe, scheduler: _Scheduler, job: str
 ) -> tuple[str, str] | None:
     settings = [f"{name}={value}" for name, value in host.environ.items()]
@@ -93,7 +93,7 @@ def _first_set(host: Host, names: tuple[str, ...]) -> str | None:
 
 
 def _on_path(host: Host, tool: str) -> bool:
-    """PATH is this process's also beneath another root, so its folders count in both places."""
+    """With another root, PATH is still this process's, so look both here and beneath that root."""
     path = host.environ.get("PATH", "")
     folders = filter(None, path.split(os.pathsep))
     return bool(shutil.which(tool, path=path)) or any(host.exists(f"{f}/{tool}") for f in folders)

@@ -30,7 +30,7 @@ def allowed_cpus() -> set[int]:
 
 
 def core_shares(count: int, cpus: Collection[int], host: Host = _HOST) -> list[CoreShare]:
-    """Neighbouring whole cores for each, so that a share spans as few sockets as it can."""
+    """Splits the CPUs into runs of whole cores, so that a share spans as few sockets as it can."""
     by_core: dict[tuple[int, str], list[int]] = {}
     for cpu in sorted(cpus):
         socket = int(host.read(_TOPOLOGY.format(cpu, "physical_package_id")) or 0)
@@ -39,18 +39,18 @@ def core_shares(count: int, cpus: Collection[int], host: Host = _HOST) -> list[C
     cores = [by_core[key] for key in sorted(by_core, key=lambda key: key[0])]
     if len(cores) < count:
         cores = [[cpu] for core in cores for cpu in core]
-    most = _part_of_quota(host, count) or len(cores)
+    quota_cores = _quota_per_share(host, count) or len(cores)
     shares = []
     for number in range(count):
         start = number * len(cores) // count
         own = cores[start : max(start + 1, (number + 1) * len(cores) // count)]
-        shares.append(CoreShare(frozenset().union(*own), min(len(own), most)))
+        shares.append(CoreShare(frozenset().union(*own), min(len(own), quota_cores)))
     return shares
 
 
 @contextmanager
 def running_on(cpus: Collection[int] | None) -> Iterator[None]:
-    """Confines this thread for a while, and for good the processes that it starts meanwhile."""
+    """Sets this thread's CPU affinity for the block. Processes started in it keep that affinity."""
     if cpus is None or not hasattr(os, "sched_setaffinity"):
         yield
         return
@@ -62,7 +62,7 @@ def running_on(cpus: Collection[int] | None) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def _part_of_quota(host: Host, count: int) -> int | None:
+def _quota_per_share(host: Host, count: int) -> int | None:
     match (host.read("/sys/fs/cgroup/cpu.max") or "").split():
         case [quota, period] if quota.isdecimal():
             return max(1, int(quota) // int(period) // count)

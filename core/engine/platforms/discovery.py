@@ -8,10 +8,12 @@ import importlib_metadata
 import pluggy
 from importlib_metadata import EntryPoint
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from engine._errors import PlatformError
-from engine.contract import PlatformInterface
+from engine.contract import Feature, PlatformInterface
+from engine.platforms.features import known_features
 from engine.platforms.hardware import install_line
 from engine.platforms.installed import entry_points
 
@@ -59,6 +61,11 @@ class Plugin:
             raise self.broken("has no `engine_platform` hook that returns a PlatformInterface")
         return platform
 
+    def known_features(self) -> frozenset[Feature]:
+        """Those that it may declare. Without a requirement on core, that is all of them."""
+        core_range = self._core_range()
+        return frozenset(Feature) if core_range is None else known_features(core_range)
+
     def broken(self, problem: str) -> BrokenPlugin:
         entry_point = self.entry_points[0]
         name = _distribution(entry_point).name
@@ -71,12 +78,18 @@ class Plugin:
 
     def _check_core_version(self) -> None:
         version = importlib_metadata.version("core")
-        for text in _distribution(self.entry_points[0]).requires or ():
-            wanted = Requirement(text)
-            applies = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
-            met = wanted.specifier.contains(version, prereleases=True)
-            if canonicalize_name(wanted.name) == "core" and applies and not met:
-                raise self.broken(f"needs core{wanted.specifier}, but core {version} is installed")
+        core_range = self._core_range()
+        if core_range is not None and not core_range.contains(version, prereleases=True):
+            raise self.broken(f"needs core{core_range}, but core {version} is installed")
+
+    def _core_range(self) -> SpecifierSet | None:
+        ranges = [
+            str(wanted.specifier)
+            for wanted in map(Requirement, _distribution(self.entry_points[0]).requires or ())
+            if canonicalize_name(wanted.name) == "core"
+            and (wanted.marker is None or wanted.marker.evaluate({"extra": ""}))
+        ]
+        return SpecifierSet(",".join(ranges)) if ranges else None
 
 
 def installed_plugins() -> dict[str, Plugin]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.contract import Host
+from engine.sdk._host_info import container_memory_limit
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,11 @@ def host_memory(host: Host) -> HostMemory | None:
     elif host.root == Path("/"):
         import psutil
 
-        # Such systems add swap space as they need it.
+        # No /proc, as on macOS, which grows its swap file while the disk has space.
         memory = psutil.virtual_memory()
         total, available, swap = memory.total, memory.available, psutil.disk_usage("/").free
     else:
         return None
-    if (limit := (host.read("/sys/fs/cgroup/memory.max") or "").strip()).isdecimal():
-        total, available = min(total, int(limit)), min(available, int(limit))
+    if (limit := container_memory_limit(host)) is not None:
+        total, available = min(total, limit), min(available, limit)
     return HostMemory(total, available, swap)

@@ -10,10 +10,10 @@ from engine.contract import Host
 from engine.platforms.installed import entry_points
 
 _SECONDS = 120
-_MOST_CHARACTERS = 600
+_MAX_CHARACTERS = 600
 _MARK = "engine-import-errors:"
-# Stands alone, since nothing says that the host's path holds the engine.
-_TRIAL = f"""
+# It imports nothing of the engine, which need not be on the host's path.
+_IMPORT_SCRIPT = f"""
 import importlib, json, os, sys
 try:
     importlib.import_module(sys.argv[1])
@@ -31,8 +31,8 @@ def import_error(host: Host, module: str, environ: Mapping[str, str]) -> str | N
         return None
     path = os.pathsep.join(map(str, host.python_path))
     try:
-        trial = subprocess.run(
-            [sys.executable, "-P", "-c", _TRIAL, module],
+        result = subprocess.run(
+            [sys.executable, "-P", "-c", _IMPORT_SCRIPT, module],
             env={**host.environ, **environ, "PYTHONPATH": path},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -42,13 +42,13 @@ def import_error(host: Host, module: str, environ: Mapping[str, str]) -> str | N
         )
     except subprocess.TimeoutExpired:
         return f"`import {module}` did not finish in {_SECONDS} s"
-    if trial.returncode == 0:
+    if result.returncode == 0:
         return None
-    if _MARK in trial.stdout:
-        return _failure(module, json.loads(trial.stdout.rpartition(_MARK)[2].splitlines()[0]))
-    code = trial.returncode
+    if _MARK in result.stdout:
+        return _failure(module, json.loads(result.stdout.rpartition(_MARK)[2].splitlines()[0]))
+    code = result.returncode
     ending = f"killed by signal {-code}" if code < 0 else f"exit status {code}"
-    return _failure(module, [" ".join([ending, trial.stderr[-_MOST_CHARACTERS // 2 :]])])
+    return _failure(module, [" ".join([ending, result.stderr[-_MAX_CHARACTERS // 2 :]])])
 
 
 def torch_remedy(host: Host, error: str) -> str:
@@ -67,5 +67,5 @@ def torch_remedy(host: Host, error: str) -> str:
 
 
 def _failure(module: str, chain: list[str]) -> str:
-    lines = (" ".join(text.split())[:_MOST_CHARACTERS].rstrip(".") for text in chain)
+    lines = (" ".join(text.split())[:_MAX_CHARACTERS].rstrip(".") for text in chain)
     return f"`import {module}` fails with {', caused by '.join(lines)}"

@@ -20,7 +20,7 @@ def entry_points(group: str) -> Iterator[EntryPoint]:
         except (TypeError, ValueError):
             found = None
         if found is not None and not found:
-            continue  # Before its name is asked for, since parsing metadata is slow.
+            continue  # Skipped before reading its name, since parsing metadata is slow.
         try:
             name = canonicalize_name(distribution.name)
         except (FileNotFoundError, KeyError, TypeError):  # What an interrupted pip left behind.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from engine._errors import PlatformError
-from engine.contract import Host, PlatformInterface, Probe, Status, SupportsSimulation
+from engine.contract import Feature, Host, PlatformInterface, Probe, Status, SupportsSimulation
 from engine.platforms.allocation import with_allocation_first
 from engine.platforms.discovery import BrokenPlugin, Plugin
 from engine.platforms.imports import import_error
@@ -22,6 +22,7 @@ class ProbedPlatform:
     platform: PlatformInterface | None
     """None if the plugin did not load."""
     probe: Probe
+    known_features: frozenset[Feature] = frozenset()
 
     @property
     def ready(self) -> bool:
@@ -34,7 +35,7 @@ class ProbedPlatform:
 
     @property
     def automatic(self) -> bool:
-        """Whether it has a say when no platform is named."""
+        """Whether it takes part in automatic selection."""
         return self.probe.priority >= 0
 
     def unusable(self, reason: str, remedy: str) -> "ProbedPlatform":
@@ -44,7 +45,7 @@ class ProbedPlatform:
         return replace(self, probe=changed)
 
     def once_installed(self) -> "ProbedPlatform":
-        """Ready, if only its software is missing."""
+        """A ready copy, if only its software is missing."""
         probe = self.probe
         if probe.status is not Status.UNUSABLE or not probe.known_devices:
             return self
@@ -56,22 +57,22 @@ class ProbedPlatform:
 
 
 def probe_all(host: Host, plugins: Iterable[Plugin]) -> list[ProbedPlatform]:
-    findings = [probe_one(host, plugin) for plugin in plugins]
-    # Where one vendor's hardware shows, the allocation is not why another's is absent.
+    platforms = [probe_one(host, plugin) for plugin in plugins]
+    # If one vendor's hardware is present, the job's allocation is not why another's is absent.
     present = (Status.READY, Status.UNUSABLE)
-    hardware = any(f.automatic and f.accelerator and f.probe.status in present for f in findings)
+    hardware = any(p.automatic and p.accelerator and p.probe.status in present for p in platforms)
     return [
-        replace(finding, probe=with_allocation_first(host, finding.probe))
-        if finding.accelerator and not (hardware and finding.probe.status is Status.ABSENT)
-        else finding
-        for finding in findings
+        replace(probed, probe=with_allocation_first(host, probed.probe))
+        if probed.accelerator and not (hardware and probed.probe.status is Status.ABSENT)
+        else probed
+        for probed in platforms
     ]
 
 
 def probe_one(host: Host, plugin: Plugin, simulate: bool = False) -> ProbedPlatform:
     platform = None
     try:
-        platform = _bounded(plugin, "load", plugin.load)
+        platform = _with_timeout(plugin, "load", plugin.load)
         method = platform.probe
         if simulate:
             if not isinstance(platform, SupportsSimulation):
@@ -79,7 +80,7 @@ def probe_one(host: Host, plugin: Plugin, simulate: bool = False) -> ProbedPlatf
                     f"The platform {plugin.name} has no simulation. Drop --simulate."
                 )
             method = platform.probe_simulation
-        probe = _bounded(plugin, "probe", lambda: method(host))
+        probe = _with_timeout(plugin, "probe", lambda: method(host))
         if not isinstance(probe, Probe) or not isinstance(probe.status, Status):
             raise plugin.broken(f"answered its probe with {probe!r}, not a Probe with a Status")
         if not isinstance(probe.priority, int):
@@ -89,14 +90,14 @@ def probe_one(host: Host, plugin: Plugin, simulate: bool = False) -> ProbedPlatf
     except BrokenPlugin as error:
         broken = Probe(status=Status.BROKEN, reason=error.reason, remedy=error.remedy)
         return ProbedPlatform(plugin.name, platform, broken)
-    finding = ProbedPlatform(plugin.name, platform, probe)
-    for module, remedy in probe.imports.items() if finding.ready else ():
+    probed = ProbedPlatform(plugin.name, platform, probe, plugin.known_features())
+    for module, remedy in probe.imports.items() if probed.ready else ():
         if failure := import_error(host, module, probe.import_environ):
-            return finding.unusable(failure, remedy)
-    return finding
+            return probed.unusable(failure, remedy)
+    return probed
 
 
-def _bounded(plugin: Plugin, verb: str, call: Callable[[], _T]) -> _T:
+def _with_timeout(plugin: Plugin, verb: str, call: Callable[[], _T]) -> _T:
     """A call that hangs is left behind on its thread, which does not keep the process alive."""
     outcome: Future[_T] = Future()
 

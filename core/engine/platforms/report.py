@@ -11,13 +11,13 @@ from engine.platforms.hardware import missing_plugins
 from engine.platforms.imports import import_error, torch_remedy
 from engine.platforms.probing import ProbedPlatform, probe_all, probe_one
 from engine.platforms.selection import (
+    Decision,
     Selection,
-    Verdict,
     asked_for,
     best_of,
     selection_once_installed,
 )
-from engine.sdk._host_reading import container, torch_build
+from engine.sdk._host_info import container, torch_build
 
 _PACKAGES = ("core", "torch", "transformers", "huggingface-hub", "numpy", "safetensors")
 # Named one by one, since any other variable may hold a secret.
@@ -34,18 +34,18 @@ def report(
     """With the platform that a model can be planned for, which need not be ready yet."""
     name = asked_for(host, name, simulate)
     plugins = {name: plugin_named(name)} if name else installed_plugins()
-    findings = (
+    platforms = (
         [probe_one(host, plugins[name], True)] if simulate else probe_all(host, plugins.values())
     )
     if torch_error := import_error(host, "torch", {}):
         remedy = torch_remedy(host, torch_error)
-        findings = [f.unusable(torch_error, remedy) if f.ready else f for f in findings]
-    verdict = _as_asked(findings[0]) if name else best_of(findings)
+        platforms = [p.unusable(torch_error, remedy) if p.ready else p for p in platforms]
+    decision = _named_decision(platforms[0]) if name else best_of(platforms)
     missing = [] if name else missing_plugins(host, plugins)
     found = {
-        "selected": verdict.chosen.name if verdict.chosen else None,
-        "why": verdict.why,
-        "platforms": [_row(finding, plugins[finding.name]) for finding in findings]
+        "selected": decision.chosen.name if decision.chosen else None,
+        "why": decision.why,
+        "platforms": [_row(probed, plugins[probed.name]) for probed in platforms]
         + [
             {**asdict(plugin), "status": "not-installed", "devices": [], "versions": {}}
             for plugin in missing
@@ -65,22 +65,22 @@ def report(
             key: value for key, value in sorted(host.environ.items()) if _SETTINGS.fullmatch(key)
         },
     }
-    return found, selection_once_installed(findings, named=bool(name))
+    return found, selection_once_installed(platforms, named=bool(name))
 
 
-def _as_asked(finding: ProbedPlatform) -> Verdict:
-    if finding.ready:
-        return Verdict(finding, "as asked for")
-    return Verdict(None, f"{finding.name} was asked for, and cannot be used")
+def _named_decision(probed: ProbedPlatform) -> Decision:
+    if probed.ready:
+        return Decision(probed, "as asked for")
+    return Decision(None, f"{probed.name} was asked for, and cannot be used")
 
 
-def _row(finding: ProbedPlatform, plugin: Plugin) -> dict[str, Any]:
-    probe = finding.probe
+def _row(probed: ProbedPlatform, plugin: Plugin) -> dict[str, Any]:
+    probe = probed.probe
     distributions = {
         entry.dist.name: entry.dist.version for entry in plugin.entry_points if entry.dist
     }
     return {
-        "name": finding.name,
+        "name": probed.name,
         "status": str(probe.status),
         "devices": [asdict(device) for device in probe.devices],
         "reason": probe.reason,

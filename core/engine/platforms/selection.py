@@ -6,8 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine._errors import ConfigError, PlatformError
-from engine.contract import Host, PlatformInterface, Probe, Status
+from engine.contract import (
+    Capabilities,
+    Config,
+    Feature,
+    Host,
+    ModelSpec,
+    PlatformInterface,
+    Probe,
+    Status,
+)
 from engine.platforms.discovery import installed_plugins, plugin_named
+from engine.platforms.features import without_unknown_features
 from engine.platforms.hardware import missing_plugins
 from engine.platforms.probing import ProbedPlatform, probe_all, probe_one
 
@@ -20,9 +30,16 @@ class Selection:
     platform: PlatformInterface
     probe: Probe
     alternatives: tuple["Selection", ...] = ()
-    """If it is a CPU platform that nobody named: the other ones that are ready, best first."""
+    """For an automatically selected CPU platform: the other ready ones, best first."""
     automatic: bool = False
-    """Nobody named it."""
+    """It was selected automatically, not by name."""
+    known_features: frozenset[Feature] = frozenset(Feature)
+    """As `Plugin.known_features`."""
+
+    def capabilities(self, model: ModelSpec, config: Config) -> Capabilities:
+        """The platform's, without the features that are newer than its plugin."""
+        declared = self.platform.capabilities(self.probe, model, config)
+        return without_unknown_features(self.name, declared, self.known_features)
 
     def checked_options(self, given: Mapping[str, Any]) -> dict[str, str]:
         """A value for each option that the platform declares."""
@@ -43,7 +60,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     chosen: ProbedPlatform | None
     why: str
     """One line."""
@@ -62,32 +79,32 @@ def asked_for(host: Host, name: str | None, simulate: bool) -> str:
     return name
 
 
-def best_of(findings: Sequence[ProbedPlatform]) -> Verdict:
-    findings = [finding for finding in findings if finding.automatic]
-    ready = [finding for finding in findings if finding.ready]
-    stuck = [f.name for f in findings if f.accelerator and _in_trouble(f)]
+def best_of(platforms: Sequence[ProbedPlatform]) -> Decision:
+    platforms = [probed for probed in platforms if probed.automatic]
+    ready = [probed for probed in platforms if probed.ready]
+    blocked = [p.name for p in platforms if p.accelerator and _has_problem(p)]
     if not ready:
-        return Verdict(None, "no platform that runs without being named is ready")
-    accelerators = [finding for finding in ready if finding.accelerator]
-    if stuck and not accelerators:
-        return Verdict(
+        return Decision(None, "no platform that runs without being named is ready")
+    accelerators = [probed for probed in ready if probed.accelerator]
+    if blocked and not accelerators:
+        return Decision(
             None,
-            f"{', '.join(stuck)} cannot be used, and the engine does not drop to the CPU by "
+            f"{', '.join(blocked)} cannot be used, and the engine does not drop to the CPU by "
             "itself. To run there all the same, give --platform cpu",
         )
-    best = max(accelerators or ready, key=_merit)
-    why = f"the best of those that are ready ({', '.join(finding.name for finding in ready)})"
-    if len(accelerators) > 1 or stuck:
+    best = max(accelerators or ready, key=_preference)
+    why = f"the best of those that are ready ({', '.join(probed.name for probed in ready)})"
+    if len(accelerators) > 1 or blocked:
         why += "; --platform NAME chooses another"
-    return Verdict(best, why)
+    return Decision(best, why)
 
 
-def selection_once_installed(findings: Sequence[ProbedPlatform], named: bool) -> Selection | None:
+def selection_once_installed(platforms: Sequence[ProbedPlatform], named: bool) -> Selection | None:
     """What would be selected, if the software that is missing for known devices were there."""
-    installed = [finding.once_installed() for finding in findings]
+    installed = [probed.once_installed() for probed in platforms]
     if named:
         return _selection(installed[0]) if installed[0].ready else None
-    for candidates in (findings, installed):
+    for candidates in (platforms, installed):
         if chosen := best_of(candidates).chosen:
             return _with_alternatives(chosen, candidates)
     return None
@@ -95,46 +112,48 @@ def selection_once_installed(findings: Sequence[ProbedPlatform], named: bool) ->
 
 def _named(host: Host, name: str, simulate: bool) -> ProbedPlatform:
     plugin = plugin_named(name)
-    finding = probe_one(host, plugin, simulate) if simulate else probe_all(host, [plugin])[0]
-    if not finding.ready:
-        instead = "\nTo run without it, give --platform cpu." if finding.accelerator else ""
-        raise PlatformError(f"{finding}{instead}")
+    probed = probe_one(host, plugin, simulate) if simulate else probe_all(host, [plugin])[0]
+    if not probed.ready:
+        instead = "\nTo run without it, give --platform cpu." if probed.accelerator else ""
+        raise PlatformError(f"{probed}{instead}")
     if simulate:
         logger.warning("SIMULATION: %s runs WITHOUT its device, on this CPU, slowly.", name)
     else:
         logger.info("Platform: %s, as asked for.", name)
-    return finding
+    return probed
 
 
 def _automatic(host: Host) -> Selection:
     plugins = installed_plugins()
-    findings = probe_all(host, plugins.values())
-    verdict = best_of(findings)
-    troubles = [*filter(_in_trouble, findings), *missing_plugins(host, plugins)]
-    if verdict.chosen is None:
-        lines = [f"No platform was selected: {verdict.why}.", *map(str, troubles)]
+    platforms = probe_all(host, plugins.values())
+    decision = best_of(platforms)
+    problems = [*filter(_has_problem, platforms), *missing_plugins(host, plugins)]
+    if decision.chosen is None:
+        lines = [f"No platform was selected: {decision.why}.", *map(str, problems)]
         raise PlatformError("\n".join([*lines, "`engine doctor` shows every platform."]))
-    for trouble in troubles:
-        logger.warning("%s", trouble)
-    logger.info("Platform: %s, %s.", verdict.chosen.name, verdict.why)
-    return _with_alternatives(verdict.chosen, findings)
+    for problem in problems:
+        logger.warning("%s", problem)
+    logger.info("Platform: %s, %s.", decision.chosen.name, decision.why)
+    return _with_alternatives(decision.chosen, platforms)
 
 
-def _with_alternatives(chosen: ProbedPlatform, findings: Sequence[ProbedPlatform]) -> Selection:
-    others = [f for f in findings if f.automatic and f.ready and f is not chosen]
-    others = [] if chosen.accelerator else sorted(others, key=_merit, reverse=True)
+def _with_alternatives(chosen: ProbedPlatform, platforms: Sequence[ProbedPlatform]) -> Selection:
+    others = [p for p in platforms if p.automatic and p.ready and p is not chosen]
+    others = [] if chosen.accelerator else sorted(others, key=_preference, reverse=True)
     alternatives = tuple(replace(_selection(other), automatic=True) for other in others)
     return replace(_selection(chosen), alternatives=alternatives, automatic=True)
 
 
 def _selection(chosen: ProbedPlatform) -> Selection:
     assert chosen.platform is not None, "it is ready"
-    return Selection(chosen.name, chosen.platform, chosen.probe)
+    return Selection(
+        chosen.name, chosen.platform, chosen.probe, known_features=chosen.known_features
+    )
 
 
-def _merit(finding: ProbedPlatform) -> tuple[int, int]:
-    return finding.probe.priority, len(finding.probe.devices)
+def _preference(probed: ProbedPlatform) -> tuple[int, int]:
+    return probed.probe.priority, len(probed.probe.devices)
 
 
-def _in_trouble(finding: ProbedPlatform) -> bool:
-    return finding.probe.status in (Status.UNUSABLE, Status.BROKEN)
+def _has_problem(probed: ProbedPlatform) -> bool:
+    return probed.probe.status in (Status.UNUSABLE, Status.BROKEN)

@@ -12,7 +12,7 @@ HAS_NATIVE = "native" in installed_plugins()
 NATIVE = pytest.param("native", marks=pytest.mark.skipif(not HAS_NATIVE, reason="it is not built"))
 
 
-def install_plugin(folder, name, source, requires="core>=1.0,<2", distribution=None):
+def install_plugin(folder, name, source, requires="core>=1.1,<2", distribution=None):
     """Lay a distribution out in `folder`, which the test puts on the path."""
     module = (distribution or f"engine-{name}").replace("-", "_")
     (folder / f"{module}.py").write_text(textwrap.dedent(source))
@@ -28,7 +28,8 @@ def install_plugin(folder, name, source, requires="core>=1.0,<2", distribution=N
 def install_frozen_numpy(folder, monkeypatch):
     """The platform `frozen-numpy`, which was written for 1.0 with its own worker and ops."""
     source = Path(__file__).parents[3] / "conformance/frozen/engine-frozen-numpy/src"
-    install_plugin(folder, "frozen-numpy", "from engine_frozen_numpy import *", distribution="shim")
+    shim = "from engine_frozen_numpy import *"
+    install_plugin(folder, "frozen-numpy", shim, requires="core>=1.0,<2", distribution="shim")
     for path in (folder, source):
         monkeypatch.syspath_prepend(path)
 
