@@ -56,8 +56,8 @@ def test_tiles_give_what_one_call_does(monkeypatch, window, softcap, dtype, tole
     layer = LayerSpec(heads=6, kv_heads=2, head_size=8, scale=0.4, window=window, softcap=softcap)
     call = attend(layer, [0, 130, 130, 201, 3, 64], [70, 9, 9, 1, 1, 100], dtype)
     expected = call()
-    monkeypatch.setattr("engine.sdk._attention._LONGEST_FOR_DECODE", 20)
-    monkeypatch.setattr("engine.sdk._attention._LONGEST_FOR_PREFILL", 20)
+    monkeypatch.setattr("engine.sdk._attention._MAX_UNTILED_DECODE", 20)
+    monkeypatch.setattr("engine.sdk._attention._MAX_UNTILED_PREFILL", 20)
     monkeypatch.setattr("engine.sdk._tiled_attention._TILE", 32)
     torch.testing.assert_close(call(), expected, atol=tolerance, rtol=0)
 

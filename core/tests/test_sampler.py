@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine.contract import Adjustment, Sampling
 from engine.sdk import NumpySampler, Sampler, TorchDevice
-from engine.sdk._draw import Drawer, top_p_attempts
 from engine.sdk._noise import exponential_noise, noise_offsets
+from engine.sdk._random_sampling import RandomSampler, top_p_attempts
 
 PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
 LOGITS = torch.tensor(PROBABILITIES).log() + 2
@@ -89,8 +89,8 @@ def test_top_p_gets_more_attempts_the_less_it_keeps():
 
 def test_the_noise_is_exponential_independent_and_the_same_on_a_device():
     seeds, width = np.arange(4000, dtype=np.uint64), 64
-    drawer = Drawer(TorchDevice(SimpleNamespace(dtype="float32")))
-    first, second = (noise.numpy() for noise in drawer._noise(seeds, [4000, 4000], width))
+    sampler = RandomSampler(TorchDevice(SimpleNamespace(dtype="float32")))
+    first, second = (noise.numpy() for noise in sampler._noise(seeds, [4000, 4000], width))
     on_host = [exponential_noise(offsets, width) for offsets in noise_offsets(seeds[:50], 1)]
     np.testing.assert_allclose(second[:50], on_host, rtol=1e-6)
     uniform = np.sort(1 - np.exp(-first.ravel()))

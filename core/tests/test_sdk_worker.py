@@ -104,8 +104,8 @@ def dense_attention(layer, q, k, v, sinks, ends=None):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 5e-2)])
 def test_sinks_latent_layers_spans_and_freed_windows(monkeypatch, tiled, dtype, tolerance):
     if tiled:
-        monkeypatch.setattr("engine.sdk._attention._LONGEST_FOR_DECODE", 2)
-        monkeypatch.setattr("engine.sdk._attention._LONGEST_FOR_PREFILL", 2)
+        monkeypatch.setattr("engine.sdk._attention._MAX_UNTILED_DECODE", 2)
+        monkeypatch.setattr("engine.sdk._attention._MAX_UNTILED_PREFILL", 2)
         monkeypatch.setattr("engine.sdk._tiled_attention._TILE", 8)
     with_sinks = [replace(layer, sinks=True) for layer in (FULL, WINDOW, LATENT)]
     layers = (FULL, WINDOW, LATENT, *with_sinks, replace(WINDOW, sinks=True, softcap=2.0))

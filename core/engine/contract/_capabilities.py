@@ -11,7 +11,12 @@ DType = Literal["float32", "float16", "bfloat16"]
 
 
 class Feature(StrEnum):
-    """Optional behaviour. Core uses one only on a platform that declares it."""
+    """Optional behaviour. Core uses one only on a platform that declares it.
+
+    Later releases add members, so declare them by name. Core ignores one that is newer than the
+    oldest release that the plugin's requirement on `core` admits. A worker that fills in
+    `ModelInputs` calls `ModelSource.build_step` in place of `build`.
+    """
 
     OVERLAP = "overlap"
     """The worker honours `Batch.carried_rows`, so a step is scheduled while the last one runs."""
@@ -23,34 +28,42 @@ class Feature(StrEnum):
     """The worker's tensors are torch's, and a model may run any torch code on them between ops.
     Core needs that to run transformers' own classes, and its reference for ops that are missing."""
     PRIMITIVES = "primitives"
-    """The worker's ops have `PrimitiveOps`. This feature and those below are since 1.1.
-    Routed experts, latent attention, the delta rule and the selective scan need it too."""
+    """The worker's ops have `PrimitiveOps`. Since 1.1."""
     ROUTED_EXPERTS = "routed_experts"
-    """The worker's ops have `RoutedExpertOps`."""
+    """The worker's ops have `RoutedExpertOps`. It needs `PRIMITIVES` too. Since 1.1."""
     LATENT_ATTENTION = "latent_attention"
-    """The worker honours `LayerSpec.latent_size`, and its ops have `LatentOps`."""
+    """Multi-head latent attention (MLA): the worker honours `LayerSpec.latent_size`, and its ops
+    have `LatentOps`. It needs `PRIMITIVES` too. Since 1.1."""
     ATTENTION_SINKS = "attention_sinks"
-    """The worker fills in `ModelInputs.attend_with_sinks`."""
+    """The worker fills in `ModelInputs.attend_with_sinks`. For a worker of the sdk, the attention
+    backend has `SupportsSinks`. Since 1.1."""
     CACHE_GROUPS = "cache_groups"
-    """The worker honours `LayerSpec.cache_group`, and no block that is wholly before a layer's
-    window reaches its result. Core frees those, and puts `SCRATCH_BLOCK` in their place."""
+    """The worker honours `LayerSpec.cache_group`, `Batch.group_tables` and
+    `CachePlan.group_blocks`, and fills in `CacheBudget.group_block_bytes`. No block that is wholly
+    before a layer's window reaches its result: core frees those, and puts `SCRATCH_BLOCK` in their
+    place. Since 1.1."""
     ROPE_POSITIONS = "rope_positions"
-    """The worker passes `Batch.rope_positions` on in `ModelInputs`."""
+    """The worker passes `Batch.rope_positions` on in `ModelInputs`. Since 1.1."""
     CAUSAL_CONV = "causal_conv"
-    """The worker keeps slots of state for a `ConvSpec`, and has `Recur.causal_conv`."""
+    """The worker keeps `CachePlan.num_slots` slots of state for each `ConvSpec` in
+    `ModelSpec.states`, counts them in `CacheBudget.slot_bytes`, and gives `ModelInputs.recur` the
+    method `Recur.causal_conv`. Since 1.1."""
     GATED_DELTA_RULE = "gated_delta_rule"
-    """It does so for a `RecurrenceSpec` of this kind, and has `Recur.gated_delta_rule`."""
+    """As `CAUSAL_CONV`, for a `RecurrenceSpec` of this kind and `Recur.gated_delta_rule`. It needs
+    `PRIMITIVES` too. Since 1.1."""
     SELECTIVE_SCAN = "selective_scan"
-    """It does so for a `RecurrenceSpec` of this kind, and has `Recur.selective_scan`."""
+    """As `CAUSAL_CONV`, for a `RecurrenceSpec` of this kind and `Recur.selective_scan`. It needs
+    `PRIMITIVES` too. Since 1.1."""
     POOLING = "pooling"
-    """The worker honours `ModelSpec.output_size`, and has `SupportsPooling`."""
+    """The worker honours `ModelSpec.output_size`, and has `SupportsPooling`. Since 1.1."""
     BIDIRECTIONAL_ATTENTION = "bidirectional_attention"
-    """The attention backend honours `LayerSpec.bidirectional` and `Batch.attention_ends`."""
+    """The attention backend honours `LayerSpec.bidirectional` and `Batch.attention_ends`.
+    Since 1.1."""
     INPUT_EMBEDDINGS = "input_embeddings"
-    """The worker passes `Batch.input_embeddings` on in `ModelInputs`."""
+    """The worker passes `Batch.input_embeddings` on in `ModelInputs`. Since 1.1."""
     LORA = "lora"
     """The worker has `SupportsLora`, its ops have `LoraOps`, and it passes `Batch.lora_slots` on
-    in `ModelInputs`."""
+    in `ModelInputs`. Since 1.1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +79,8 @@ class Bucket:
     """At least `sequences`. More lets a prompt be scored several tokens a step."""
     total_tokens: int | None = None
     """New tokens of all sequences together, for a backend that takes them packed end to end.
-    None is `sequences * query_len`. Not with `Capabilities.static_shapes`. Since 1.1."""
+    It lies between `sequences` and `sequences * query_len`, which None stands for. Not with
+    `Capabilities.static_shapes`. Since 1.1."""
 
     @property
     def tokens(self) -> int:
@@ -97,10 +111,10 @@ class Capabilities:
     kv_cache_dtypes: tuple[str, ...] = ()
     """The values of `Config.kv_cache_dtype` that the attention backend stores."""
     speculation: bool = True
-    """Unset it if more tokens in a step would change the results of those before them, as with a
-    cache whose blocks share a scale. Core then drafts none. Since 1.1."""
+    """Whether speculative decoding is safe. Unset it if a rejected draft token would change the
+    results of the tokens before it, as in a cache whose blocks share a scale. Since 1.1."""
     packed: tuple[PackedSupport, ...] = ()
     """The stored formats for which the worker uses `Weight.packed`. Since 1.1."""
     default_max_model_len: int | None = None
-    """Unless the user gives a number, the context is no longer than this, as where a longer one
-    may not compile. Core first asks with the model's whole context, and then again. Since 1.1."""
+    """Caps `Config.max_model_len` unless the user sets it, as where a longer context may not
+    compile. If it applies, core calls `capabilities` again with the shorter one. Since 1.1."""

@@ -21,17 +21,18 @@ class WeightSize:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryEstimate:
-    """One rank's memory. Each docstring says what core counts for a platform that says nothing.
+    """One rank's memory. Each docstring says what core counts by default.
 
-    Core advises and refuses by it. The cache itself is still sized from `CacheBudget`.
+    Core uses it to advise on settings and to refuse a model that cannot fit. The cache
+    itself is still sized from `CacheBudget`.
     """
 
     device_bytes: int | None
-    """All of the device's memory: the least `Device.memory_bytes`, or None if one is unknown."""
+    """All of the device's memory: the smallest `Device.memory_bytes`, or None if one is unknown."""
     on_host: bool
-    """Whether that is the host's memory, in which `engine.sdk.host_cache_bytes` sizes the cache:
-    so it is in a simulation, and on a platform that is no accelerator. Elsewhere the cache gets
-    what weights and steps leave of `Config.memory_utilization` of the device."""
+    """Whether that is the host's memory: true in a simulation, and on a platform that is no
+    accelerator. If so, the cache is sized as by `engine.sdk.host_cache_bytes`. If not, it gets what
+    weights and steps leave of `Config.memory_utilization` of the device."""
     weights: tuple[WeightSize, ...]
     """For a platform to count `weight_bytes` from."""
     weight_bytes: int
@@ -46,8 +47,9 @@ class MemoryEstimate:
     slot_bytes: int
     """As in `CacheBudget`: a convolution's state in `dtype`, and the others in float32."""
     cache_share: float = 1.0
-    """The worker keeps the cache within this share of the memory that it may use, unless one
-    request needs more. Core neither chooses nor advises a context that does."""
+    """The worker keeps the cache within this fraction of `device_bytes` times
+    `Config.memory_utilization`, unless one request of full length needs more. Core neither chooses
+    nor advises a context that long."""
     caveat: str = ""
     """A sentence for `engine doctor MODEL` to show, if these figures rest on a guess."""
     shared_weights: bool = False
@@ -56,12 +58,15 @@ class MemoryEstimate:
 
 @runtime_checkable
 class SupportsMemoryEstimate(Protocol):
-    """A platform that answers for the estimate of its memory.
+    """A platform that corrects core's estimate of its memory, and so vouches for it.
 
     Only on such a platform does core refuse a model before loading it, and then by `weight_bytes`
     and the cache alone. So those must not be too high, nor `device_bytes` too low.
     """
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-        """`plain`, with whatever differs here replaced. It is pure and quick, as `capabilities`
-        is, and loads neither torch nor an SDK. `config` is the first rank's."""
+        """`plain` is core's default estimate: return it with the fields that differ replaced.
+
+        It is pure and quick, as `capabilities` is, and loads neither torch nor an SDK. `config` is
+        the first rank's.
+        """

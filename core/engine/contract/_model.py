@@ -27,8 +27,8 @@ class LayerSpec:
     sinks: bool = False
     """With `Feature.ATTENTION_SINKS`: the model calls `attend_with_sinks` for this layer."""
     latent_size: int | None = None
-    """With `Feature.LATENT_ATTENTION`: a value is the first so many channels of its key, so only
-    keys need a cache. The heads of `v` and of the result have this size."""
+    """With `Feature.LATENT_ATTENTION`: a value is `key[..., :latent_size]`, so only keys need a
+    cache. The heads of `v` and of the result have this size."""
     cache_group: int = 0
     """With `Feature.CACHE_GROUPS`: the layers of a group share block tables and a number of blocks.
     Groups are numbered from 0, and the layers of one have the same window."""
@@ -59,7 +59,7 @@ class ModelSpec:
     input_size: int | None = None
     """With `Feature.INPUT_EMBEDDINGS`: the width of `ModelInputs.input_embeddings`. Since 1.1."""
     lora: LoraSpec | None = None
-    """With `Feature.LORA`: the room to keep for adapters. Since 1.1."""
+    """With `Feature.LORA`: the adapter slots to reserve. Since 1.1."""
 
 
 class Attend(Protocol[Tensor]):
@@ -94,9 +94,11 @@ class ModelInputs(Generic[Tensor]):
     logit_rows: Tensor
     attend: Attend[Tensor]
     attend_with_sinks: AttendWithSinks[Tensor] | None = None
+    """For the layers with `LayerSpec.sinks`."""
     rope_positions: Tensor | None = None
     """Int32 `[T]`, from `Batch.rope_positions`, or the positions where a batch has none."""
     recur: Recur[Tensor] | None = None
+    """For a model with `ModelSpec.states`."""
     input_embeddings: Tensor | None = None
     """`[T, ModelSpec.input_size]`, in the activations' precision: `Batch.input_embeddings` at
     `Batch.embedding_rows`, and zeros for every other token. What they mean is up to the model."""
@@ -107,13 +109,19 @@ class ModelInputs(Generic[Tensor]):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOutputs(Generic[Tensor]):
+    """What a step returns. Later fields will each be behind a feature. Since 1.1."""
+
     logits: Tensor
     """`[R, vocab_size]`, or `[R, output_size]` if the `ModelSpec` has one."""
 
 
 @dataclass(frozen=True)
 class ModelStep(Generic[Tensor]):
-    """A `Forward` that can also take and give records. Since 1.1."""
+    """A `Forward` whose `run` takes `ModelInputs`, for a model that needs their later fields.
+
+    `ModelSource.build` returns one, and `build_step` unwraps it. A plugin makes one only for a
+    model of its own, as in a test. Since 1.1.
+    """
 
     run: Callable[[ModelInputs[Tensor]], ModelOutputs[Tensor]]
 

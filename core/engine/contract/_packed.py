@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 CodeType = Literal["uint4", "uint5", "uint6", "uint8", "e2m1", "e4m3"]
-"""Unsigned integers, or the bits of a float: FP4, or FP8 as in `torch.float8_e4m3fn`."""
+"""Unsigned integers, or the bits of a float: FP4, or FP8 as in `torch.float8_e4m3fn`.
+
+Later releases may add values. A worker gets only those that it lists in `PackedSupport.codes`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +32,9 @@ class PackedFormat:
     shift: Literal["symmetric", "zero_points", "offsets"] = "symmetric"
     """Symmetric integers have the zero point `2 ** (bits - 1)`. Floats are symmetric about 0."""
     super_group_size: int | None = None
-    """If set, so many inputs share a second factor of their scales, and one of their offsets, as
-    in K-quants and NVFP4. It is a multiple of `group_size` and divides the inputs. Float16 holds
-    these factors exactly if `scale_type` is `int8`."""
+    """If set, scales have two levels, as in K-quants and NVFP4: each run of this many inputs has a
+    factor for its scales, and one for its offsets. It is a multiple of `group_size` and divides the
+    inputs. Float16 holds these factors exactly if `scale_type` is `int8`."""
     permuted: bool = False
     """Whether there is an `input_order`."""
 
@@ -45,13 +47,15 @@ class PackedValues:
     codes: NDArray[np.uint8]
     """`[R, K]`, one code in the low bits of each byte, for the plugin to pack as it likes."""
     scales: NDArray[np.float32]
-    """`[R, K / group_size]`, as are the next two. Scales may be negative or 0."""
+    """`[R, K / group_size]`. Scales may be negative or 0."""
     zero_points: NDArray[np.uint8] | None = None
-    """Within the range of the codes."""
+    """Shaped like `scales`, if `shift` is `zero_points`. Within the range of the codes."""
     offsets: NDArray[np.float32] | None = None
+    """Shaped like `scales`, if `shift` is `offsets`."""
     super_scales: NDArray[np.float32] | None = None
-    """`[R, K / super_group_size]`, as is the next."""
+    """`[R, K / super_group_size]`, if the format has that size."""
     super_offsets: NDArray[np.float32] | None = None
+    """Shaped like `super_scales`. None counts as 1."""
     input_order: NDArray[np.int32] | None = None
     """`[K]`: column j of `codes` multiplies the input `input_order[j]`, as in GPTQ's `desc_act`."""
 
@@ -71,8 +75,8 @@ class PackedRows:
     format: PackedFormat
     rows: int
     read: Callable[[int, int], PackedValues]
-    """Those from `start` up to `stop`, counted from the first of these rows. Read a large weight
-    a few million codes at a time."""
+    """`read(start, stop)` gives those rows, counted from the first of this run. Read a large
+    weight a few million codes at a time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +92,7 @@ class PackedSupport:
     """Also permuted ones."""
 
     def covers(self, format: PackedFormat) -> bool:
+        """Whether core may hand the worker a weight in that format."""
         return (
             format.codes in self.codes
             and format.group_size % self.group_multiple == 0

@@ -21,7 +21,7 @@ class PrimitiveOps(Protocol[Tensor]):
         """At load: as `constant`, in float32 whatever the activations' precision is."""
 
     def to_float32(self, x: Tensor) -> Tensor:
-        """For sums and comparisons that 16 bits would spoil, as in a router."""
+        """For sums and comparisons that need more than 16 bits, as in a router."""
 
     def to_activation_dtype(self, x: Tensor) -> Tensor:
         """The way back from `to_float32`."""
@@ -42,7 +42,7 @@ class PrimitiveOps(Protocol[Tensor]):
         """Elementwise, with the shape of `a`.
 
         `b` is a number, a constant with the last axes of `a`, or an activation with as many axes
-        as `a`. Any axis of it but T may be 1, and is then repeated. Its precision may differ.
+        as `a`. Any axis of it but T may be 1, and is then broadcast. Its precision may differ.
         """
 
     def sum(self, x: Tensor) -> Tensor:
@@ -68,10 +68,10 @@ class RoutedExpertOps(Protocol[Tensor]):
         """At load: place `[E, out, in]`, packed as `expert_linear` wants it."""
 
     def dispatch(self, x: Tensor, weights: Tensor, top_k: int) -> tuple[Tensor, Any]:
-        """The rows of `x[T, width]` for their experts, and the routing that the next two take.
+        """The rows of `x[T, width]` for their experts, and the routing: a value of your own.
 
         `weights` is float32 `[T, E]` and not negative. At most `top_k` in a row are not 0. A row
-        may be NaN, which must spoil that token alone.
+        may be NaN, which must affect that token alone.
         """
 
     def expert_linear(self, x: Tensor, routing: Any, matrices: Any, bias: Tensor | None) -> Tensor:

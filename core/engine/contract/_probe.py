@@ -60,5 +60,5 @@ class Probe:
     known_devices: tuple[Device, ...] = ()
     """When unusable only for its software: the devices that it will have once that is installed.
 
-    `engine doctor MODEL` plans for them, with a copy of this probe that is ready. Since 1.1.
+    `engine doctor MODEL` estimates memory for them, as if this probe were ready. Since 1.1.
     """

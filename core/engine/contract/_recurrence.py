@@ -1,4 +1,4 @@
-"""Layers whose state has a fixed size, and lives in slots beside the KV cache."""
+"""Layers whose state has a fixed size, and lives in slots beside the KV cache. Since 1.1."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -16,7 +16,7 @@ class ConvSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class RecurrenceSpec:
-    """One rank's share of a recurrence. Its state S is float32 `[key_size, value_size]` a head."""
+    """One rank's share of a layer. Each head's state S is float32 `[key_size, value_size]`."""
 
     kind: Literal["gated_delta_rule", "selective_scan"]
     heads: int

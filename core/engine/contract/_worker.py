@@ -47,7 +47,7 @@ class Worker(ABC):
     """Runs one rank of a model on one device. It never hears of requests, only of batches.
 
     Core calls `load`, `allocate`, then `forward` and `sample` in turns, and `close`, all from one
-    thread. Raise `EngineError` for a failure that the user can mend.
+    thread. Raise `EngineError` for a failure that the user can fix.
     """
 
     @abstractmethod
@@ -81,9 +81,10 @@ class SupportsPooling(Protocol):
     """What `Feature.POOLING` adds to a `Worker`. Since 1.1."""
 
     def read_outputs(self) -> Future[NDArray[np.float32]]:
-        """`[R, output_size]` of the last `forward`. Core calls it in place of `sample`, and pools.
+        """The `[R, output_size]` rows of the last `forward`. Core calls it in place of `sample`.
 
-        The future is like that of `sample`. `WorkerConfig.max_logit_rows` bounds R, which may be T.
+        The future must complete with no further call, and its array stay valid after later steps.
+        R may be as large as T, but never exceeds `WorkerConfig.max_logit_rows`.
         """
 
 
@@ -158,8 +159,8 @@ class Compiler(ABC):
         process: create it to keep artifacts there. A result need only last until the next call.
 
         What `fn` takes is between a worker and its compiler; `engine.sdk.TorchWorker` and
-        `engine.sdk.ArrayWorker` say what they pass. The first one's holds the weights and the
-        cache. The second one's takes both as arguments and returns the cache, for a compiler that
+        `engine.sdk.ArrayWorker` say what they pass. `TorchWorker`'s holds the weights and the
+        cache. `ArrayWorker`'s takes both as arguments and returns the cache, for a compiler that
         traces pure functions. A compiler that finds its artifact in `cache_dir` need not call `fn`.
         """
 

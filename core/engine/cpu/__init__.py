@@ -24,8 +24,29 @@ from engine.contract import (
 
 # Python, torch and a tokenizer.
 _RUNTIME_BYTES = 340 << 20
-# Of the logits, which the sampler makes while it scores a prompt.
+# The copies of the logits that the sampler makes while it scores a prompt.
 _SAMPLER_COPIES = 2
+_FEATURES = frozenset(
+    {
+        Feature.OVERLAP,
+        Feature.EXPERTS,
+        Feature.TENSOR_PARALLEL,
+        Feature.TORCH_MODULES,
+        Feature.PRIMITIVES,
+        Feature.ROUTED_EXPERTS,
+        Feature.LATENT_ATTENTION,
+        Feature.ATTENTION_SINKS,
+        Feature.CACHE_GROUPS,
+        Feature.ROPE_POSITIONS,
+        Feature.CAUSAL_CONV,
+        Feature.GATED_DELTA_RULE,
+        Feature.SELECTIVE_SCAN,
+        Feature.POOLING,
+        Feature.BIDIRECTIONAL_ATTENTION,
+        Feature.INPUT_EMBEDDINGS,
+        Feature.LORA,
+    }
+)
 
 
 class CpuPlatform(PlatformInterface):
@@ -47,8 +68,7 @@ class CpuPlatform(PlatformInterface):
         return Capabilities(
             dtypes=("float32", "bfloat16", "float16"),
             block_size=16,
-            # A plugin must name its features instead: later releases of core add some.
-            features=frozenset(Feature),
+            features=_FEATURES,
         )
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:

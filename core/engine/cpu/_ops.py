@@ -1,39 +1,34 @@
-"""The reference ops, with faster ways for float32 on a CPU."""
+"""The reference ops, with faster paths for float32 on a CPU."""
 
 import os
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from engine.contract import Activation
+from engine.cpu._lora import CpuLoraOps
 from engine.sdk import TorchDevice, TorchOps
 
-# Up to this many tokens, reading a matrix takes longer than multiplying by it.
-_FEW_TOKENS = 48
-_SLAB_ROWS = 32
+# Up to this many tokens, a product is bound by memory bandwidth.
+_MAX_MEMORY_BOUND_TOKENS = 48
+_TILE_ROWS = 32
 # oneDNN, and torch around it, keep a kernel for each number of tokens and shape of matrix. Their
-# usual 1,024 take over 600 MB, and a step needs only a few.
+# default 1,024 take over 600 MB, and a step needs only a few.
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
-class CpuOps(TorchOps):
-    def __init__(self, device: TorchDevice) -> None:
-        super().__init__(device)
-        self._slots: Tensor | None = None
-        self._rows_by_slot: dict[int, Tensor] = {}
-
+class CpuOps(CpuLoraOps):
     def linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        if x.shape[0] > _FEW_TOKENS or matrix.shape[0] % _SLAB_ROWS:
-            many: Tensor = torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
-            return many
+        if x.shape[0] > _MAX_MEMORY_BOUND_TOKENS or matrix.shape[0] % _TILE_ROWS:
+            y: Tensor = torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+            return y
         # A plain product would repack the matrix on each call, or read it on one thread. As the
-        # left factor it is read as it lies, and a batch of slabs is shared among the threads.
-        slabs = matrix.view(-1, _SLAB_ROWS, matrix.shape[1])
-        product = torch.bmm(slabs, x.T.expand(slabs.shape[0], -1, -1))
-        few = product.flatten(0, 1).T.contiguous()
-        return few if bias is None else few.add_(bias)
+        # left factor it is read in place, and its tiles of rows are shared among the threads.
+        tiles = matrix.view(-1, _TILE_ROWS, matrix.shape[1])
+        product = torch.bmm(tiles, x.T.expand(tiles.shape[0], -1, -1))
+        y = product.flatten(0, 1).T.contiguous()
+        return y if bias is None else y.add_(bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x, weight.shape, weight, eps)
@@ -41,25 +36,6 @@ class CpuOps(TorchOps):
     def gated_activation(self, x: Tensor, kind: Activation) -> Tensor:
         gate, up = x.chunk(2, dim=-1)
         return self.activation(gate, kind).mul_(up)
-
-    def add_lora(self, y: Tensor, x: Tensor, target: Any, slots: Tensor) -> Tensor:
-        """Each row meets only its own slot, at that adapter's rank."""
-        if slots is not self._slots:  # A step's layers all get the same.
-            used = filter(None, slots.unique().tolist())
-            self._rows_by_slot = {slot: (slots == slot).nonzero().flatten() for slot in used}
-            self._slots = slots
-        for slot, rows in self._rows_by_slot.items():
-            index, whole = slot - 1, len(rows) == len(x)
-            if not any(target.ranks[index]):
-                continue
-            own_x, own_y = (x, y) if whole else (x.index_select(0, rows), y.index_select(0, rows))
-            for a, columns, rank in zip(target.a, target.parts, target.ranks[index], strict=True):
-                if rank:
-                    low = functional.linear(own_x, a[index, :rank])
-                    own_y[:, columns].addmm_(low, target.b[index, :rank, columns])
-            if not whole:
-                y.index_copy_(0, rows, own_y)
-        return y
 
 
 def ops_for(device: TorchDevice) -> TorchOps:

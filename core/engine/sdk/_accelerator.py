@@ -1,4 +1,4 @@
-"""The findings that every accelerator's probe has in common, each worded once."""
+"""The diagnoses that every accelerator's probe has in common, each worded once."""
 
 import re
 import stat
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from engine.contract import Host, Probe, Status
-from engine.sdk._host_reading import container
+from engine.sdk._host_info import container
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +27,8 @@ class Accelerator:
         """`evidence` names the paths that were looked for."""
         then = self._container_remedy(host) or "check it with: engine doctor"
         reason = f"no {self.name} was found: {evidence}"
-        finding = self.unreachable(reason, f"use a machine that has one, and {then}")
-        return replace(finding, status=Status.ABSENT)
+        probe = self.unreachable(reason, f"use a machine that has one, and {then}")
+        return replace(probe, status=Status.ABSENT)
 
     def unreachable(self, reason: str, remedy: str) -> Probe:
         """The hardware is there, but this process cannot get at it."""

@@ -31,7 +31,7 @@ from engine.sdk._host_memory import host_cache_bytes
 from engine.sdk._model_step import Recurrence, inputs_after_token_ids, with_cache
 from engine.sdk._numpy_sampler import NumpySampler
 from engine.sdk._startup import allocate_caches, cache_budget, warm_up_batches
-from engine.sdk._weight_arguments import ModelOfWeights, build_with_weights
+from engine.sdk._weight_arguments import FunctionalModel, build_with_weights
 
 Tensor = TypeVar("Tensor")
 
@@ -84,7 +84,7 @@ class ArrayWorker(Worker, Generic[Tensor]):
         self.__compiler = compiler
         self.__recurrence = cast(Recurrence, recurrence)  # Used only for a model with states.
         self.__sampler = NumpySampler()
-        self.__loaded: tuple[ModelSource, ModelOfWeights] | None = None
+        self.__loaded: tuple[ModelSource, FunctionalModel] | None = None
         self.__weights: list[Any] = []
         self.__caches: list[Any] = []
         self.__steps: dict[Bucket | None, Callable[..., tuple[Tensor, list[Any]]]] = {}
@@ -104,7 +104,7 @@ class ArrayWorker(Worker, Generic[Tensor]):
         return np.asarray(logits, np.float32)
 
     def cache_bytes(self, block_bytes: int) -> int:
-        """The memory left for the KV cache, once the weights are loaded and a step has its share.
+        """The memory left for the KV cache, after the weights and a step's activations.
 
         `block_bytes` is as in `TorchDevice.cache_bytes`.
         """

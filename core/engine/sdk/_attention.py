@@ -1,5 +1,6 @@
 """Paged attention in plain torch, for shapes of any size."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,19 +15,19 @@ from torch.nn import functional
 from engine.contract import AttentionBackend, Batch, Bucket, LayerSpec, Unsupported
 from engine.sdk._batches import token_slots
 from engine.sdk._device import TorchDevice
-from engine.sdk._tiled_attention import LongSequence, attend_in_tiles, attend_with_log_sum, gather
+from engine.sdk._tiled_attention import LongSequence, attend_in_tiles, attend_with_lse, gather
 
 # Bounds the copy of keys and values that one group makes.
-_GATHERED_TOKENS = 16384
+_MAX_GATHERED_TOKENS = 16384
 # Longer contexts than these are attended a tile at a time, so that memory does not grow with them.
-_LONGEST_FOR_DECODE, _LONGEST_FOR_PREFILL = 8192, 2048
+_MAX_UNTILED_DECODE, _MAX_UNTILED_PREFILL = 8192, 2048
 
 
 class _Group(NamedTuple):
     """G sequences with Q new tokens each and contexts of about L, attended in one call."""
 
     tokens: Tensor
-    """[G * Q]. A sequence with fewer repeats its last."""
+    """[G * Q]. A sequence with fewer new tokens repeats its last one."""
     slots: Tensor
     """[G * L]"""
     mask: Tensor
@@ -45,7 +46,8 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
 
     A layer's cache is keys and values, each `[blocks, block_size, kv_heads, head_size]`. A latent
     layer's values are a view of its keys. Nothing before a window is read. Since 1.1 it has
-    `Feature.BIDIRECTIONAL_ATTENTION`.
+    what `LATENT_ATTENTION`, `ATTENTION_SINKS`, `CACHE_GROUPS` and `BIDIRECTIONAL_ATTENTION` ask
+    of a backend. What `plan` returns is private.
     """
 
     def __init__(self, device: TorchDevice) -> None:
@@ -53,8 +55,10 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
         self._block_size = device.config.capabilities.block_size
         model = device.config.model
         self._windows = {layer.window for layer in model.layers if not layer.bidirectional}
-        self.__bidirectional_windows = {one.window for one in model.layers if one.bidirectional}
-        # A pooling model's step has hundreds of prompts, of nearly as many lengths.
+        self.__bidirectional_windows = {
+            layer.window for layer in model.layers if layer.bidirectional
+        }
+        # A pooling step has hundreds of prompts of many lengths. Padding lets them share calls.
         self.__pad_queries = model.output_size is not None
 
     def block_bytes(self, layer: LayerSpec) -> int:
@@ -112,8 +116,8 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
         self, batch: Batch, members: NDArray[np.intp], window: int | None
     ) -> Iterator[_Group | LongSequence]:
         query_len, past = int(batch.query_lens[members].max()), int(batch.past_lens[members].max())
-        seen = query_len + (min(past, window - 1) if window else past)
-        if seen <= (_LONGEST_FOR_DECODE if query_len == 1 else _LONGEST_FOR_PREFILL):
+        key_len = query_len + (min(past, window - 1) if window else past)
+        if key_len <= (_MAX_UNTILED_DECODE if query_len == 1 else _MAX_UNTILED_PREFILL):
             yield self._group(batch, members, window)
             return
         for index in members:
@@ -131,15 +135,19 @@ class ReferenceAttention(AttentionBackend[Tensor, tuple[Tensor, Tensor], _Meta])
         query_lens = batch.query_lens[members, None]
         new = np.minimum(np.arange(query_lens.max()), query_lens - 1)
         tokens = batch.query_start[members, None] + new
-        queries = batch.past_lens[members, None] + new
-        first = np.maximum(queries[:, :1] - window + 1, 0) if window else 0 * queries[:, :1]
-        last = queries[:, -1:]
-        seen = first + np.arange((last - first).max() + 1)
-        visible = seen[:, None, :] < _attention_ends(batch)[tokens, None]
+        query_positions = batch.past_lens[members, None] + new
+        first = (
+            np.maximum(query_positions[:, :1] - window + 1, 0)
+            if window
+            else 0 * query_positions[:, :1]
+        )
+        last = query_positions[:, -1:]
+        key_positions = first + np.arange((last - first).max() + 1)
+        visible = key_positions[:, None, :] < _attention_ends(batch)[tokens, None]
         if window:
-            visible &= seen[:, None, :] > queries[:, :, None] - window
+            visible &= key_positions[:, None, :] > query_positions[:, :, None] - window
         # Past its end a sequence rereads its last token: a mask alone would let a stale NaN in.
-        blocks, offsets = np.divmod(np.minimum(seen, last), self._block_size)
+        blocks, offsets = np.divmod(np.minimum(key_positions, last), self._block_size)
         slots = batch.block_tables[members[:, None], blocks] * self._block_size + offsets
         mask = np.where(visible[:, None], np.float32(0), np.float32(-np.inf))
         return _Group(
@@ -158,10 +166,12 @@ def _similar_sequences(batch: Batch, pad_queries: bool) -> Iterator[NDArray[np.i
     by_shape = defaultdict(list)
     lengths = zip(batch.query_lens.tolist(), batch.context_lens.tolist(), strict=True)
     for index, (query_len, context_len) in enumerate(lengths):
-        step = max(8, 1 << query_len.bit_length() >> 3) if pad_queries else 1
-        by_shape[-(-query_len // step) * step, max(context_len, 64).bit_length()].append(index)
+        # Rounding up to an eighth of the next power of two adds a quarter at most.
+        multiple = max(8, 2 ** query_len.bit_length() // 8) if pad_queries else 1
+        padded_len = math.ceil(query_len / multiple) * multiple
+        by_shape[padded_len, max(context_len, 64).bit_length()].append(index)
     for (_, context_bits), members in by_shape.items():
-        size = max(1, _GATHERED_TOKENS >> context_bits)
+        size = max(1, _MAX_GATHERED_TOKENS // 2**context_bits)
         for start in range(0, len(members), size):
             yield np.array(members[start : start + size])
 
@@ -223,10 +233,10 @@ def _softmax_attention(
             q, k, v, attn_mask=mask, scale=layer.scale, enable_gqa=True
         )
     else:
-        if (sharing := q.shape[1] // k.shape[1]) > 1:
-            k, v = (part.repeat_interleave(sharing, dim=1) for part in (k, v))
-        out, log_sum = attend_with_log_sum(layer, q, k, v, mask)
+        if (heads_per_kv := q.shape[1] // k.shape[1]) > 1:
+            k, v = (part.repeat_interleave(heads_per_kv, dim=1) for part in (k, v))
+        out, lse = attend_with_lse(layer, q, k, v, mask)
         if sinks is not None:
             # The share of the softmax that the sink leaves to the keys.
-            out = out.mul_(torch.sigmoid(log_sum - sinks.view(q.shape[1], -1, 1)))
+            out = out.mul_(torch.sigmoid(lse - sinks.view(q.shape[1], -1, 1)))
     return out[..., : layer.latent_size]

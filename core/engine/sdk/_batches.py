@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from engine.contract import SCRATCH_BLOCK, Batch, Bucket
 
-# Rough costs, in units of one token's way through the matrices. They follow from the sizes of
+# Rough costs, in units of one token's matrix products. They follow from the sizes of
 # Llama-3.1-8B and 70B on a chip that does some 250 operations for each byte that it reads.
-_READING_THE_WEIGHTS = 256
-_READING_A_CACHED_TOKEN = 1 / 256
-_AN_ATTENTION_SCORE = 1 / 8192
+_WEIGHT_READ_COST = 256
+_KV_READ_COST = 1 / 256
+_ATTENTION_SCORE_COST = 1 / 8192
 
 
 def padded(array: NDArray[np.int32], *shape: int, fill: int = 0) -> NDArray[np.int32]:
@@ -41,23 +41,26 @@ def token_slots(batch: Batch, block_size: int, bucket: Bucket | None = None) -> 
 
     With a bucket, its padding follows, spread over the scratch block.
     """
-    owners = np.repeat(np.arange(len(batch.past_lens)), batch.query_lens)
+    sequences = np.repeat(np.arange(len(batch.past_lens)), batch.query_lens)
     blocks, offsets = np.divmod(batch.positions, block_size)
-    slots = batch.block_tables[owners, blocks] * block_size + offsets
+    slots = batch.block_tables[sequences, blocks] * block_size + offsets
     if bucket is not None:
-        spare = np.arange(bucket.tokens - len(slots)) % block_size
-        slots = np.concatenate([slots, SCRATCH_BLOCK * block_size + spare])
+        padding = np.arange(bucket.tokens - len(slots)) % block_size
+        slots = np.concatenate([slots, SCRATCH_BLOCK * block_size + padding])
     return np.asarray(slots, np.int32)
 
 
 def step_cost(bucket: Bucket) -> float:
     """Proportional to the time of a step that computes all of the bucket's padding."""
-    per_position = bucket.sequences * _READING_A_CACHED_TOKEN + bucket.tokens * _AN_ATTENTION_SCORE
-    return _READING_THE_WEIGHTS + bucket.tokens + bucket.context_len * per_position
+    per_position = bucket.sequences * _KV_READ_COST + bucket.tokens * _ATTENTION_SCORE_COST
+    return _WEIGHT_READ_COST + bucket.tokens + bucket.context_len * per_position
 
 
 def smallest_bucket(buckets: Iterable[Bucket], batch: Batch) -> Bucket | None:
-    """The cheapest bucket that holds the batch, by its tokens and the contexts that they read."""
+    """The cheapest bucket that holds the batch, or None if none does. Since 1.1.
+
+    The cost counts tokens and the contexts that they read, as core's scheduler does.
+    """
     query_len, context_len = int(batch.query_lens.max()), int(batch.context_lens.max())
     fitting = (
         bucket

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from engine.contract import Bucket, Compiler
-from engine.sdk._model_step import MoreInputs
+from engine.sdk._model_step import ExtraInputs
 
 
 class Graph(Protocol):
@@ -31,7 +31,7 @@ class GraphCompiler(Compiler):
 
     def __init__(self, new_graph: Callable[[], Graph]) -> None:
         self._new_graph = new_graph
-        self.__results, self.__embeddings = _SharedMemory(), _SharedMemory()
+        self.__results, self.__embeddings = _SharedBuffer(), _SharedBuffer()
 
     def compile(
         self,
@@ -42,18 +42,18 @@ class GraphCompiler(Compiler):
     ) -> Callable[..., Any]:
         if bucket is None:
             return fn
-        more = (value for value in example_inputs if isinstance(value, MoreInputs))
-        embeddings = next((value.input_embeddings for value in more), None)
+        extra = (value for value in example_inputs if isinstance(value, ExtraInputs))
+        embeddings = next((value.input_embeddings for value in extra), None)
 
-        def own(tensor: Tensor) -> Tensor:
+        def static_copy(tensor: Tensor) -> Tensor:
             if tensor is embeddings:
-                return self.__embeddings.place_for(tensor).copy_(tensor)
+                return self.__embeddings.view_like(tensor).copy_(tensor)
             return tensor.clone()
 
-        recorded = tree_map_only(Tensor, own, example_inputs)
+        recorded = tree_map_only(Tensor, static_copy, example_inputs)
         buffers = _tensors(recorded)
         # Kernels that are built or tuned on first use cannot be while recording.
-        result = self.__results.place_for(fn(*recorded))
+        result = self.__results.view_like(fn(*recorded))
         graph = self._new_graph()
         output = graph.capture(lambda: result.copy_(fn(*recorded)))
 
@@ -70,18 +70,18 @@ class GraphCompiler(Compiler):
         return "graphs last as long as their process"
 
 
-class _SharedMemory:
-    """Logits or input embeddings for each bucket would add up to a gigabyte."""
+class _SharedBuffer:
+    """One buffer for all graphs: logits or embeddings for each would add up to a gigabyte."""
 
     def __init__(self) -> None:
-        self._kept: Tensor | None = None
+        self._buffer: Tensor | None = None
 
-    def place_for(self, tensor: Tensor) -> Tensor:
-        """The largest comes first."""
-        size, kept = tensor.numel(), self._kept
-        if kept is None or len(kept) < size or kept.dtype != tensor.dtype:
-            kept = self._kept = tensor.new_empty(size)
-        return kept[:size].view(tensor.shape)
+    def view_like(self, tensor: Tensor) -> Tensor:
+        """Buckets are compiled largest first, so the buffer is allocated once."""
+        size, buffer = tensor.numel(), self._buffer
+        if buffer is None or len(buffer) < size or buffer.dtype != tensor.dtype:
+            buffer = self._buffer = tensor.new_empty(size)
+        return buffer[:size].view(tensor.shape)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -34,7 +34,7 @@ class Recurrence(Protocol):
     def plan(self, batch: Batch, bucket: Bucket | None) -> Any: ...
 
 
-class MoreInputs(NamedTuple):
+class ExtraInputs(NamedTuple):
     """What a step of some models takes beyond the arguments of 1.0."""
 
     rope_positions: Any | None
@@ -49,7 +49,7 @@ def group_count(spec: ModelSpec) -> int:
     return 1 + max((layer.cache_group for layer in spec.layers), default=0)
 
 
-def takes_more_inputs(spec: ModelSpec) -> bool:
+def takes_extra_inputs(spec: ModelSpec) -> bool:
     return (
         group_count(spec) > 1
         or Feature.ROPE_POSITIONS in spec.requires
@@ -73,7 +73,7 @@ def inputs_after_token_ids(
     tokens = bucket.tokens if bucket else len(batch.token_ids)
     rows = bucket.logit_rows if bucket else len(batch.logit_rows)
     vectors = upload(padded(batch.positions, tokens)), upload(padded(batch.logit_rows, rows))
-    if not takes_more_inputs(spec):
+    if not takes_extra_inputs(spec):
         return *vectors, attention.plan(batch, bucket)
     groups = group_count(spec)
     if not batch.group_tables:
@@ -84,14 +84,14 @@ def inputs_after_token_ids(
     if Feature.ROPE_POSITIONS in spec.requires:
         given = batch.positions if batch.rope_positions is None else batch.rope_positions
         rope_positions = upload(padded(given, tokens))
-    more = MoreInputs(
+    extra = ExtraInputs(
         rope_positions,
         tuple(others),
         recurrence.plan(batch, bucket) if spec.states else None,
         upload_embeddings(batch, tokens, spec.input_size) if spec.input_size else None,
         upload(token_lora_slots(batch, tokens)) if spec.lora else None,
     )
-    return *vectors, more, meta
+    return *vectors, extra, meta
 
 
 def with_cache(
@@ -104,18 +104,20 @@ def with_cache(
     layers, slots = spec.layers, caches[len(spec.layers) :]
 
     def full_step(
-        token_ids: Any, positions: Any, logit_rows: Any, more: MoreInputs, meta: Any
+        token_ids: Any, positions: Any, logit_rows: Any, extra: ExtraInputs, meta: Any
     ) -> Any:
-        metas = (meta, *more.group_metas)
+        metas = (meta, *extra.group_metas)
 
         def attend(layer: int, q: Any, k: Any, v: Any) -> Any:
-            own = layers[layer]
-            return attention.attend(own, q, k, v, caches[layer], metas[own.cache_group])
+            layer_spec = layers[layer]
+            return attention.attend(
+                layer_spec, q, k, v, caches[layer], metas[layer_spec.cache_group]
+            )
 
         def attend_with_sinks(layer: int, q: Any, k: Any, v: Any, sinks: Any) -> Any:
-            own = layers[layer]
+            layer_spec = layers[layer]
             return attention.attend_with_sinks(
-                own, q, k, v, sinks, caches[layer], metas[own.cache_group]
+                layer_spec, q, k, v, sinks, caches[layer], metas[layer_spec.cache_group]
             )
 
         inputs = ModelInputs(
@@ -124,17 +126,17 @@ def with_cache(
             logit_rows=logit_rows,
             attend=attend,
             attend_with_sinks=attend_with_sinks,
-            rope_positions=positions if more.rope_positions is None else more.rope_positions,
-            recur=_Recur(recurrence, slots, more.recurrence_meta) if slots else None,
-            input_embeddings=more.input_embeddings,
-            lora_slots=more.lora_slots,
+            rope_positions=positions if extra.rope_positions is None else extra.rope_positions,
+            recur=_Recur(recurrence, slots, extra.recurrence_meta) if slots else None,
+            input_embeddings=extra.input_embeddings,
+            lora_slots=extra.lora_slots,
         )
         return model(inputs).logits
 
     def step(token_ids: Any, positions: Any, logit_rows: Any, meta: Any) -> Any:
-        return full_step(token_ids, positions, logit_rows, MoreInputs(None, (), None), meta)
+        return full_step(token_ids, positions, logit_rows, ExtraInputs(None, (), None), meta)
 
-    return full_step if takes_more_inputs(spec) else step
+    return full_step if takes_extra_inputs(spec) else step
 
 
 class _Recur:

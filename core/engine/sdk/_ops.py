@@ -12,7 +12,7 @@ from engine.contract import Activation, Weight
 from engine.sdk._device import TorchDevice
 from engine.sdk._lora import TorchLora
 from engine.sdk._primitives import TorchPrimitives, placed
-from engine.sdk._routing import AllExperts
+from engine.sdk._routing import DenseRouting
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -29,6 +29,9 @@ class TorchOps(TorchPrimitives, TorchLora):
 
     It has the optional ops too. Only the chosen experts are computed, unless a step has as many
     tokens as a bucket: it may then be captured or compiled, so every expert sees every token.
+
+    A routing and a LoRA target are private. So override `dispatch`, `expert_linear` and `combine`
+    together, and likewise `lora_target`, `add_lora` and `load_lora`.
     """
 
     def __init__(self, device: TorchDevice) -> None:
@@ -49,8 +52,8 @@ class TorchOps(TorchPrimitives, TorchLora):
         return functional.linear(x, matrix, bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+        x32 = x.float()
+        return (x32 * torch.rsqrt((x32 * x32).mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
@@ -98,36 +101,36 @@ class TorchOps(TorchPrimitives, TorchLora):
         kind: Activation,
     ) -> Tensor:
         # Not by `self.top_k_mask`: a subclass from 1.0 may mean something else by such a name.
-        shares = router_logits.float().softmax(-1)
+        weights = router_logits.float().softmax(-1)
         if self.device.config.capabilities.static_shapes:
-            shares = shares * _top_k_without_indices(shares, top_k).float()
+            weights = weights * _top_k_without_indices(weights, top_k).float()
         else:
-            shares = shares * TorchPrimitives.top_k_mask(self, shares, top_k)
-        shares = (shares / shares.sum(-1, keepdim=True) if renormalize else shares).to(x.dtype)
+            weights = weights * TorchPrimitives.top_k_mask(self, weights, top_k)
+        weights = (weights / weights.sum(-1, keepdim=True) if renormalize else weights).to(x.dtype)
         if self.__may_be_bucketed(x):
             inner = functional.linear(x, gate_up.flatten(0, 1)).view(-1, gate_up.shape[1])
-            inner = self.gated_activation(inner, kind).view(*shares.shape, -1)
-            shares = shares.unsqueeze(2)
+            inner = self.gated_activation(inner, kind).view(*weights.shape, -1)
+            weights = weights.unsqueeze(2)
             # An expert that was not chosen may overflow, and 0 * inf is NaN.
             # Compared with tensors: XLA would make a Python number a float64.
             inner = torch.where(
-                shares > torch.zeros_like(shares), inner * shares, torch.zeros_like(inner)
+                weights > torch.zeros_like(weights), inner * weights, torch.zeros_like(inner)
             )
             return torch.bmm(inner.transpose(0, 1), down.transpose(1, 2)).sum(0)
-        chosen, tokens = shares.T.nonzero(as_tuple=True)
+        chosen, tokens = weights.T.nonzero(as_tuple=True)
         used, counts = torch.stack(chosen.unique_consecutive(return_counts=True)).tolist()
         total = torch.zeros_like(x)
         for expert, rows in zip(used, tokens.split(counts), strict=True):
             inner = self.gated_activation(functional.linear(x[rows], gate_up[expert]), kind)
             total.index_add_(
-                0, rows, functional.linear(inner, down[expert]) * shares[rows, expert, None]
+                0, rows, functional.linear(inner, down[expert]) * weights[rows, expert, None]
             )
         return total
 
     def dispatch(self, x: Tensor, weights: Tensor, top_k: int) -> tuple[Tensor, Any]:
         if not self.__may_be_bucketed(x):
             return super().dispatch(x, weights, top_k)
-        routing = AllExperts(weights)
+        routing = DenseRouting(weights)
         return routing.rows(x), routing
 
     def embedding_shard(self, ids: Tensor, matrix: Any, first_id: int) -> Tensor:
@@ -154,17 +157,17 @@ class TorchOps(TorchPrimitives, TorchLora):
         )
 
 
-def _top_k_without_indices(shares: Tensor, k: int) -> Tensor:
+def _top_k_without_indices(weights: Tensor, k: int) -> Tensor:
     """True at the k largest of each row, none of which is negative.
 
     Plugins with static shapes rely on `experts` having no 64-bit values, such as `topk`'s indices.
     """
-    order = torch.arange(shares.shape[1], 0, -1, dtype=torch.int32, device=shares.device).float()
-    zero, taken = shares.new_zeros(1), shares.new_full((1,), -1)
+    order = torch.arange(weights.shape[1], 0, -1, dtype=torch.int32, device=weights.device).float()
+    zero, taken = weights.new_zeros(1), weights.new_full((1,), -1)
     for _ in range(k):
-        ties = torch.where(shares == shares.amax(-1, keepdim=True), order, zero)
-        shares = torch.where(ties == ties.amax(-1, keepdim=True), taken, shares)
-    return shares < zero
+        ties = torch.where(weights == weights.amax(-1, keepdim=True), order, zero)
+        weights = torch.where(ties == ties.amax(-1, keepdim=True), taken, weights)
+    return weights < zero
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

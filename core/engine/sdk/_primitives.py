@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.contract import Binary, Unary, Weight
-from engine.sdk._routing import ChosenExperts
+from engine.sdk._routing import SparseRouting
 
 _UNARY: dict[Unary, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -43,7 +43,7 @@ def placed(weight: Weight, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 class TorchPrimitives:
-    """`PrimitiveOps`, `RoutedExpertOps` and `LatentOps`. Routing waits for the device."""
+    """`PrimitiveOps`, `RoutedExpertOps` and `LatentOps`. Routing syncs with the host."""
 
     def __init__(self, placement: Placement) -> None:
         self.__placement = placement
@@ -88,7 +88,7 @@ class TorchPrimitives:
         return self.__placed(weight, self.__placement.dtype)
 
     def dispatch(self, x: Tensor, weights: Tensor, top_k: int) -> tuple[Tensor, Any]:
-        routing = ChosenExperts(weights, top_k)
+        routing = SparseRouting(weights, top_k)
         return routing.rows(x), routing
 
     def expert_linear(self, x: Tensor, routing: Any, matrices: Any, bias: Tensor | None) -> Tensor:

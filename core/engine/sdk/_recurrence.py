@@ -14,8 +14,8 @@ from engine.sdk._batches import padded
 from engine.sdk._device import TorchDevice
 from engine.sdk._scan import CHUNK, chunk_masks, scan_chunks, scan_token
 
-# Bounds the copy of states that one group makes. Each has megabytes.
-_MOST_SEQUENCES = 32
+# Bounds the copy of states that one group makes. A state takes megabytes.
+_MAX_GROUP_SEQUENCES = 32
 
 
 class _Group(NamedTuple):
@@ -23,13 +23,13 @@ class _Group(NamedTuple):
 
     tokens: Tensor
     """[G, Q]. Padding repeats a sequence's last token."""
-    live: Tensor
+    valid: Tensor
     """[G, Q], float32: 0 for padding."""
-    ends: Tensor
+    query_lens: Tensor
     """[G]: the number of new tokens."""
     read: Tensor
     write: Tensor
-    fresh: Tensor | None
+    from_zeros: Tensor | None
     """[G]: true where the state begins as zeros. None if it does nowhere."""
     masks: Tensor | None
     """For `scan_chunks`. None if Q is 1."""
@@ -44,9 +44,10 @@ class _Meta(NamedTuple):
 class TorchRecurrence:
     """`engine.contract.Recur` for `TorchWorker`, shaped like an `AttentionBackend`. Since 1.1.
 
-    A plugin overrides the layers that it has a kernel for, and `plan` if they need more. With a
-    bucket, shapes depend on it alone, nothing is read on the host, no value has 64 bits, and each
-    layer's slots are written once.
+    A plugin overrides the layers that it has a kernel for. What `plan` returns is private, so it
+    also overrides `plan`, to return its own data together with this class's, and hands that part
+    to the layers that it keeps. With a bucket, shapes depend on it alone, nothing is read on the
+    host, no value has 64 bits, and each layer's slots are written once.
     """
 
     def __init__(self, device: TorchDevice) -> None:
@@ -61,8 +62,8 @@ class TorchRecurrence:
         """A slot's shape and precision. A convolution keeps its inputs as they came."""
         if isinstance(spec, ConvSpec):
             return (spec.kernel_size - 1, spec.channels), self.device.dtype
-        sharing = spec.heads // spec.key_heads
-        return (spec.key_heads, sharing, spec.key_size, spec.value_size), torch.float32
+        heads_per_key = spec.heads // spec.key_heads
+        return (spec.key_heads, heads_per_key, spec.key_size, spec.value_size), torch.float32
 
     def allocate(self, spec: ConvSpec | RecurrenceSpec, num_slots: int) -> Tensor:
         """The slots of one layer."""
@@ -98,7 +99,7 @@ class TorchRecurrence:
             for tap in range(1, kept + 1):
                 y += inputs[:, tap : tap + width] * taps[tap]
             results.append((y if bias is None else y + bias).to(x.dtype))
-            last = _range(count, x) * (kept + width) + group.ends
+            last = _range(count, x) * (kept + width) + group.query_lens
             rows = last.unsqueeze(1) + _range(kept, x)
             slots.index_put_((group.write,), _take(inputs.flatten(0, 1), rows))
         return _in_order(results, meta)
@@ -131,15 +132,15 @@ class TorchRecurrence:
             return padded(values[members], count, fill=fill)
 
         upload, new = self.device.upload, np.arange(width, dtype=np.int32)
-        starts, ends = of_members(batch.query_start), of_members(batch.query_lens, fill=1)
-        fresh = of_members(batch.past_lens) == 0
+        starts, query_lens = of_members(batch.query_start), of_members(batch.query_lens, fill=1)
+        from_zeros = of_members(batch.past_lens) == 0
         return _Group(
-            tokens=upload(starts[:, None] + np.minimum(new, ends[:, None] - 1)),
-            live=upload((new < ends[:, None]).astype(np.float32)),
-            ends=upload(ends),
+            tokens=upload(starts[:, None] + np.minimum(new, query_lens[:, None] - 1)),
+            valid=upload((new < query_lens[:, None]).astype(np.float32)),
+            query_lens=upload(query_lens),
             read=upload(of_members(batch.read_slots)),
             write=upload(of_members(batch.write_slots)),
-            fresh=upload(fresh) if static or fresh.any() else None,
+            from_zeros=upload(from_zeros) if static or from_zeros.any() else None,
             masks=upload(chunk_masks(min(width, CHUNK))) if width > 1 else None,
         )
 
@@ -156,8 +157,8 @@ def _similar_sequences(batch: Batch) -> Iterator[NDArray[np.intp]]:
         shape = -(-length // CHUNK), (min(length, CHUNK) - 1).bit_length()
         by_shape[bool(overwrites_shared[index]), shape].append(index)
     for _, members in sorted(by_shape.items()):
-        for start in range(0, len(members), _MOST_SEQUENCES):
-            yield np.array(members[start : start + _MOST_SEQUENCES])
+        for start in range(0, len(members), _MAX_GROUP_SEQUENCES):
+            yield np.array(members[start : start + _MAX_GROUP_SEQUENCES])
 
 
 def _scan(
@@ -188,8 +189,8 @@ def _scan(
         if group.masks is None:
             out = scan_token(state, *(x[0] for x in vectors + gates), delta_rule=delta_rule)
         else:
-            live = in_chunks(group.live.view(count, width, 1, 1, 1))
-            inputs = *vectors, *(x * live for x in gates)
+            valid = in_chunks(group.valid.view(count, width, 1, 1, 1))
+            inputs = *vectors, *(x * valid for x in gates)
             out = scan_chunks(state, *inputs, masks=group.masks, delta_rule=delta_rule)
             out = out.permute(1, 0, 4, 2, 3, 5)
         slots.index_put_((group.write,), state)
@@ -200,18 +201,20 @@ def _scan(
 def _read(slots: Tensor, group: _Group) -> Tensor:
     """A copy of the group's states."""
     state = slots.index_select(0, group.read)
-    if group.fresh is None:
+    if group.from_zeros is None:
         return state
     # A factor of 0 would not keep a stale NaN out.
-    return torch.where(group.fresh.view(-1, *[1] * (state.dim() - 1)), state.new_zeros(1), state)
+    return torch.where(
+        group.from_zeros.view(-1, *[1] * (state.dim() - 1)), state.new_zeros(1), state
+    )
 
 
 def _take(x: Tensor, rows: Tensor) -> Tensor:
     return x.index_select(0, rows.flatten()).view(*rows.shape, *x.shape[1:])
 
 
-def _range(size: int, beside: Tensor) -> Tensor:
-    return torch.arange(size, dtype=torch.int32, device=beside.device)
+def _range(size: int, like: Tensor) -> Tensor:
+    return torch.arange(size, dtype=torch.int32, device=like.device)
 
 
 def _in_order(results: list[Tensor], meta: _Meta) -> Tensor:

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 
-class ChosenExperts:
-    """A row for each token and expert that it chose, sorted by expert. It waits for the device."""
+class SparseRouting:
+    """A row for each token and expert that it chose, sorted by expert. It syncs with the host."""
 
     def __init__(self, weights: Tensor, top_k: int) -> None:
         self._weights, chosen = weights.topk(top_k)
@@ -32,7 +32,7 @@ class ChosenExperts:
         return (rows.masked_fill_(weights == 0, 0) * weights).sum(1).to(x.dtype)
 
 
-class AllExperts:
+class DenseRouting:
     """A row for each expert and token, so that shapes are static and the host reads nothing."""
 
     def __init__(self, weights: Tensor) -> None:

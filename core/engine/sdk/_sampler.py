@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.contract import Adjustment, Sampling, StepResult
 from engine.sdk._device import TorchDevice
-from engine.sdk._draw import Drawer
+from engine.sdk._random_sampling import RandomSampler
 
 
 class Sampler:
@@ -20,7 +20,7 @@ class Sampler:
     def __init__(self, device: TorchDevice) -> None:
         self._device = device
         self._upload = device.upload
-        self.__drawer = Drawer(device)
+        self.__random_sampler = RandomSampler(device)
         self._chosen = torch.empty(0, dtype=torch.int32)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Future[StepResult]:
@@ -28,12 +28,12 @@ class Sampler:
         logits = logits.float()
         adjusted = self._adjust(logits, sampling.adjustments) if sampling.adjustments else logits
         chosen = _argmax(adjusted)
-        # An argmax takes NaN for the largest.
+        # argmax picks a NaN if the row has one, so this one value shows whether the row is finite.
         largest = (
             logits.amax(-1) if sampling.adjustments else logits.gather(1, chosen[:, None])[:, 0]
         )
         if sampling.temperature.any():
-            chosen = self.__drawer.draw(adjusted, chosen, sampling)
+            chosen = self.__random_sampler.draw(adjusted, chosen, sampling)
         if sampling.forced_ids.max() >= 0:
             forced = self._upload(sampling.forced_ids)
             chosen = torch.where(forced >= 0, forced, chosen)
@@ -51,21 +51,26 @@ class Sampler:
     def _adjust(self, logits: Tensor, adjustments: Sequence[Adjustment]) -> Tensor:
         logits = logits.clone(memory_format=torch.contiguous_format)
         flat, vocab_size = logits.view(-1), logits.shape[1]
-        starts = np.array([change.row for change in adjustments], np.int64) * vocab_size
+        starts = np.array([adjustment.row for adjustment in adjustments], np.int64) * vocab_size
 
-        def places(ids: list[NDArray[np.int32]]) -> Tensor:
+        def flat_indices(ids: list[NDArray[np.int32]]) -> Tensor:
             return self._upload(np.repeat(starts, list(map(len, ids))) + np.concatenate(ids))
 
-        repeated = [change.repeated_ids for change in adjustments]
-        penalties = np.array([change.repetition_penalty for change in adjustments], np.float32)
-        at, penalty = places(repeated), self._upload(np.repeat(penalties, list(map(len, repeated))))
-        before = flat.index_select(0, at)
+        repeated = [adjustment.repeated_ids for adjustment in adjustments]
+        penalties = np.array(
+            [adjustment.repetition_penalty for adjustment in adjustments], np.float32
+        )
+        indices, penalty = (
+            flat_indices(repeated),
+            self._upload(np.repeat(penalties, list(map(len, repeated)))),
+        )
+        before = flat.index_select(0, indices)
         after = torch.where(before > 0, before / penalty, before * penalty)
         # An extreme penalty overflows, and two infinities would make NaN.
-        flat.index_copy_(0, at, after.nan_to_num())
+        flat.index_copy_(0, indices, after.nan_to_num())
 
-        bias = self._upload(np.concatenate([change.bias for change in adjustments]))
-        flat.index_add_(0, places([change.bias_ids for change in adjustments]), bias)
+        bias = self._upload(np.concatenate([adjustment.bias for adjustment in adjustments]))
+        flat.index_add_(0, flat_indices([adjustment.bias_ids for adjustment in adjustments]), bias)
 
         if masks := {c.row: c.allowed for c in adjustments if c.allowed is not None}:
             rows = self._upload(np.array(list(masks), np.int64))
@@ -79,11 +84,11 @@ class Sampler:
 
 def _logprobs(logits: Tensor, chosen: Tensor, top: int) -> dict[str, Tensor]:
     logprobs = logits.log_softmax(-1)
-    of_chosen = logprobs.gather(1, chosen.unsqueeze(1))
+    chosen_logprobs = logprobs.gather(1, chosen.unsqueeze(1))
     best = logprobs.topk(top)
     return {
-        "logprobs": of_chosen.squeeze(1),
-        "ranks": (logprobs > of_chosen).sum(-1, dtype=torch.int32) + 1,
+        "logprobs": chosen_logprobs.squeeze(1),
+        "ranks": (logprobs > chosen_logprobs).sum(-1, dtype=torch.int32) + 1,
         "top_ids": best.indices.int(),
         "top_logprobs": best.values,
     }

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 CHUNK = 64
-# A factor of exp(this) counts for nothing. Below it lie denormals, which are slow, and sums that
+# A factor of exp(this) is negligible. Below it lie denormals, which are slow, and sums that
 # are too large to subtract from each other precisely.
-_LEAST_LOG_DECAY = -30.0
+_MIN_LOG_DECAY = -30.0
 
 
 def scan_token(
@@ -49,24 +49,24 @@ def scan_chunks(
     A token whose `log_decay` and `rate` are 0 leaves the state as it is.
     """
     causal, keys = masks[0], k.transpose(-1, -2)
-    summed = log_decay.clamp(min=_LEAST_LOG_DECAY).cumsum(-2)
-    # What is left at token t of the state before the chunk, and at [t, s] of what s added.
-    of_state = _decay(summed)
-    of_token = _decay((summed - summed.transpose(-1, -2)) * causal) * causal
-    at_end = _decay(summed[..., -1:, :] - summed)
+    summed = log_decay.clamp(min=_MIN_LOG_DECAY).cumsum(-2)
+    # The decay from the chunk's start to token t, from token s to t, and from t to the chunk's end.
+    state_decay = _decay(summed)
+    token_decay = _decay((summed - summed.transpose(-1, -2)) * causal) * causal
+    end_decay = _decay(summed[..., -1:, :] - summed)
     u = rate * v
     if delta_rule:
         # Each u depends on those before it: a triangular system, from which the decay factors out.
-        inverse = _unit_lower_inverse(rate * (k @ keys), masks) * of_token
-        erasing = rate * of_state * k
+        inverse = _unit_lower_inverse(rate * (k @ keys), masks) * token_decay
+        decayed_keys = rate * state_decay * k
     # Only this loop needs the chunks in order.
     from_state, added = [], []
     for chunk in range(q.shape[0]):
-        new = inverse[chunk] @ (u[chunk] - erasing[chunk] @ state) if delta_rule else u[chunk]
+        new = inverse[chunk] @ (u[chunk] - decayed_keys[chunk] @ state) if delta_rule else u[chunk]
         added.append(new)
         from_state.append(q[chunk] @ state)
-        state.mul_(of_state[chunk, ..., -1:, :]).add_(keys[chunk] @ (new * at_end[chunk]))
-    return of_state * torch.stack(from_state) + ((q @ keys) * of_token) @ torch.stack(added)
+        state.mul_(state_decay[chunk, ..., -1:, :]).add_(keys[chunk] @ (new * end_decay[chunk]))
+    return state_decay * torch.stack(from_state) + ((q @ keys) * token_decay) @ torch.stack(added)
 
 
 def chunk_masks(size: int) -> NDArray[np.float32]:
@@ -80,7 +80,7 @@ def chunk_masks(size: int) -> NDArray[np.float32]:
 
 
 def _decay(log_decay: Tensor) -> Tensor:
-    return log_decay.clamp(min=_LEAST_LOG_DECAY).exp()
+    return log_decay.clamp(min=_MIN_LOG_DECAY).exp()
 
 
 def _unit_lower_inverse(x: Tensor, masks: Tensor) -> Tensor:

@@ -31,9 +31,9 @@ def cache_budget(
     for layer in spec.layers:
         block_bytes[layer.cache_group] += attention.block_bytes(layer)
     slot_bytes = sum(recurrence.slot_bytes(state) for state in spec.states)
-    least = least_cache_bytes(config, block_bytes, slot_bytes)
+    min_bytes = least_cache_bytes(config, block_bytes, slot_bytes)
     return CacheBudget(
-        free_bytes=cache_bytes(-(-least // request_blocks(config, config.max_model_len))),
+        free_bytes=cache_bytes(-(-min_bytes // request_blocks(config, config.max_model_len))),
         block_bytes=block_bytes[0],
         group_block_bytes=tuple(block_bytes[1:]),
         slot_bytes=slot_bytes,

@@ -10,10 +10,10 @@ from typing import Any
 
 from engine.contract import ModelInputs, ModelOutputs, ModelSource, Weight
 
-ModelOfWeights = Callable[[Sequence[Any], ModelInputs[Any]], ModelOutputs[Any]]
+FunctionalModel = Callable[[Sequence[Any], ModelInputs[Any]], ModelOutputs[Any]]
 
 
-def build_with_weights(source: ModelSource, ops: Any) -> tuple[ModelOfWeights, list[Any]]:
+def build_with_weights(source: ModelSource, ops: Any) -> tuple[FunctionalModel, list[Any]]:
     """A model that holds no weights, and the weights as `ops` placed them."""
     table = _WeightTable()
     model = source.build_step(table.wrap(ops))

@@ -32,6 +32,7 @@ from engine.sdk._model_step import Model, group_count, inputs_after_token_ids, w
 from engine.sdk._ops import TorchOps
 from engine.sdk._recurrence import TorchRecurrence
 from engine.sdk._sampler import Sampler
+from engine.sdk._sampler_memory import float32_copies
 from engine.sdk._startup import allocate_caches, cache_budget, warm_up_batches
 
 
@@ -152,7 +153,7 @@ class TorchWorker(Worker):
         if self._config.capabilities.static_shapes:  # An op outside the step would be compiled.
             dense = torch.from_numpy(token_embeddings(batch, tokens, width))
             return dense.to(device.dtype).to(device.torch_device)
-        # Most steps have no rows, and zeros need not cross the bus.
+        # Most steps have no rows, and zeros need no upload.
         result = torch.zeros(tokens, width, dtype=device.dtype, device=device.torch_device)
         if batch.input_embeddings is not None and batch.embedding_rows is not None:
             rows = device.upload(batch.embedding_rows.astype(np.int64))
@@ -173,7 +174,5 @@ class TorchWorker(Worker):
         others = (1,) * (group_count(config.model) - 1)
         scratch = CachePlan(num_blocks=1, group_blocks=others, num_slots=1)
         logits = self._with_cache(forward, scratch)(*self._inputs(batch, None))
-        # Stands for the sampler's working copies: adjusted logits, masks, weights and logprobs.
-        # A pooling model's rows are copied once.
-        logits.float().repeat(1 if config.model.output_size else 6, 1)
+        logits.float().repeat(float32_copies(config), 1)  # Takes the memory that sampling will.
         self._device.synchronize()

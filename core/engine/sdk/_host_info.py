@@ -21,7 +21,7 @@ class PciDevice:
 
 
 def pci_devices(host: Host, vendor: str) -> list[PciDevice]:
-    """The devices of a vendor such as `10de`, but for those set aside for virtual machines."""
+    """The devices of a vendor such as `10de`, except those passed through to VMs."""
     found = []
     for path in host.glob(f"{PCI_DEVICES}/*"):
         if _pci_id(host, f"{path}/vendor") != vendor:
@@ -64,6 +64,12 @@ def container(host: Host) -> Literal["Apptainer", "Docker", "Kubernetes"] | None
     if host.exists("/.dockerenv") or host.exists("/run/.containerenv"):
         return "Docker"
     return None
+
+
+def container_memory_limit(host: Host) -> int | None:
+    """In bytes, from cgroup v2. psutil and /proc/meminfo report the whole machine instead."""
+    limit = (host.read("/sys/fs/cgroup/memory.max") or "").strip()
+    return int(limit) if limit.isdecimal() else None
 
 
 def _pci_id(host: Host, path: str) -> str:
