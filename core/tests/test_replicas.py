@@ -120,11 +120,10 @@ def test_doctor_counts_the_host_memory_of_all_replicas(machine, doctor, platform
         assert two["command"].endswith("--data-parallel-size 1")
 
 
-def test_a_container_counts_what_other_replicas_hold(tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text(f"{(1 << 40) + 1000}\n")
-    (tmp_path / "memory.stat").write_text(f"anon {1 << 40}\nfile 7\nanon_thp 9\n")
-    monkeypatch.setattr(_host_memory, "_CONTAINER_LIMIT", tmp_path / "memory.max")
-    assert _host_memory._available_bytes(mapped_bytes=100) == 900
+def test_a_container_counts_what_other_replicas_hold(machine):
+    machine.write("/sys/fs/cgroup/memory.max", f"{(1 << 40) + 1000}\n")
+    machine.write("/sys/fs/cgroup/memory.stat", f"anon {1 << 40}\nfile 7\nanon_thp 9\n")
+    assert _host_memory._available_bytes(mapped_bytes=100, host=machine.host) == 900
 
 
 def test_replicas_get_whole_cores_of_one_socket(machine):

@@ -1,4 +1,4 @@
-"""Turns at admission, and work that must not grow with the queue, the context or the output."""
+"""Fair admission, and work that must not grow with the queue, the context or the output."""
 
 import sys
 
@@ -55,7 +55,7 @@ def test_prompts_of_one_token_do_not_cut_an_unmixed_step_short():
 
 
 @pytest.mark.parametrize("features", [frozenset(), frozenset({Feature.OVERLAP})])
-@pytest.mark.parametrize("lack", [{"seats": 32}, {"blocks": 65}])
+@pytest.mark.parametrize("lack", [{"max_num_seqs": 32}, {"blocks": 65}])
 def test_a_small_request_does_not_wait_for_a_large_one(lack, features):
     scheduler = make_scheduler(**lack, features=features)
     large = add(scheduler, [1] * 4, n=512, max_tokens=100, client="large")
@@ -65,8 +65,8 @@ def test_a_small_request_does_not_wait_for_a_large_one(lack, features):
     assert {len(sequence.output) for sequence in large} == {100}
 
 
-def test_clients_share_the_seats_and_none_within_its_share_is_preempted():
-    scheduler = make_scheduler(seats=32)
+def test_clients_share_the_batch_and_none_within_its_share_is_preempted():
+    scheduler = make_scheduler(max_num_seqs=32)
     for client in range(8):
         add(scheduler, [1], n=64, max_tokens=9, client=client)
     complete(scheduler, scheduler.schedule())
@@ -76,7 +76,7 @@ def test_clients_share_the_seats_and_none_within_its_share_is_preempted():
 
 
 def test_a_lower_priority_value_is_admitted_first_whoever_sent_it():
-    scheduler, order = make_scheduler(seats=1), []
+    scheduler, order = make_scheduler(max_num_seqs=1), []
     for token, priority in enumerate([5, -2, 5, 0, -2], 1):
         add(scheduler, [token], client=token % 2, priority=priority)
     while step := scheduler.schedule():
@@ -86,7 +86,7 @@ def test_a_lower_priority_value_is_admitted_first_whoever_sent_it():
 
 
 @pytest.mark.parametrize("features", [frozenset(), frozenset({Feature.OVERLAP})])
-@pytest.mark.parametrize("lack", [{"seats": 3}, {"blocks": 7}])
+@pytest.mark.parametrize("lack", [{"max_num_seqs": 3}, {"blocks": 7}])
 def test_an_urgent_request_takes_the_place_of_the_least_urgent(lack, features):
     scheduler = make_scheduler(**lack, features=features)
     others = [add(scheduler, [p] * 17, max_tokens=14, client=p, priority=p)[0] for p in (2, 3, 1)]

@@ -15,7 +15,7 @@ from engine.scheduling.adapters import AdapterSlots
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.budget import Limits
 from engine.scheduling.cache import Cache
-from engine.scheduling.embeddings import ImageEmbeddings
+from engine.scheduling.image_embeddings import ImageEmbeddings
 from engine.scheduling.pooling import PoolingScheduler
 from engine.scheduling.prerequisites import Prerequisites
 from engine.scheduling.prompt import Prompt
@@ -155,7 +155,7 @@ def assert_full(step, scheduler, limits, capabilities):
     filled = {b for c in step.chunks for b in c.sequence.tables[0][max(0, c.start - 1) // size :]}
     sharing = sum(
         not filled.isdisjoint(
-            pool.lookup(s.prefix(block, size) for block in range(s.length // size))
+            pool.lookup(s.block_hash(block, size) for block in range(s.length // size))
         )
         for s in scheduler.waiting
     )
@@ -183,8 +183,8 @@ def assert_held(cache, device, sequences, steps):
 def assert_all_advance(step, scheduler, limits, capabilities, passed_over):
     """A sequence that has a block for its next token waits for one round of the others at most.
 
-    A round has a step for each seat, one for the queue and one that is in flight. The oldest prompt
-    may take every other step, and so may the other kind of step where the two do not mix.
+    A round has a step for each running sequence, one for the queue and one in flight. The oldest
+    prompt may take every other step, and so may the other kind of step where the two do not mix.
     """
     in_step = {chunk.sequence for chunk in step.chunks}
     for sequence in scheduler.running:
@@ -222,7 +222,7 @@ def run_traffic(seed, kind):
     priorities = [-1, 0, 0, 3] if "priority" in kind else [0]
     sequences = [random_sequence(rng, stems, priorities, extras.prompt) for _ in range(14)]
     arrivals, in_flight, aborted = deque(sequences), deque(), set()
-    right_guesses, late_samplings, passed_over = 0, 0, Counter()
+    accepted_drafts, late_samplings, passed_over = 0, 0, Counter()
     scored = {sequence: [] for sequence in sequences}
 
     for _ in range(5000):
@@ -244,7 +244,7 @@ def run_traffic(seed, kind):
             step, result = in_flight.popleft()
             assert all(chunk.sequence.tables for chunk in step.chunks), "freed while being written"
             for progress in scheduler.update(step, result):
-                right_guesses += len(progress.token_rows[1:])
+                accepted_drafts += len(progress.token_rows[1:])
                 scored[progress.sequence] += [result.token_ids[r] for r in progress.prompt_rows]
                 if progress.sequence.params.bad_words:
                     progress.sequence.allowed = mask_after(progress.sequence.output)
@@ -264,7 +264,7 @@ def run_traffic(seed, kind):
         wants_scores = sequence.params.prompt_logprobs is not None
         assert scored[sequence] == (sequence.prompt.tokens[1:] if wants_scores else [])
     cache_hits = sum(sequence.cached_tokens or 0 for sequence in sequences)
-    return scheduler.preemptions, cache_hits, late_samplings, right_guesses or "state" in kind
+    return scheduler.preemptions, cache_hits, late_samplings, accepted_drafts or "state" in kind
 
 
 @pytest.mark.parametrize(
@@ -364,7 +364,7 @@ def test_the_pool_never_hands_out_a_held_block(seed):
         if holdings and rng.random() < 0.45:
             blocks = holdings.pop(rng.randrange(len(holdings)))
             pool.release(blocks, evict_first=rng.random() < 0.3)
-            pool.withdraw(bytes([rng.randrange(9), rng.randrange(4)]))
+            pool.uncache(bytes([rng.randrange(9), rng.randrange(4)]))
             continue
         prefixes = [bytes([rng.randrange(3), depth]) for depth in range(rng.randint(1, 4))]
         held, shared = {b for blocks in holdings for b in blocks}, pool.lookup(prefixes)
@@ -378,7 +378,7 @@ def test_the_pool_never_hands_out_a_held_block(seed):
         for block, prefix in list(zip(blocks, prefixes, strict=True))[len(shared) :]:
             assert block not in held and block != SCRATCH_BLOCK
             contents[block] = prefix
-            pool.publish(block, prefix)
+            pool.cache(block, prefix)
         holdings.append(blocks)
     for blocks in holdings:
         pool.release(blocks)

@@ -37,23 +37,23 @@ def test_speculation_changes_no_logprob_with_an_int8_cache(tiny_model, caplog):
     assert caplog.text.count("Speculation is off") == 1
 
 
-def test_it_guesses_what_followed_before():
+def test_it_drafts_what_followed_before():
     drafter = Drafter(Speculation())
-    assert drafter.propose([1, 2, 3, 4, 5, 6, 9, 2, 3], most=8) == [4, 5, 6, 9, 2, 3, 4, 5]
-    assert Drafter(Speculation()).propose([1, 2, 3, 4], most=8) == []
+    assert drafter.propose([1, 2, 3, 4, 5, 6, 9, 2, 3], limit=8) == [4, 5, 6, 9, 2, 3, 4, 5]
+    assert Drafter(Speculation()).propose([1, 2, 3, 4], limit=8) == []
 
 
 def test_it_backs_off_while_it_is_wrong_and_grows_while_right():
-    drafter, tokens, guessed = Drafter(Speculation()), [7, 7, 7], []
+    drafter, tokens, drafted = Drafter(Speculation()), [7, 7, 7], []
     for _ in range(200):
-        if drafts := drafter.propose(tokens[drafter.seen :], most=99):
+        if drafts := drafter.propose(tokens[drafter.seen :], limit=99):
             drafter.record(len(drafts), accepted=0)
-            guessed.append(len(drafts))
+            drafted.append(len(drafts))
         tokens.append(7)
-    assert guessed == [8, 4, 2] + [1] * 8
+    assert drafted == [8, 4, 2] + [1] * 8
     tokens += [7] * 32
     for _ in range(4):
-        drafts = drafter.propose(tokens[drafter.seen :], most=99)
+        drafts = drafter.propose(tokens[drafter.seen :], limit=99)
         drafter.record(len(drafts), accepted=len(drafts))
     assert len(drafts) == 8
 
@@ -72,8 +72,8 @@ def test_a_bad_config_is_refused(config, message):
         LLM("any", speculative_config=config)
 
 
-def test_one_miss_only_halves_the_next_guess():
+def test_one_miss_only_halves_the_next_draft():
     drafter = Drafter(Speculation())
-    assert len(drafter.propose([7] * 3, most=99)) == 8
+    assert len(drafter.propose([7] * 3, limit=99)) == 8
     drafter.record(8, accepted=1)
-    assert len(drafter.propose([7] * 2, most=99)) == 4
+    assert len(drafter.propose([7] * 2, limit=99)) == 4

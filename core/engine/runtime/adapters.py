@@ -16,7 +16,7 @@ from engine.models.lora.adapter import Adapter, file_stamps, find_adapter
 from engine.models.lora.copies import check_copies
 from engine.models.lora.loader import AdapterLoader
 
-_MOST_REMEMBERED = 4096
+_MAX_CACHED = 4096
 _MODULE_KEYS = {"name", "path", "base_model_name"}
 
 
@@ -32,8 +32,8 @@ class Adapters:
     ) -> None:
         self._settings, self._definition, self._weights = settings, definition, weights
         self._loader = AdapterLoader(definition, config, 0) if config.model.lora else None
-        self._remembered = lru_cache(_MOST_REMEMBERED)(lambda name, path, _: self._read(name, path))
-        self._changing = threading.Lock()
+        self._read_cached = lru_cache(_MAX_CACHED)(lambda name, path, _: self._read(name, path))
+        self._lock = threading.Lock()
         # Replaced, never changed, so that readers need no lock.
         self._named: Mapping[str, Adapter] = {}
         for name, path in map(_parse_module, settings.lora_modules or ()):
@@ -55,29 +55,29 @@ class Adapters:
     def at(self, name: str, path: str) -> Adapter:
         """For a `LoRARequest`. A folder is read again if its files have changed."""
         try:
-            return self._remembered(name, path, tuple(file_stamps(os.path.expanduser(path))))
+            return self._read_cached(name, path, tuple(file_stamps(os.path.expanduser(path))))
         except (ModelError, OSError) as error:
             raise RequestError(str(error)) from error
 
     def load(self, name: str, path: str, replacing: bool = False) -> None:
         """Requests that have begun keep the adapter that they began with."""
-        self._check_free(name, replacing)
+        self._check_name_unused(name, replacing)
         try:
             adapter = self._read(name, path)
         except (ModelError, OSError) as error:
             raise RequestError(str(error)) from error
-        with self._changing:
-            self._check_free(name, replacing)
+        with self._lock:
+            self._check_name_unused(name, replacing)
             self._named = {**self._named, name: adapter}
 
     def unload(self, name: str) -> bool:
         """Whether it was there."""
-        with self._changing:
+        with self._lock:
             rest = dict(self._named)
             found, self._named = rest.pop(name, None), rest
         return found is not None
 
-    def _check_free(self, name: str, replacing: bool) -> None:
+    def _check_name_unused(self, name: str, replacing: bool) -> None:
         if name in self._named and not replacing:
             raise RequestError(
                 f"The adapter {name!r} has already been loaded. To replace it, set load_inplace."

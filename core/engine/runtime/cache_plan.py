@@ -1,4 +1,4 @@
-"""How the memory that the workers can spare is split among cache groups and slots of state."""
+"""How the workers' free memory is split among cache groups and state slots."""
 
 import logging
 from bisect import bisect_right
@@ -13,9 +13,9 @@ from engine.scheduling.groups import group_windows
 logger = logging.getLogger(__name__)
 
 # The split is fixed at start, so it is made for conversations of this many tokens.
-_USUAL_TOKENS = 8192
-# A sequence's own, and the snapshots after its prompt and its answer.
-_SLOTS_A_CONVERSATION = 3
+_TYPICAL_TOKENS = 8192
+# A sequence's own, and the snapshots after its prompt and its output.
+_SLOTS_PER_CONVERSATION = 3
 # Windows and slots are kept for this many at most, besides those that may run.
 _IDLE_CONVERSATIONS = 16
 
@@ -26,9 +26,9 @@ def plan_cache(
     requested_bytes: int | None,
     prefix_caching: bool = True,
 ) -> CachePlan:
-    budget, block_size = tightest(budgets, config), config.capabilities.block_size
-    if not holds(budget, config, requested_bytes, prefix_caching):
-        raise ConfigError(too_small(budget, config, requested_bytes))
+    budget, block_size = common_budget(budgets, config), config.capabilities.block_size
+    if not fits_one_request(budget, config, requested_bytes, prefix_caching):
+        raise ConfigError(too_small_message(budget, config, requested_bytes))
     plan = split(budget, config, requested_bytes, prefix_caching)
     parts = [
         f"{(blocks - 1) * block_size:,} tokens" + (f" for windows of {window:,}" if window else "")
@@ -43,7 +43,7 @@ def plan_cache(
 def split(
     budget: CacheBudget, config: WorkerConfig, requested_bytes: int | None, prefix_caching: bool
 ) -> CachePlan:
-    """The plan for a cache that `holds` a request."""
+    """The plan for a cache that `fits_one_request`."""
 
     def bytes_for(conversations: int) -> int:
         return bytes_of(_plan_for(conversations, config, prefix_caching), budget)
@@ -54,23 +54,23 @@ def split(
     # The rest goes to group 0, where long contexts need it.
     num_blocks = plan.num_blocks + (size - bytes_of(plan, budget)) // budget.block_bytes
     if requested_bytes is None:
-        num_blocks = min(num_blocks, 1 + _most_blocks(config, prefix_caching))
+        num_blocks = min(num_blocks, 1 + _max_useful_blocks(config, prefix_caching))
     return replace(plan, num_blocks=num_blocks)
 
 
-def least_bytes(budget: CacheBudget, config: WorkerConfig, prefix_caching: bool = True) -> int:
+def min_bytes(budget: CacheBudget, config: WorkerConfig, prefix_caching: bool = True) -> int:
     return bytes_of(_plan_for(0, config, prefix_caching), budget)
 
 
-def holds(
+def fits_one_request(
     budget: CacheBudget,
     config: WorkerConfig,
     requested_bytes: int | None,
     prefix_caching: bool = True,
 ) -> bool:
-    """Whether there is room for one request of full length."""
+    """One of full length."""
     if requested_bytes is None:
-        return budget.free_bytes >= least_bytes(budget, config, prefix_caching)
+        return budget.free_bytes >= min_bytes(budget, config, prefix_caching)
     # A size that holds a request's tokens is rounded up to this platform's whole blocks.
     return requested_bytes >= _unrounded_bytes(_plan_for(0, config, prefix_caching), budget, config)
 
@@ -81,11 +81,11 @@ def longest_context(budget: CacheBudget, config: WorkerConfig, requested_bytes: 
     return block_size * bisect_right(
         range(block_size, config.max_model_len, block_size),
         requested_bytes or budget.free_bytes,
-        key=lambda length: least_bytes(budget, replace(config, max_model_len=length)),
+        key=lambda length: min_bytes(budget, replace(config, max_model_len=length)),
     )
 
 
-def full_requests(plan: CachePlan, config: WorkerConfig) -> int:
+def max_concurrency(plan: CachePlan, config: WorkerConfig) -> int:
     """How many requests of full length can be generating at once."""
     size, request = config.capabilities.block_size, _request_blocks(config)
     counts = [
@@ -95,7 +95,7 @@ def full_requests(plan: CachePlan, config: WorkerConfig) -> int:
     return min(config.max_num_seqs, *counts, *([plan.num_slots - 1] if plan.num_slots else []))
 
 
-def tightest(budgets: Sequence[CacheBudget], config: WorkerConfig) -> CacheBudget:
+def common_budget(budgets: Sequence[CacheBudget], config: WorkerConfig) -> CacheBudget:
     """All ranks get one plan, so it must fit each."""
     groups = len(group_windows(config.model))
     for budget in budgets:
@@ -115,32 +115,34 @@ def tightest(budgets: Sequence[CacheBudget], config: WorkerConfig) -> CacheBudge
 
 
 def _plan_for(conversations: int, config: WorkerConfig, prefix_caching: bool = True) -> CachePlan:
-    """Room for so many usual conversations, and at least for one request of full length."""
+    """Enough for this many typical conversations, and at least for one request of full length."""
     size, request = config.capabilities.block_size, _request_blocks(config)
-    usual = min(request, -(-_USUAL_TOKENS // size))
+    typical = min(request, -(-_TYPICAL_TOKENS // size))
 
     def usable_blocks(window: int | None) -> int:
         if window is None:
-            return max(request, conversations * usual)
+            return max(request, conversations * typical)
         # Blocks are freed only after their step, and the next may be scheduled by then.
         prefill = (window + 2 * config.max_num_batched_tokens) // size + 2
-        # A conversation keeps a window at the end of its prompt and of its answer.
-        return min(request, prefill) + conversations * min(usual, 2 * (window // size + 2))
+        # A conversation keeps a window at the end of its prompt and of its output.
+        return min(request, prefill) + conversations * min(typical, 2 * (window // size + 2))
 
-    most = _most_blocks(config, prefix_caching)
+    limit = _max_useful_blocks(config, prefix_caching)
     # Each count has one more, for scratch.
-    first, *others = (1 + min(most, usable_blocks(w)) for w in group_windows(config.model))
-    slots = _SLOTS_A_CONVERSATION * max(1, conversations)
+    first, *others = (1 + min(limit, usable_blocks(w)) for w in group_windows(config.model))
+    slots = _SLOTS_PER_CONVERSATION * max(1, conversations)
     if not prefix_caching:
         slots = min(slots, config.max_num_seqs)
     num_slots = 1 + slots if config.model.states else 0
     return CachePlan(num_blocks=first, group_blocks=tuple(others), num_slots=num_slots)
 
 
-def too_small(budget: CacheBudget, config: WorkerConfig, requested_bytes: int | None) -> str:
-    least, remedies = least_bytes(budget, config), []
-    if requested_bytes and least <= budget.free_bytes:
-        remedies.append(f"give it --kv-cache-memory-bytes {least}")
+def too_small_message(
+    budget: CacheBudget, config: WorkerConfig, requested_bytes: int | None
+) -> str:
+    needed, remedies = min_bytes(budget, config), []
+    if requested_bytes and needed <= budget.free_bytes:
+        remedies.append(f"give it --kv-cache-memory-bytes {needed}")
     if length := longest_context(budget, config, requested_bytes):
         remedies.append(f"lower --max-model-len to {length}")
     if requested_bytes and not remedies and longest_context(budget, config, None):
@@ -149,19 +151,19 @@ def too_small(budget: CacheBudget, config: WorkerConfig, requested_bytes: int | 
     state = " and its recurrent state" if config.model.states else ""
     return (
         f"The KV cache has {requested_bytes or max(0, budget.free_bytes):,} bytes, too few for one "
-        f"request of {config.max_model_len} tokens{state}, which takes {least:,}. {remedy}"
+        f"request of {config.max_model_len} tokens{state}, which takes {needed:,}. {remedy}"
     )
 
 
-def _most_blocks(config: WorkerConfig, prefix_caching: bool) -> int:
-    """More than so many of a group would never be used."""
+def _max_useful_blocks(config: WorkerConfig, prefix_caching: bool) -> int:
+    """More blocks of a group than this would never be used."""
     request = _request_blocks(config)
-    most = request * config.max_num_seqs
+    limit = request * config.max_num_seqs
     if prefix_caching or not config.model.output_size:
-        return most
+        return limit
     # A pooled input gives its blocks back after its last step, and two steps are in flight.
     two_steps = 2 * config.max_num_batched_tokens // config.capabilities.block_size
-    return min(most, request + two_steps + config.max_num_seqs)
+    return min(limit, request + two_steps + config.max_num_seqs)
 
 
 def _request_blocks(config: WorkerConfig) -> int:
@@ -182,8 +184,8 @@ def bytes_of(plan: CachePlan, budget: CacheBudget) -> int:
     return kv_bytes + plan.num_slots * budget.slot_bytes
 
 
-def _unrounded_bytes(least: CachePlan, budget: CacheBudget, config: WorkerConfig) -> float:
+def _unrounded_bytes(plan: CachePlan, budget: CacheBudget, config: WorkerConfig) -> float:
     """Without the scratch blocks, and the part of its last block that a request cannot fill."""
     exact = config.max_model_len / config.capabilities.block_size
-    kv_bytes = sum(min(blocks - 1, exact) * each for blocks, each in _by_group(least, budget))
-    return kv_bytes + least.num_slots * budget.slot_bytes
+    kv_bytes = sum(min(blocks - 1, exact) * each for blocks, each in _by_group(plan, budget))
+    return kv_bytes + plan.num_slots * budget.slot_bytes

@@ -29,8 +29,8 @@ from engine.runtime.pooling_loop import PoolingLoop
 from engine.runtime.router import Loop, Router
 from engine.scheduling.adapters import AdapterSlots
 from engine.scheduling.cache import Cache
-from engine.scheduling.embeddings import ImageEmbeddings
 from engine.scheduling.groups import group_windows
+from engine.scheduling.image_embeddings import ImageEmbeddings
 from engine.scheduling.pooling import PoolingScheduler
 from engine.scheduling.prerequisites import Prerequisite, Prerequisites
 from engine.scheduling.scheduler import Scheduler
@@ -39,7 +39,7 @@ from engine.scheduling.scheduler import Scheduler
 class Engine:
     """Make requests with `intake`, and run them with `loop`.
 
-    `replicas` has each replica's own step loop, for those who watch them.
+    `replicas` has each replica's own step loop, for metrics.
     """
 
     def __init__(self, settings: Settings, host: Host, selection: Selection) -> None:
@@ -73,8 +73,8 @@ class Engine:
         )
         replicas = launcher.launch(job, selection.platform, host)
 
-        advisor = reader.holder_of("generation_config.json")
-        defaults = generation_defaults(advisor, eos_token_id, settings.generation_config)
+        source = reader.holder_of("generation_config.json")
+        defaults = generation_defaults(source, eos_token_id, settings.generation_config)
         tokenizer = None if settings.skip_tokenizer_init else reader.tokenizer()
         images = ImageInputs(settings, definition, config, repository, tokenizer)
         launcher.shared.callback(images.close)
@@ -151,7 +151,7 @@ def _step_loop(
 def _plan(
     settings: Settings, selection: Selection, reader: ModelReader, memory: HostMemory | None
 ) -> Plan:
-    """No weight is downloaded until the model is known to have a chance."""
+    """No weight is downloaded until the estimate shows that the model may fit."""
     if not reader.can_plan:
         reader.download_previewed()
     planner = Planner(selection, reader.definition()[0], reader, memory)

@@ -1,4 +1,4 @@
-"""Checks a prompt and its parameters, and makes a request of them."""
+"""Input processing: checks and tokenizes a prompt, and makes a `Request` of it."""
 
 import hashlib
 import itertools
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 # A tokenizer takes some 150 bytes of memory for each byte of text. So a text with more bytes than
 # this for each token of the context is first counted in slices, since it may well not fit.
-_USUAL_BYTES_A_TOKEN = 6
+_TYPICAL_BYTES_PER_TOKEN = 6
 _SLICE_CHARACTERS = 32_768
 
 
@@ -101,7 +101,9 @@ class Intake:
     def check_generates(self) -> None:
         if pooler := self.pooler:
             use = "Embed" if pooler.task == "embed" else "Score or classify"
-            other = "use another model" if pooler.bidirectional else "start with --runner generate"
+            other = "use another model"
+            if not pooler.bidirectional:
+                other = "if it is a language model, start it without --runner pooling and --convert"
             raise RequestError(
                 f"This is a pooling model, which generates no text. {use} with it, or {other}."
             )
@@ -189,7 +191,7 @@ class Intake:
             text, ids = self._tokenized(
                 expanded.prompt if expanded else given, params, add_special_tokens
             )
-            max_tokens = self._output_room(len(ids), params)
+            max_tokens = self._max_tokens(len(ids), params)
             ids = self._checked_ids("The prompt", ids)
             located = expanded.locate(ids) if expanded else None
             prompt = Prompt(ids, cache_salt or "", located, adapter)
@@ -242,11 +244,11 @@ class Intake:
         limits, capabilities = step_limits(self._config), self._config.capabilities
         longest, context = max(map(len, prompt.spans)), len(prompt.tokens)
         problem = f"An image's {longest} tokens have to run in one step, which"
-        if longest > (most := limits.longest_chunk(capabilities, context, 1)):
+        if longest > (limit := limits.longest_chunk(capabilities, context, 1)):
             remedy = "Raise --max-num-batched-tokens"
-            if most < limits.max_num_batched_tokens:
+            if limit < limits.max_num_batched_tokens:
                 remedy = "Use a platform with larger buckets"
-            raise RequestError(f"{problem} takes {most} at most. {remedy}.")
+            raise RequestError(f"{problem} takes {limit} at most. {remedy}.")
         scored = limits.longest_chunk(capabilities, context, None)
         if params.prompt_logprobs is not None and longest > scored:
             raise RequestError(f"{problem} scores {scored} at most. Drop prompt_logprobs.")
@@ -266,8 +268,8 @@ class Intake:
     def _new_token_filter(
         self, allowed_ids: tuple[int, ...] | None, bad_words: tuple[str, ...]
     ) -> TokenFilter:
-        spellings = bad_word_tokens(self.tokenizer, bad_words) if bad_words else []
-        return TokenFilter(self._vocab_size, allowed_ids, spellings)
+        bad_sequences = bad_word_tokens(self.tokenizer, bad_words) if bad_words else []
+        return TokenFilter(self._vocab_size, allowed_ids, bad_sequences)
 
     def _tokenized(
         self, prompt: str | Iterable[int], params: SamplingParams, add_special_tokens: bool
@@ -284,22 +286,22 @@ class Intake:
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         self.tokenizer.check_length(len(text))
         size = len(text.encode(errors="replace"))
-        if size > max(_SLICE_CHARACTERS, _USUAL_BYTES_A_TOKEN * self.max_model_len):
-            least = 0
+        if size > max(_SLICE_CHARACTERS, _TYPICAL_BYTES_PER_TOKEN * self.max_model_len):
+            count = 0
             for start in range(0, len(text), _SLICE_CHARACTERS):
                 piece = text[start : start + _SLICE_CHARACTERS].encode(errors="replace").decode()
-                least += len(self.tokenizer.encode(piece, False)) - MOST_TOKENS_FROM_A_CUT
-                if least > self.max_model_len:
-                    raise prompt_too_long(f"over {least} tokens", self.max_model_len)
+                count += len(self.tokenizer.encode(piece, False)) - MOST_TOKENS_FROM_A_CUT
+                if count > self.max_model_len:
+                    raise prompt_too_long(f"over {count} tokens", self.max_model_len)
         return self.tokenizer.encode(text, add_special_tokens) if text else []
 
-    def _output_room(self, prompt_len: int, params: SamplingParams) -> int:
+    def _max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
         if prompt_len == 0:
             raise RequestError("The prompt is empty. Send at least one token.")
-        room = self.max_model_len - prompt_len
-        if room < (0 if params.max_tokens == 0 else 1):
+        available = self.max_model_len - prompt_len
+        if available < (0 if params.max_tokens == 0 else 1):
             raise prompt_too_long(f"{prompt_len} tokens", self.max_model_len)
-        return room if params.max_tokens is None else min(room, params.max_tokens)
+        return available if params.max_tokens is None else min(available, params.max_tokens)
 
     def _check_params(self, params: SamplingParams) -> None:
         self._checked_ids("stop_token_ids", list(params.stop_token_ids or ()))
@@ -310,9 +312,9 @@ class Intake:
                 f"truncate_prompt_tokens is more than the context of {self.max_model_len} tokens. "
                 "Lower it, or give -1 for as many as fit."
             )
-        if (most := max(params.logprobs or 0, params.prompt_logprobs or 0)) > self._max_logprobs:
+        if (count := max(params.logprobs or 0, params.prompt_logprobs or 0)) > self._max_logprobs:
             raise RequestError(
-                f"{most} logprobs a token are more than the limit of {self._max_logprobs}. "
+                f"{count} logprobs a token are more than the limit of {self._max_logprobs}. "
                 "Ask for fewer, or raise --max-logprobs."
             )
         for name in ("stop", "bad_words", "structured_outputs"):

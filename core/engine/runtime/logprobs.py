@@ -11,11 +11,11 @@ from engine.contract import StepResult
 from engine.text.tokenizer import Tokenizer
 
 Packed = NewType("Packed", bytes)
-"""One position: the chosen token's id, logprob and rank; the likeliest ids; their logprobs."""
+"""One position: the chosen token's id, logprob and rank; the top ids; their logprobs."""
 
 _CHOSEN = struct.Struct("ifi")
 # JSON has no infinity.
-_LEAST_LOGPROB = -9999.0
+_MIN_LOGPROB = -9999.0
 
 
 def pack(result: StepResult, row: int, top: int) -> Packed:
@@ -30,15 +30,15 @@ def pack(result: StepResult, row: int, top: int) -> Packed:
 
 def chosen_logprob(packed: Packed) -> float:
     logprob: float = _CHOSEN.unpack_from(packed)[1]
-    return max(_LEAST_LOGPROB, logprob)
+    return max(_MIN_LOGPROB, logprob)
 
 
 def unpack(packed: Packed, tokenizer: Tokenizer | None) -> Logprobs:
     middle = (len(packed) + _CHOSEN.size) // 2
     ids, values = array("i", packed[_CHOSEN.size : middle]), array("f", packed[middle:])
-    likeliest = zip(ids, values, range(1, len(ids) + 1), strict=True)
+    top = zip(ids, values, range(1, len(ids) + 1), strict=True)
     logprobs: Logprobs = {}
-    for token_id, value, rank in [_CHOSEN.unpack_from(packed), *likeliest]:
+    for token_id, value, rank in [_CHOSEN.unpack_from(packed), *top]:
         text = tokenizer.token_text(token_id) if tokenizer else None
-        logprobs[token_id] = Logprob(max(_LEAST_LOGPROB, value), rank, text)
+        logprobs[token_id] = Logprob(max(_MIN_LOGPROB, value), rank, text)
     return logprobs

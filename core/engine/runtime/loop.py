@@ -28,7 +28,9 @@ logger = logging.getLogger(__name__)
 _IDLE_SECONDS = 0.5
 
 
-class _Open(NamedTuple):
+class _Entry(NamedTuple):
+    """An unfinished sequence's request, and whom to tell of its output."""
+
     request: Request
     choice: OutputProcessor
     listener: Listener
@@ -45,9 +47,9 @@ class StepLoop:
         self._executor = executor
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._accepting = threading.Lock()
-        self._open: dict[Sequence, _Open] = {}
+        self._open: dict[Sequence, _Entry] = {}
         self._in_flight: deque[tuple[ScheduledStep, Pending]] = deque()
-        self._undelivered: deque[tuple[_Open, Update]] = deque()
+        self._undelivered: deque[tuple[_Entry, Update]] = deque()
         if scheduler.prerequisites:
             scheduler.prerequisites.wake = self._wake
         self._thread = threading.Thread(target=self._run, name="engine-loop", daemon=True)
@@ -56,7 +58,7 @@ class StepLoop:
     def submit(self, requests: Iterable[Request], listener: Listener) -> None:
         """Each request gets updates until all its choices have finished, or gets one error.
 
-        All that have the same listener count as one client, and clients take turns.
+        All that have the same listener count as one client, for fair scheduling.
         """
         batch = list(requests)
         with self._accepting:
@@ -85,11 +87,11 @@ class StepLoop:
         failed = False
         try:
             while self.death is None:
-                self._turn()
+                self._run_once()
         except BaseException as error:
             if failed := self.death is None:
                 logger.error("%s", error, exc_info=not isinstance(error, EngineError))
-            self._die(_death_by(error))
+            self._die(_dead_error(error))
         assert self.death is not None
         # From here on the scheduler is left alone, since it may be what has failed.
         self._run_commands()
@@ -99,7 +101,7 @@ class StepLoop:
         if failed:
             self._executor.end_ranks()  # Survivors would hold their devices until `close`.
 
-    def _turn(self) -> None:
+    def _run_once(self) -> None:
         self._run_commands()
         result_is_ready = self._in_flight and self._in_flight[0][1].done()
         step = None if result_is_ready else self.scheduler.schedule()
@@ -153,15 +155,15 @@ class StepLoop:
 
     def _complete(self, step: ScheduledStep, results: list[StepResult]) -> None:
         result = results[0]
-        bad_rows, disputed_rows = rows_not_finite(result), differing_rows(results)
+        bad_rows, mismatched_rows = rows_not_finite(result), differing_rows(results)
         for progress in self.scheduler.update(step, result):
             if (entry := self._open.get(progress.sequence)) is None:
                 continue  # Another choice of its request has just failed.
             try:
                 if bad_rows:
                     check_finite(progress, bad_rows)
-                if disputed_rows:
-                    check_agreed(progress, disputed_rows)
+                if mismatched_rows:
+                    check_agreed(progress, mismatched_rows)
                 update = entry.choice.advance(progress, result)
             except Exception as error:
                 self._undelivered.append((entry, self._fail(entry.request, error)))
@@ -200,7 +202,7 @@ class StepLoop:
     def _add(self, requests: list[Request], listener: Listener) -> None:
         # All are opened first, so that each is told if the scheduler fails on one.
         added = {
-            choice.sequence: _Open(request, choice, listener)
+            choice.sequence: _Entry(request, choice, listener)
             for request in requests
             for choice in request.choices
         }
@@ -225,7 +227,7 @@ class StepLoop:
             self.death = self.death or cause
 
 
-def _death_by(error: BaseException) -> EngineDeadError:
+def _dead_error(error: BaseException) -> EngineDeadError:
     """Clients read this, so paths and source lines stay in the log."""
     if isinstance(error, EngineError):
         cause = str(error).partition("\n")[0]

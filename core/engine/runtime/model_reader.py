@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import engine
 from engine._errors import ConfigError, ModelError
 from engine._settings import STORED_FORMATS, Settings
 from engine.contract import Feature, WorkerConfig
@@ -44,7 +45,8 @@ _PACKAGES = (
     "tiktoken",
     "mistral-common",
 )
-_CODE = ("contract/*.py", "models/**/*.py", "text/tokenizer.py", "runtime/model_reader.py")
+# A change to these files, or to this one, invalidates the start cache.
+_CODE = ("contract/*.py", "models/**/*.py", "text/tokenizer.py")
 # transformers does without one of these if it cannot download it.
 _OPTIONAL_FILES = (
     "tokenizer.json",
@@ -85,8 +87,9 @@ class ModelReader:
         self._conversion = Conversion(
             runner=settings.runner, convert=settings.convert, pooler_config=settings.pooler_config
         )
-        package = Path(__file__).parents[1]
-        code = (path.read_bytes() for pattern in _CODE for path in sorted(package.glob(pattern)))
+        package = Path(engine.__file__).parent
+        paths = [path for pattern in _CODE for path in sorted(package.glob(pattern))]
+        code = (path.read_bytes() for path in (*paths, Path(__file__)))
         self._software = (
             sys.version,
             [packages.get(name) for name in _PACKAGES],
@@ -104,11 +107,8 @@ class ModelReader:
     def download_previewed(self) -> None:
         if isinstance(self.repository, GgufPreview):
             self.repository = self.repository.downloaded()
-            for name in (
-                "_config_json",
-                "_config",
-                "_definition",
-            ):  # A header lacks the rope's factors.
+            # These were read from the header alone, which lacks the rope factors.
+            for name in ("_config_json", "_config", "_definition"):
                 vars(self).pop(name, None)
 
     def definition(self) -> tuple[Definition, Any]:

@@ -35,7 +35,7 @@ _KV_CACHE_ALIASES = {"auto": None, "fp8": "fp8_e4m3"}
 
 
 def plan_worker(settings: Settings, selection: Selection, definition: Definition) -> WorkerConfig:
-    max_model_len = settings.fixed_length() or whole_context(definition)
+    max_model_len = settings.fixed_length() or default_context(definition)
     if max_model_len > definition.max_positions:
         raise ConfigError(
             f"--max-model-len {max_model_len} is past the {definition.max_positions} positions "
@@ -77,7 +77,7 @@ def plan_worker(settings: Settings, selection: Selection, definition: Definition
         model=model,
         probe=selection.probe,
         capabilities=capabilities,
-        max_logit_rows=_most_rows(pooler, asked),
+        max_logit_rows=_max_logit_rows(pooler, asked),
         cache_dir=cache_root() / selection.name,
     )
     if pooler and pooler.whole:
@@ -99,7 +99,7 @@ def for_model(settings: Settings, definition: Definition) -> Settings:
     return replace(settings, enable_prefix_caching=False) if whole else settings
 
 
-def whole_context(definition: Definition) -> int:
+def default_context(definition: Definition) -> int:
     return definition.default_positions or definition.max_positions
 
 
@@ -133,7 +133,7 @@ def _lora_spec(settings: Settings) -> LoraSpec | None:
     return LoraSpec(max_loras=settings.max_loras, max_rank=settings.max_lora_rank)
 
 
-def _most_rows(pooler: Pooler | None, asked: Config) -> int:
+def _max_logit_rows(pooler: Pooler | None, asked: Config) -> int:
     if pooler is None:
         return max(asked.max_num_seqs, _SCORED_ROWS)
     if pooler.every_row:
@@ -156,7 +156,7 @@ def _negotiate(
     while True:
         model = form(features)
         try:
-            capabilities = selection.platform.capabilities(selection.probe, model, asked)
+            capabilities = selection.capabilities(model, asked)
         except Unsupported:
             features -= CACHE_AND_ROPE_FEATURES
             if form(features) == model:

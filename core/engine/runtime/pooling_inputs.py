@@ -223,6 +223,6 @@ class PoolingInputs:
         return self.max_model_len if asked is None or asked == -1 else int(asked)
 
 
-def _is_within(value: Any, most: int) -> bool:
+def _is_within(value: Any, limit: int) -> bool:
     is_integer = isinstance(value, Integral) and not isinstance(value, bool)
-    return value is None or (is_integer and 1 <= value <= most)
+    return value is None or (is_integer and 1 <= value <= limit)

@@ -1,4 +1,4 @@
-"""The requests and the step loop of a model that pools."""
+"""The requests and the step loop of a pooling model."""
 
 from typing import Any
 

@@ -36,11 +36,11 @@ class Texts:
             yield from (self._chat({"user": text}) for text in texts)
             return
         before, after = self.frame.single if add_special_tokens else ([], [])
-        room, first = self.limit - len(before) - len(after), 0
+        budget, first = self.limit - len(before) - len(after), 0
         if self.prompt and not self.pooler.pools_prompt:
             first = len(before) + len(self.tokenizer.encode(self.prompt, False))
         for token_ids in self._tokens(self.prompt + text for text in texts):
-            (kept,) = self._fitted([token_ids], room)
+            (kept,) = self._fitted([token_ids], budget)
             whole = before + kept + after
             yield PoolingInput(whole, min(first, len(whole) - 1))
 
@@ -61,20 +61,20 @@ class Texts:
 
     def _pair(self, first: list[int], second: list[int]) -> PoolingInput:
         before, between, after = self.frame.pair
-        room = self.limit - len(before) - len(between) - len(after)
-        first, second = self._fitted([first, second], room)
+        budget = self.limit - len(before) - len(between) - len(after)
+        first, second = self._fitted([first, second], budget)
         whole = before + first + between + second + after
         return PoolingInput(whole, 0, self.frame.second_type_from(len(whole), len(second)))
 
     def _chat(self, texts: dict[str, str]) -> PoolingInput:
         """`texts` are by role. They are what is cut, so that the template's own tokens stay."""
         tokens = list(self._tokens(texts.values()))
-        room = sum(map(len, tokens))
-        if (excess := room - self.limit) > 0 and not self.truncates:
+        budget = sum(map(len, tokens))
+        if (excess := budget - self.limit) > 0 and not self.truncates:
             return PoolingInput(list(chain(*tokens)))
         while True:
             if excess > 0:
-                kept = self._fitted(tokens, room := room - excess)
+                kept = self._fitted(tokens, budget := budget - excess)
                 for role, part, whole in zip(texts, kept, tokens, strict=True):
                     if len(part) < len(whole):
                         texts[role] = self.tokenizer.decode(part, skip_special_tokens=False)
@@ -109,15 +109,15 @@ class Texts:
     def _tokens(self, texts: Iterable[str]) -> Iterator[list[int]]:
         return plain_tokens(self.tokenizer, texts, self.limit, self.side)
 
-    def _fitted(self, texts: list[list[int]], room: int) -> list[list[int]]:
+    def _fitted(self, texts: list[list[int]], budget: int) -> list[list[int]]:
         if not self.truncates:
             return texts
-        if room < len(texts):
+        if budget < len(texts):
             raise RequestError(
                 f"The model's own tokens leave no room for text within {self.limit}. "
                 "Raise truncate_prompt_tokens, or shorten the instruction."
             )
-        return fitted(texts, room, self.side)
+        return fitted(texts, budget, self.side)
 
     @property
     def _is_chat(self) -> bool:

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 Prefixes = list[tuple[int, int]]
 """For ever longer prefixes: a hash of the whole, and the tokens that it adds to the one before."""
 
-# A prefix adds a block, or this part of its length if that is more, so 128k tokens have some 700.
+# A prefix adds a block, or 1/128 of its length if that is more, so 128k tokens have some 700.
 _GROWTH = 128
 
 

@@ -14,9 +14,9 @@ def smaller_model(config: WorkerConfig) -> str:
     narrow = [dtype for dtype in capabilities.dtypes if dtype != "float32"]
     if config.dtype == "float32" and narrow:
         choices.append(f"--dtype {narrow[0]}")
-    rounding = {None: "int8", "int8": "int4"}.get(config.quantization)
-    if rounding in capabilities.quantizations and not _runs_torch_code(config):
-        choices.append(f"--quantization {rounding}")
+    quantization = {None: "int8", "int8": "int4"}.get(config.quantization)
+    if quantization in capabilities.quantizations and not _runs_torch_code(config):
+        choices.append(f"--quantization {quantization}")
     flags = f"{', '.join(choices)} or " if choices else ""
     return f"Stop other programs that hold memory, or use {flags}a smaller model."
 

@@ -31,11 +31,11 @@ class Request:
     unenforced: list[str] = field(default_factory=list)
     """JSON pointers to what its schema asks and its grammar does not."""
     replica: int = 0
-    """The engine that serves it, of `--data-parallel-size`."""
+    """The data parallel rank that serves it."""
     pinned_replica: int | None = None
     """The replica that its client has asked for, from `checked_replica`."""
     pooled: NDArray[np.float32] | None = None
-    """The result of a model that pools, once it has finished."""
+    """The result of a pooling model, once it has finished."""
 
     @property
     def scheduled_at(self) -> float | None:

@@ -1,4 +1,4 @@
-"""Faults in a step's results that fail only the requests in their rows."""
+"""Errors in a step's results that fail only the requests in their rows."""
 
 import numpy as np
 
@@ -31,9 +31,9 @@ def differing_rows(results: list[StepResult]) -> set[int]:
     return rows
 
 
-def check_agreed(progress: Progress, disputed_rows: set[int]) -> None:
+def check_agreed(progress: Progress, mismatched_rows: set[int]) -> None:
     """A step that is in flight carries each rank's own choice. A later one gets the first's."""
-    if progress.sequence.steps_in_flight and not disputed_rows.isdisjoint(progress.token_rows):
+    if progress.sequence.steps_in_flight and not mismatched_rows.isdisjoint(progress.token_rows):
         raise EngineError(
             "The tensor parallel ranks sampled different tokens for this request. Send it again. "
             "If this recurs, give all ranks the same kind of device and the same software."

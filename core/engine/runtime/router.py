@@ -11,8 +11,8 @@ from engine.contract import EngineError
 from engine.runtime.prefix_index import Prefixes, PrefixIndex, prefixes_of
 from engine.runtime.request import Listener, Request, Update
 
-# Load is counted in prompt tokens. A sequence counts as so many, and a part of its context.
-_SEQUENCE_TOKENS, _CONTEXT_PART = 128, 16
+# Load is counted in prompt tokens. A sequence counts as 128, plus 1/16 of its context.
+_SEQUENCE_TOKENS, _CONTEXT_DIVISOR = 128, 16
 # A token that is computed again delays its own request and the others, and is stored twice.
 _HIT_WEIGHT = 4
 
@@ -51,7 +51,7 @@ class _Replica:
     index: PrefixIndex
     sequences: int = 0
     load: int = 0
-    last_turn: int = 0
+    last_used: int = 0
 
 
 @dataclass
@@ -66,21 +66,21 @@ class _Routed:
 
 
 @dataclass(frozen=True)
-class _Tap:
-    """Those of one listener are equal, so that a loop takes them for one client."""
+class _ObservedListener:
+    """Two for the same listener are equal, so that a step loop takes them for one client."""
 
-    note: Listener
+    observe: Listener
     listener: Listener
 
     def __call__(self, request: Request, update: Update) -> None:
-        self.note(request, update)
+        self.observe(request, update)
         self.listener(request, update)
 
 
 class Router:
     """It counts what it has sent, and so sees a request that no scheduler has taken in yet.
 
-    A listener is called from the threads of all replicas that have requests of its.
+    A listener is called from the threads of all replicas that serve its requests.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Router:
         self._block_size, self._prefix_caching = block_size, cache_tokens > 0
         self._max_num_seqs = max_num_seqs
         self._routed: dict[Request, _Routed] = {}
-        self._turns = 0
+        self._clock = 0
         self._lock = threading.Lock()
 
     @property
@@ -112,7 +112,7 @@ class Router:
     def submit(self, requests: Iterable[Request], listener: Listener) -> None:
         batch = list(requests)
         try:
-            self._send(batch, _Tap(self._note, listener))
+            self._send(batch, _ObservedListener(self._observe, listener))
         except BaseException:
             self.abort(batch)
             raise
@@ -129,19 +129,19 @@ class Router:
             for replica in self._replicas:
                 closing.callback(replica.loop.close)
 
-    def _send(self, requests: list[Request], tap: _Tap) -> None:
+    def _send(self, requests: list[Request], listener: _ObservedListener) -> None:
         for request in requests:
             prefixes = self._prefixes(request, [])
             with self._lock:
-                self._place(request, prefixes)
+                self._route(request, prefixes)
         for replica, own in self._by_replica(requests):
             try:
-                replica.loop.submit(own, tap)
+                replica.loop.submit(own, listener)
             except EngineDeadError:  # Since it was chosen, so they have not begun.
                 self._forget(own)
-                self._send(own, tap)
+                self._send(own, listener)
 
-    def _place(self, request: Request, prefixes: Prefixes) -> None:
+    def _route(self, request: Request, prefixes: Prefixes) -> None:
         candidates = self._candidates(request.pinned_replica)
         fewest = min(replica.sequences for replica in candidates)
         hits = {replica.number: replica.index.lookup(prefixes) for replica in candidates}
@@ -150,7 +150,7 @@ class Router:
             # A prefix that crowds one replica, such as a system prompt, is worth a second copy.
             saved = sum(n / (1 + users / (1 + fewest)) for n, users in hits[replica.number])
             is_full = replica.sequences >= self._max_num_seqs > fewest
-            return is_full, replica.load - _HIT_WEIGHT * saved, replica.last_turn
+            return is_full, replica.load - _HIT_WEIGHT * saved, replica.last_used
 
         replica = min(candidates, key=cost)
         length = len(request.output.prompt_token_ids)
@@ -158,14 +158,14 @@ class Router:
             replica,
             prefixes,
             sequences=len(request.choices),
-            sequence_load=_SEQUENCE_TOKENS + length // _CONTEXT_PART,
+            sequence_load=_SEQUENCE_TOKENS + length // _CONTEXT_DIVISOR,
             prefill_load=length - sum(tokens for tokens, _ in hits[replica.number]),
         )
         request.replica = replica.number
         replica.index.acquire(prefixes)
         replica.sequences += routed.sequences
         replica.load += routed.sequences * routed.sequence_load + routed.prefill_load
-        replica.last_turn = self._turns = self._turns + 1
+        replica.last_used = self._clock = self._clock + 1
 
     def _candidates(self, pinned: int | None) -> list[_Replica]:
         if pinned is None:
@@ -176,13 +176,13 @@ class Router:
             raise EngineDeadError(f"Data parallel rank {pinned} is gone. Ask for another. {death}")
         return [self._replicas[pinned]]
 
-    def _note(self, request: Request, update: Update) -> None:
+    def _observe(self, request: Request, update: Update) -> None:
         if isinstance(update, EngineError):
             self._forget([request])
         elif update.finish_reason:
             # The next turn of a chat has the first answer too. Its last token was never computed.
-            answer = request.output.outputs[0].token_ids
-            prefixes = [] if update.index else self._prefixes(request, answer[:-1])
+            output = request.output.outputs[0].token_ids
+            prefixes = [] if update.index else self._prefixes(request, output[:-1])
             with self._lock:
                 self._replicas[request.replica].index.add(prefixes)
                 self._unload(request, 1)
@@ -196,7 +196,7 @@ class Router:
                 self._unload(request, len(request.choices))
 
     def _unload(self, request: Request, sequences: int) -> None:
-        """Takes its prompt off its replica's load, and up to so many of its sequences."""
+        """Takes its prompt off its replica's load, and up to this many of its sequences."""
         if (routed := self._routed.get(request)) is None:
             return
         replica, sequences = routed.replica, min(sequences, routed.sequences)
@@ -206,12 +206,12 @@ class Router:
         if not routed.sequences:
             replica.index.release(self._routed.pop(request).prefixes)
 
-    def _prefixes(self, request: Request, answer: list[int]) -> Prefixes:
+    def _prefixes(self, request: Request, output: list[int]) -> Prefixes:
         if not self._prefix_caching:
             return []
         prompt = request.choices[0].sequence.prompt
-        salt = prompt.prefix(-1, self._block_size)
-        tokens = prompt.tokens + answer
+        salt = prompt.block_hash(-1, self._block_size)
+        tokens = prompt.tokens + output
         for position, digest in prompt.image_starts.items():
             tokens[position] = hash(digest)
         return prefixes_of(tokens, salt, self._block_size)

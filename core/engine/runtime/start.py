@@ -1,4 +1,4 @@
-"""The way into the runtime. Importing it does not load torch."""
+"""The runtime's entry point. Importing it does not load torch."""
 
 import sys
 from typing import TYPE_CHECKING

@@ -17,9 +17,9 @@ def pack_batch(chunks: list[Chunk], block_size: int) -> Batch:
     carried_rows: list[int] = []
     query_start, past_lens, widths, carries = [0], [], [], False
     for sequence, start, end, rows, _, _, drafts in chunks:
-        if sequence.awaited:  # Then that token is all of the chunk.
+        if sequence.pending_tokens:  # Its one token is not sampled yet: the worker fills it in.
             token_ids.append(0)
-            carried_rows.append(sequence.awaited_row)
+            carried_rows.append(sequence.pending_row)
             carries = True
         else:
             token_ids += sequence.tokens(start, end)

@@ -1,4 +1,4 @@
-"""With static shapes: the buckets that a step may still take, and which is worth its cost."""
+"""With static shapes: which buckets a step can still use, and which is the cheapest per token."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from dataclasses import replace
 from engine.contract import Bucket
 from engine.sdk._batches import step_cost
 
-# Sequences share a step only if a longer one's context makes it at most so many times as costly.
-_MOST_SLOWDOWN = 2
+# Sequences share a step only if a longer one's context makes it at most this many times as slow.
+_MAX_SLOWDOWN = 2
 
 
 class Buckets:
@@ -25,28 +25,30 @@ class Buckets:
 
 
 class OpenBuckets:
-    """Those that hold the chunks of one step so far, and have a place for another."""
+    """The buckets that hold a step's chunks so far, and can take another."""
 
     def __init__(self, buckets: Buckets) -> None:
-        self._buckets, self._open = buckets, buckets.costs
+        self._buckets, self._candidates = buckets, buckets.costs
         self._chunks = self._tokens = self._rows = 0
         self._shortest_context = 0
         self._cost = 0.0
 
     @property
     def is_full(self) -> bool:
-        return not self._open
+        return not self._candidates
 
-    def best_count(self, start: int, wanted: int, without_rows: int, least: int = 1) -> int:
+    def best_count(self, start: int, wanted: int, without_rows: int, minimum: int = 1) -> int:
         """How many of a chunk's tokens give the step the most tokens for its cost, or 0."""
 
-        def worth(offer: tuple[int, float]) -> float:
-            count, cost = offer
+        def tokens_per_cost(option: tuple[int, float]) -> float:
+            count, cost = option
             steps = -(-wanted // count)  # The last of them may be nearly empty.
             return (self._tokens + wanted / steps) / cost
 
-        offers = (offer for offer in self._offers(start, wanted, without_rows) if offer[0] >= least)
-        return max(offers, key=worth, default=(0, 0))[0]
+        options = (
+            option for option in self._options(start, wanted, without_rows) if option[0] >= minimum
+        )
+        return max(options, key=tokens_per_cost, default=(0, 0))[0]
 
     def add(self, start: int, end: int, rows: int) -> None:
         self._chunks += 1
@@ -55,24 +57,24 @@ class OpenBuckets:
         self._shortest_context = min(self._shortest_context or end, end)
         holding = [
             (bucket, cost)
-            for bucket, cost in self._open
+            for bucket, cost in self._candidates
             if end - start <= bucket.query_len
             and end <= bucket.context_len
             and self._rows <= bucket.logit_rows
         ]
         self._cost = holding[0][1]
-        self._open = [pair for pair in holding if self._chunks < pair[0].sequences]
+        self._candidates = [pair for pair in holding if self._chunks < pair[0].sequences]
 
-    def _offers(self, start: int, wanted: int, without_rows: int) -> Iterator[tuple[int, float]]:
+    def _options(self, start: int, wanted: int, without_rows: int) -> Iterator[tuple[int, float]]:
         """The tokens that each bucket would take, and its cost."""
-        for bucket, cost in self._open:
+        for bucket, cost in self._candidates:
             rows = bucket.logit_rows - self._rows
             count = min(wanted, bucket.query_len, bucket.context_len - start, without_rows + rows)
             if rows > 0 and count > 0 and self._may_share(bucket, cost, start + count):
                 yield count, cost
 
     def _may_share(self, bucket: Bucket, cost: float, end: int) -> bool:
-        if not self._chunks or cost <= self._cost:  # A place that is paid for is free.
+        if not self._chunks or cost <= self._cost:  # It takes what would be padding.
             return True
         needed = self._buckets.context_for(min(self._shortest_context, end))
-        return cost <= _MOST_SLOWDOWN * step_cost(replace(bucket, context_len=needed))
+        return cost <= _MAX_SLOWDOWN * step_cost(replace(bucket, context_len=needed))

@@ -1,4 +1,4 @@
-"""How much more fits into the step that is being put together."""
+"""The token budget: how much more fits into the step that is being scheduled."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class Limits:
     max_logit_rows: int
 
     def longest_chunk(self, capabilities: Capabilities, context: int, rows: int | None) -> int:
-        """The most tokens that a step can take at any place of the context, with so many rows of
+        """The most tokens that a step can take at any position, with this many rows of
         logits. None is a row for each token."""
         shapes = [(self.max_num_batched_tokens, self.max_logit_rows)]
         if capabilities.static_shapes:
@@ -24,7 +24,7 @@ class Limits:
                 for b in capabilities.buckets
                 if b.context_len >= context
             ]
-        fitting = (min(n, most) if (rows or n) > most else n for n, most in shapes)
+        fitting = (min(n, max_rows) if (rows or n) > max_rows else n for n, max_rows in shapes)
         return max(fitting, default=0)
 
 
@@ -40,7 +40,7 @@ class Chunk(NamedTuple):
     samples: bool
     """Whether it reaches the sequence's last token, whose row yields a new one."""
     drafts: tuple[int, ...] = ()
-    """Guessed tokens that follow. Each has a position before `end`, and one of the rows."""
+    """Draft tokens that follow. Each has a position before `end`, and one of the rows."""
 
 
 class StepBudget:
@@ -57,17 +57,17 @@ class StepBudget:
         return self._tokens >= limits.max_num_batched_tokens or self.rows >= limits.max_logit_rows
 
     def fit(self, sequence: Sequence, start: int, stop: int) -> Chunk | None:
-        """The longest chunk between those positions that fits, and is worth its bucket."""
+        """The longest chunk between those positions that fits, cut for the cheapest bucket."""
         if start + 1 == sequence.length and self._takes_any_shape:  # Decoding, the usual case.
             return None if self.is_full else Chunk(sequence, start, start + 1, 1, 0, True, ())
         if self._buckets and self._buckets.is_full:
             return None
         if rows := len(sequence.pooled_rows):
-            count = self._most_tokens(sequence, 0, stop, stop - rows, least=stop)
+            count = self._max_tokens(sequence, 0, stop, stop - rows, minimum=stop)
             return Chunk(sequence, 0, stop, rows, 0, True) if count else None
         unscored = max(sequence.scored - start, 0) if sequence.is_scoring else sequence.length
-        least = sequence.prompt.first_cut(start) - start
-        if not (count := self._most_tokens(sequence, start, stop - start, unscored, least)):
+        minimum = sequence.prompt.first_cut(start) - start
+        if not (count := self._max_tokens(sequence, start, stop - start, unscored, minimum)):
             return None
         end = start + count
         rows, scores = 1, 0
@@ -78,7 +78,7 @@ class StepBudget:
 
     def with_drafts(self, chunk: Chunk, drafts: list[int]) -> Chunk:
         """A decoding chunk, with as many of the drafts as fit."""
-        count = max(1, self._most_tokens(chunk.sequence, chunk.start, 1 + len(drafts), 0))
+        count = max(1, self._max_tokens(chunk.sequence, chunk.start, 1 + len(drafts), 0))
         return chunk._replace(
             end=chunk.start + count, rows=count, drafts=tuple(drafts[: count - 1])
         )
@@ -91,8 +91,8 @@ class StepBudget:
         if self._buckets:
             self._buckets.add(start, end, rows)
 
-    def _most_tokens(
-        self, sequence: Sequence, start: int, wanted: int, without_rows: int, least: int = 1
+    def _max_tokens(
+        self, sequence: Sequence, start: int, wanted: int, without_rows: int, minimum: int = 1
     ) -> int:
         """Each token after the first `without_rows` takes a row of logits, and the last always."""
         if self.is_full:
@@ -100,8 +100,8 @@ class StepBudget:
         tokens = self._limits.max_num_batched_tokens - self._tokens
         count = min(wanted, tokens, without_rows + self._limits.max_logit_rows - self.rows)
         if self._buckets:
-            count = self._buckets.best_count(start, count, without_rows, least)
-        if count < least:
+            count = self._buckets.best_count(start, count, without_rows, minimum)
+        if count < minimum:
             return 0
         if sequence.prompt.spans:
             count = sequence.prompt.cut_before(start + count) - start

@@ -1,26 +1,26 @@
-"""What each sequence holds of the cache groups and the slots, and what it finds there.
+"""The KV cache manager: gives sequences their blocks and state slots, and finds prefix hits.
 
-Full attention can go on from any block of a cached prefix. A sliding window or a recurrent layer
-can only where its last blocks or a snapshot were kept, and there is no room to keep them for every
-block. So they are kept at a sequence's resume points, where later prompts are likely to branch off,
-and at its end.
+Full attention can resume from any block of a cached prefix. A sliding window or a recurrent layer
+can resume only where its last blocks or a snapshot were kept, and memory does not allow that at
+every block. So they are kept at a sequence's end and at its branch points, where later prompts are
+likely to diverge from it.
 """
 
 from typing import NamedTuple
 
 from engine.contract import Batch, CachePlan
 from engine.scheduling.budget import Chunk
-from engine.scheduling.groups import Group
+from engine.scheduling.groups import CacheGroup
 from engine.scheduling.sequence import Sequence
-from engine.scheduling.slots import Slots
+from engine.scheduling.slots import StateSlots
 
 # A chat prompt ends in tokens that the next turn's history may lack, such as `<think>\n`.
 _GENERATION_PROMPT_TOKENS = 8
-# A resume point can cost a step and a slot, which fewer blocks than this are not worth.
-_LEAST_SHARED_BLOCKS = 3
+# A branch point can cost a step and a slot, which fewer blocks than this are not worth.
+_MIN_SHARED_BLOCKS = 3
 
 
-class Hit(NamedTuple):
+class PrefixHit(NamedTuple):
     """What the prefix cache has for a waiting sequence."""
 
     start: int
@@ -30,13 +30,13 @@ class Hit(NamedTuple):
     blocks: list[list[int]]
     """For each group."""
     snapshot: list[int]
-    resume_points: tuple[int, ...]
+    branch_points: tuple[int, ...]
     is_pending: bool
     """This step computes some of its prefix, which it can read one step later."""
 
 
 class Cache:
-    """For each step call `begin_step`, `place` for each chunk, and `settle` once it has run."""
+    """For each step call `begin_step`, `add_chunk` for each chunk, and `end_step` after it ran."""
 
     def __init__(
         self,
@@ -48,12 +48,17 @@ class Cache:
     ) -> None:
         sizes = zip((plan.num_blocks, *plan.group_blocks), windows or [None], strict=True)
         self.groups = [
-            Group(index, num_blocks, block_size, window)
+            CacheGroup(index, num_blocks, block_size, window)
             for index, (num_blocks, window) in enumerate(sizes)
         ]
-        self.slots = Slots(plan.num_slots, block_size, prefix_caching) if plan.num_slots else None
+        self.slots = (
+            StateSlots(plan.num_slots, block_size, prefix_caching) if plan.num_slots else None
+        )
         self.block_size, self._prefix_caching = block_size, prefix_caching
-        self._parts: list[Group | Slots] = [*self.groups, *([self.slots] if self.slots else [])]
+        self._parts: list[CacheGroup | StateSlots] = [
+            *self.groups,
+            *([self.slots] if self.slots else []),
+        ]
         self._windowed = [group for group in self.groups if group.window]
         self._full = None if self.groups[0].window else self.groups[0]
         # Those that keep only a part of a prefix.
@@ -63,7 +68,7 @@ class Cache:
 
     @property
     def usage(self) -> float:
-        """The share that sequences hold, of the group or the slots where that is largest."""
+        """The fraction in use, of whichever pool is fullest."""
         return max(1 - part.pool.free / part.pool.capacity for part in self._parts)
 
     def begin_step(self) -> None:
@@ -71,9 +76,9 @@ class Cache:
         for group in self.groups:
             group.being_filled.clear()
 
-    def lookup(self, sequence: Sequence) -> Hit:
+    def lookup(self, sequence: Sequence) -> PrefixHit:
         if not self._prefix_caching:
-            return Hit(0, sequence.length, [[] for _ in self.groups], [], (), False)
+            return PrefixHit(0, sequence.length, [[] for _ in self.groups], [], (), False)
         size = self.block_size
         # The cache holds no logits, so a token whose logits are wanted has to run.
         matched = (sequence.scored if sequence.is_scoring else sequence.length - 1) // size
@@ -87,20 +92,22 @@ class Cache:
         pairs = zip(self.groups, blocks, strict=True)
         is_pending = not all(group.being_filled.isdisjoint(shared) for group, shared in pairs)
         if not self._partial:
-            return Hit(count * size, sequence.length, blocks, [], (), is_pending)
+            return PrefixHit(count * size, sequence.length, blocks, [], (), is_pending)
 
         prompt_end = self._prompt_end(sequence)
-        # An earlier prompt began alike, as with a system prompt, but left nothing to go on from.
+        # An earlier prompt had this prefix, such as a system prompt, but kept no window or state.
         missed = range(count, self._outside_spans(sequence, min(matched, prompt_end)))
-        is_pending |= any(sequence.prefix(index, size) in self._being_computed for index in missed)
-        branch = [missed.stop] if len(missed) >= _LEAST_SHARED_BLOCKS else []
+        is_pending |= any(
+            sequence.block_hash(index, size) in self._being_computed for index in missed
+        )
+        branch = [missed.stop] if len(missed) >= _MIN_SHARED_BLOCKS else []
         points = tuple(point * size for point in (count, *branch, prompt_end))
         snapshot = self.slots.lookup(sequence, count) if self.slots else []
         stop = self._next_snapshot(sequence, count * size, points)
-        return Hit(count * size, stop, blocks, snapshot, points, is_pending)
+        return PrefixHit(count * size, stop, blocks, snapshot, points, is_pending)
 
-    def admit(self, sequence: Sequence, hit: Hit, token_budget: int) -> bool:
-        """Give it blocks and a slot; or nothing, if any of that is lacking."""
+    def admit(self, sequence: Sequence, hit: PrefixHit, token_budget: int) -> bool:
+        """Allocate its blocks and slot: all of them, or none."""
         wanted = [
             (group, group.new_blocks(sequence, hit.start, token_budget), shared)
             for group, shared in zip(self.groups, hit.blocks, strict=True)
@@ -112,13 +119,13 @@ class Cache:
             return False
         sequence.tables = [group.new_table(hit.start, shared, new) for group, new, shared in wanted]
         sequence.allocated = min(map(len, sequence.tables)) * self.block_size
-        sequence.published, sequence.settled = hit.start // self.block_size, hit.start
-        sequence.resume_points = hit.resume_points
+        sequence.hashed_blocks, sequence.window_position = hit.start // self.block_size, hit.start
+        sequence.branch_points = hit.branch_points
         if self.slots:
             self.slots.admit(sequence, hit.snapshot)
         return True
 
-    def reach(self, sequence: Sequence, sharers: int = 1) -> int:
+    def token_limit(self, sequence: Sequence, sharers: int = 1) -> int:
         """The tokens that it can have blocks for, with an equal share of the free ones."""
         pairs = zip(self.groups, sequence.tables, strict=True)
         blocks = min(len(table) + group.pool.free // sharers for group, table in pairs)
@@ -126,15 +133,15 @@ class Cache:
 
     def prefill_stop(self, sequence: Sequence) -> int:
         """Where a running sequence's next chunk ends at the latest."""
-        stop = self._next_snapshot(sequence, sequence.computed, sequence.resume_points)
+        stop = self._next_snapshot(sequence, sequence.computed, sequence.branch_points)
         # A window takes its blocks chunk by chunk, and a short chunk is better than none.
-        if self._windowed and (reach := self.reach(sequence)) > sequence.computed:
-            return min(stop, max(reach, sequence.prompt.first_cut(sequence.computed)))
+        if self._windowed and (limit := self.token_limit(sequence)) > sequence.computed:
+            return min(stop, max(limit, sequence.prompt.first_cut(sequence.computed)))
         return stop
 
     def grow(self, sequence: Sequence, end: int) -> bool:
-        """Give it blocks for that many tokens; or none, if a group has too few."""
-        if end > self.reach(sequence):
+        """Allocate blocks up to position `end`: in all groups, or in none."""
+        if end > self.token_limit(sequence):
             return False
         width = -(-end // self.block_size)
         for group, table in zip(self.groups, sequence.tables, strict=True):
@@ -142,36 +149,36 @@ class Cache:
         sequence.allocated = max(sequence.allocated, width * self.block_size)
         return True
 
-    def place(self, chunk: Chunk) -> bool:
-        """Publish what the chunk will compute. Returns whether that has blocks of a prompt."""
+    def add_chunk(self, chunk: Chunk) -> bool:
+        """Cache the blocks that the chunk will fill. Returns whether any is of the prompt."""
         sequence, size = chunk.sequence, self.block_size
         if self.slots:
-            self.slots.place(sequence)
-        if not self._prefix_caching or chunk.end // size == sequence.published:
+            self.slots.choose(sequence)
+        if not self._prefix_caching or chunk.end // size == sequence.hashed_blocks:
             return False
-        first = sequence.published
-        sequence.published = min(chunk.end, sequence.length - sequence.awaited) // size
-        for index in range(first, sequence.published):
-            self._being_computed.add(prefix := sequence.prefix(index, size))
+        first = sequence.hashed_blocks
+        sequence.hashed_blocks = min(chunk.end, sequence.length - sequence.pending_tokens) // size
+        for index in range(first, sequence.hashed_blocks):
+            self._being_computed.add(block_hash := sequence.block_hash(index, size))
             for group in self.groups:
-                group.publish(sequence, index, prefix)
+                group.cache_block(sequence, index, block_hash)
         return first < sequence.prompt_len // size
 
-    def settle(self, chunks: list[Chunk], batch: Batch) -> bool:
+    def end_step(self, chunks: list[Chunk], batch: Batch) -> bool:
         """Free what no step after this one reads.
 
-        Returns whether that has made room for the sequence that `admit` last refused.
+        Returns whether enough is now free for the sequence that `admit` last refused.
         """
         if not self._partial:
             return False
         if self.slots:
-            self.slots.settle(chunks, batch)
+            self.slots.end_step(chunks, batch)
         for sequence, _, end, _, _, _, drafts in chunks if self._windowed else ():
             if sequence.tables:
                 position = sequence.computed if drafts else end  # Some may have been rejected.
                 for group in self._windowed:
                     group.slide(sequence, position)
-                sequence.settled = position
+                sequence.window_position = position
         if not (self._refused_needs and self._has_free(self._refused_needs)):
             return False
         self._refused_needs = []
@@ -179,19 +186,19 @@ class Cache:
 
     def release(self, sequence: Sequence) -> None:
         """Call it only once no step in flight has the sequence."""
-        if sequence.published >= (prompt_end := self._prompt_end(sequence)):
-            for part in self._partial:  # These were let go a whole answer ago.
+        if sequence.hashed_blocks >= (prompt_end := self._prompt_end(sequence)):
+            for part in self._partial:  # These were released before decoding, so are old by now.
                 part.pool.touch(part.lookup(sequence, prompt_end))
         for part in self._parts:
             part.release(sequence)
         sequence.tables, sequence.computed = [], 0
 
-    def _longest_hit(self, sequence: Sequence, most: int) -> int:
+    def _longest_hit(self, sequence: Sequence, limit: int) -> int:
         while True:
-            hits = (part.longest_hit(sequence, most) for part in self._partial)
-            if (count := self._outside_spans(sequence, min(hits, default=most))) == most:
+            hits = (part.longest_hit(sequence, limit) for part in self._partial)
+            if (count := self._outside_spans(sequence, min(hits, default=limit))) == limit:
                 return count
-            most = count
+            limit = count
 
     def _prompt_end(self, sequence: Sequence) -> int:
         """The blocks of its prompt that the next turn of a chat begins with."""
@@ -199,7 +206,7 @@ class Cache:
         return self._outside_spans(sequence, blocks)
 
     def _outside_spans(self, sequence: Sequence, blocks: int) -> int:
-        """The most blocks, up to so many, after which a step may begin."""
+        """The most blocks, up to this many, after which a step may begin."""
         prompt, size = sequence.prompt, self.block_size
         while prompt.spans and (fewer := prompt.cut_before(blocks * size) // size) < blocks:
             blocks = fewer

@@ -1,16 +1,16 @@
-"""Guesses a sequence's next tokens from what followed its last few before.
+"""N-gram speculative decoding (prompt lookup): drafts what followed the last few tokens before.
 
-The model samples after each guess as it would have anyway, with the same seed, and a guess stands
-only if it is that sample. So guessing changes how many steps an output takes, and never the output.
+The model samples after each draft token as it would have anyway, with the same seed, and a draft is
+accepted only if it equals that sample. So drafts change the number of steps, and never the output.
 """
 
 from engine._speculation import Speculation
 
-_LONGEST_PAUSE = 32
+_MAX_PAUSE_TOKENS = 32
 
 
 class Drafter:
-    """Guesses more while it is right, and pauses for longer and longer while it is wrong."""
+    """Drafts more while its drafts are accepted, and backs off exponentially while they are not."""
 
     def __init__(self, speculation: Speculation) -> None:
         self._speculation = speculation
@@ -23,15 +23,15 @@ class Drafter:
     def seen(self) -> int:
         return len(self._text)
 
-    def propose(self, new_tokens: list[int], most: int) -> list[int]:
+    def propose(self, new_tokens: list[int], limit: int) -> list[int]:
         """`new_tokens` are those of the sequence that follow the first `seen`."""
         self._text = text = self._text + "".join(map(chr, new_tokens))
-        if len(text) < self._resume_at or most <= 0:
+        if len(text) < self._resume_at or limit <= 0:
             return []
         longest, shortest = self._speculation.prompt_lookup_max, self._speculation.prompt_lookup_min
         for size in range(longest, shortest - 1, -1):
             if (found := text.rfind(text[-size:], 0, -1)) >= 0:
-                start, count = found + size, min(most, self._length)
+                start, count = found + size, min(limit, self._length)
                 # What runs into the end of the text goes on by repeating itself.
                 return list(map(ord, (text[start : start + count] * count)[:count]))
         return []
@@ -42,4 +42,5 @@ class Drafter:
         wanted = 2 * self._length if accepted == proposed else fewer
         self._length = min(wanted, self._speculation.num_speculative_tokens)
         self._misses = 0 if accepted else self._misses + 1
-        self._resume_at = len(self._text) + min(1 << self._misses >> 1, _LONGEST_PAUSE)
+        pause = 2 ** (self._misses - 1) if self._misses else 0
+        self._resume_at = len(self._text) + min(pause, _MAX_PAUSE_TOKENS)

@@ -15,7 +15,7 @@ class PromptImage:
     positions: NDArray[np.int32]
     """Ascending: the prompt's tokens that take a row of its embeddings. Text may lie between."""
     bidirectional_spans: tuple[range, ...]
-    """Runs of tokens that all see each other, so that no chunk may end within one."""
+    """Runs of tokens that all attend to each other, so that no chunk may end within one."""
     encode: Callable[[], Future[NDArray[np.float32]]]
     """Returns at once. The result is `[len(positions), input_size]`, or an `EngineError`.
 

@@ -21,9 +21,9 @@ class Penalties:
         self._logit_bias = params.logit_bias or {}
         self._bias_ids = array("i", self._logit_bias)
         self._bias = array("f", self._logit_bias.values())
-        self._slots = {token: slot for slot, token in enumerate(self._bias_ids)}
+        self._indices = {token: index for index, token in enumerate(self._bias_ids)}
         stops = stop_ids if params.min_tokens else ()
-        self._stop_slots = np.array([self._slot(token) for token in stops], np.intp)
+        self._stop_indices = np.array([self._index(token) for token in stops], np.intp)
         self._counts: Counter[int] = Counter()
         self._new_ids = array("i")
         self._counts_tokens = bool(params.presence_penalty or params.frequency_penalty)
@@ -33,7 +33,7 @@ class Penalties:
         self._counts[token] = count = self._counts[token] + 1
         if self._counts_tokens:
             penalty = params.presence_penalty + params.frequency_penalty * count
-            self._bias[self._slot(token)] = self._logit_bias.get(token, 0) - penalty
+            self._bias[self._index(token)] = self._logit_bias.get(token, 0) - penalty
         if params.repetition_penalty != 1 and count == 1 and token not in self._prompt.distinct:
             self._new_ids.append(token)
 
@@ -49,7 +49,7 @@ class Penalties:
             return None
         bias, repeated_ids = np.array(self._bias, np.float32), np.array(self._new_ids, np.int32)
         if too_short:
-            bias[self._stop_slots] = -math.inf
+            bias[self._stop_indices] = -math.inf
         if repeats:
             repeated_ids = np.concatenate([self._prompt.distinct_ids, repeated_ids])
         return Adjustment(
@@ -61,9 +61,9 @@ class Penalties:
             allowed=allowed,
         )
 
-    def _slot(self, token: int) -> int:
-        if token not in self._slots:
-            self._slots[token] = len(self._bias)
+    def _index(self, token: int) -> int:
+        if token not in self._indices:
+            self._indices[token] = len(self._bias)
             self._bias_ids.append(token)
             self._bias.append(0)
-        return self._slots[token]
+        return self._indices[token]

@@ -1,4 +1,4 @@
-"""Steps of a model that pools. An input ends with its last chunk, and nothing is sampled."""
+"""The scheduler of a pooling model. An input ends with its last chunk, and nothing is sampled."""
 
 from dataclasses import replace
 
@@ -37,24 +37,24 @@ class PoolingScheduler(Scheduler):
             prerequisites=prerequisites,
         )
         self._bidirectional, self._second_segment_at = bidirectional, second_segment_at
-        # No step needs a result of the one before, so it can wait at the rank on any platform.
+        # No step needs the result of the one before, so any platform can have one queued.
         self._overlaps = True
 
     def update_pooled(self, step: ScheduledStep) -> list[tuple[int, Sequence]]:
-        """The inputs that the step has finished, each with its place in the batch."""
+        """The inputs that the step has finished, each with its index in the batch."""
         self._steps_in_flight -= 1
         finished = []
         for index, chunk in enumerate(step.chunks):
             sequence = chunk.sequence
             sequence.steps_in_flight -= 1
-            sequence.awaited -= chunk.samples
+            sequence.pending_tokens -= chunk.samples
             sequence.length -= chunk.samples
             if chunk.samples and not sequence.finish_reason:
                 finished.append((index, sequence))
             if chunk.samples or sequence.finish_reason:
                 self.finish(sequence)
-        if self.cache.settle(step.chunks, step.batch):
-            self._stuck_for_space = False
+        if self.cache.end_step(step.chunks, step.batch):
+            self._out_of_capacity = False
         return finished
 
     def _pack(self, budget: StepBudget) -> ScheduledStep:

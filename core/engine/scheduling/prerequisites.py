@@ -11,37 +11,38 @@ from engine.scheduling.waiting import WaitingQueue
 Wake = Callable[..., None]
 """From any thread, and with any arguments: asks for another call of `Scheduler.schedule`."""
 Outcome = tuple[Sequence, BaseException | None]
+"""A sequence whose wait is over, with the error if what it waited for has failed."""
 
 
 class Prerequisite(Protocol):
-    def parks(self, sequence: Sequence, start: int) -> bool:
-        """Whether it has to wait before it runs from `start` on. If so, `poll` gives it back."""
+    def must_wait(self, sequence: Sequence, start: int) -> bool:
+        """Whether it has to wait before it runs from `start` on. If so, `poll` returns it."""
 
     def poll(self, wake: Wake) -> list[Outcome]:
-        """Starts work, and gives those whose wait is over or has failed, in their order."""
+        """Starts work, and returns the waits that have ended, oldest first."""
 
     def admit(self, sequence: Sequence) -> None: ...
 
     def add_to(self, batch: Batch, chunks: list[Chunk]) -> Batch: ...
 
     def release(self, sequence: Sequence) -> None:
-        """It has finished, even while parked, or was preempted. No step in flight has it."""
+        """It has finished, even while suspended, or was preempted. No step in flight has it."""
 
 
 class Prerequisites:
-    """A sequence that lacks one is parked, where it holds up nobody and costs a step no time."""
+    """A sequence that lacks one is suspended, so it delays no other and costs a step no time."""
 
     def __init__(self, *each: Prerequisite) -> None:
         self._each = each
         self._has_woken = False
         self.wake: Wake = lambda *_: None
         self.failures: list[tuple[Sequence, BaseException]] = []
-        """These stay parked. The scheduler's owner takes them from here, and finishes them."""
+        """These stay suspended. The scheduler's owner takes them from here, and finishes them."""
 
-    def parks(self, sequence: Sequence, start: int, waiting: WaitingQueue) -> bool:
-        if not any(one.parks(sequence, start) for one in self._each):
+    def suspend_if_unmet(self, sequence: Sequence, start: int, waiting: WaitingQueue) -> bool:
+        if not any(one.must_wait(sequence, start) for one in self._each):
             return False
-        waiting.park(sequence)
+        waiting.suspend(sequence)
         if not self._has_woken:  # The next poll starts the work.
             self._has_woken = True
             self.wake()
@@ -52,7 +53,7 @@ class Prerequisites:
         outcomes = [outcome for one in self._each for outcome in one.poll(self.wake)]
         self.failures += [(sequence, error) for sequence, error in outcomes if error]
         if ready := [sequence for sequence, error in outcomes if not error]:
-            waiting.unpark(ready)
+            waiting.resume(ready)
 
     def admit(self, sequence: Sequence) -> None:
         for one in self._each:

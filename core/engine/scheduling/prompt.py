@@ -36,10 +36,10 @@ class Prompt:
         self.tokens, self._cache_salt = tokens, cache_salt
         self.images, self.adapter = images, adapter
         self.spans: list[range] = []
-        """Runs of tokens that all see each other, so that no step may begin or end within one."""
+        """Runs of tokens with bidirectional attention. No chunk may begin or end within one."""
         self.image_starts: dict[int, bytes] = {}
         """Each image's digest, at the first position that depends on it."""
-        self._prefixes: list[bytes] = []
+        self._hashes: list[bytes] = []
         for image in images.images if images else ():
             self.spans += image.bidirectional_spans
             first = min([int(image.positions[0]), *map(_start, image.bidirectional_spans)])
@@ -54,33 +54,35 @@ class Prompt:
         return np.fromiter(self.distinct, np.int32)
 
     def cut_before(self, position: int) -> int:
-        """The last place up to that one at which a step may end."""
+        """The last position up to that one at which a step may end."""
         index = bisect_left(self.spans, position, key=_start) - 1
         return self.spans[index].start if index >= 0 and position in self.spans[index] else position
 
     def first_cut(self, start: int) -> int:
-        """The first place at which a step that begins there may end."""
+        """The first position at which a step that begins there may end."""
         index = bisect_left(self.spans, start, key=_start)
         begins_span = index < len(self.spans) and self.spans[index].start == start
         return self.spans[index].stop if begins_span else start + 1
 
-    def link(self, before: bytes, start: int, tokens: Sequence[int]) -> bytes:
-        """The digest of a block that begins at `start`, from that of the block before it."""
+    def next_hash(self, before: bytes, start: int, tokens: Sequence[int]) -> bytes:
+        """The hash of a block that begins at `start`, from that of the block before it."""
         for offset in range(len(tokens)) if self.image_starts else ():
             if digest := self.image_starts.get(start + offset):
                 before = _chain(b"image" + before + digest, [offset])
         return _chain(before, tokens)
 
-    def prefix(self, block: int, block_size: int) -> bytes:
-        """A digest of all tokens up to the end of that block. Block -1 has salt and adapter."""
-        prefixes = self._prefixes
-        if not prefixes:
+    def block_hash(self, block: int, block_size: int) -> bytes:
+        """A hash of all tokens up to the end of that block. Block -1 has salt and adapter."""
+        hashes = self._hashes
+        if not hashes:
             adapter = b"" if self.adapter is None else self.adapter.digest
-            prefixes.append(_chain(ascii(self._cache_salt).encode() + adapter, ()))
-        while (known := len(prefixes) - 1) <= block:
+            hashes.append(_chain(ascii(self._cache_salt).encode() + adapter, ()))
+        while (known := len(hashes) - 1) <= block:
             start = known * block_size
-            prefixes.append(self.link(prefixes[-1], start, self.tokens[start : start + block_size]))
-        return prefixes[block + 1]
+            hashes.append(
+                self.next_hash(hashes[-1], start, self.tokens[start : start + block_size])
+            )
+        return hashes[block + 1]
 
 
 def _chain(before: bytes, tokens: Sequence[int]) -> bytes:

@@ -1,4 +1,4 @@
-"""Decides what runs in each step: clients take turns, within what the platform declares."""
+"""Decides what runs in each step: continuous batching with chunked prefill and preemption."""
 
 import sys
 import time
@@ -13,16 +13,17 @@ from engine.contract import Batch, Capabilities, Feature, Sampling, StepResult
 from engine.scheduling.batching import pack_batch
 from engine.scheduling.buckets import Buckets
 from engine.scheduling.budget import Chunk, Limits, StepBudget
-from engine.scheduling.cache import Cache, Hit
+from engine.scheduling.cache import Cache, PrefixHit
 from engine.scheduling.drafts import Drafter
 from engine.scheduling.penalties import Penalties
 from engine.scheduling.prerequisites import Prerequisites
+from engine.scheduling.round_robin import RoundRobin, StepOrder
 from engine.scheduling.sampling import pack_sampling
 from engine.scheduling.sequence import Sequence
-from engine.scheduling.turns import Turn, Turns
 from engine.scheduling.waiting import WaitingQueue
 
-# A kind of step takes the sequences that have so many tokens left to run.
+# For each kind of step: how many tokens a sequence may have left to compute. Unmixed batches are
+# either prefill or decode.
 _MIXED = [range(1, sys.maxsize)]
 _UNMIXED = [range(2, sys.maxsize), range(1, 2)]
 _NO_ROWS = range(0)
@@ -73,13 +74,14 @@ class Scheduler:
         self._speculation = speculation
         self._kinds = deque(_MIXED if capabilities.mixed_batches else _UNMIXED)
         self._static = Buckets(capabilities.buckets) if capabilities.static_shapes else None
-        self._turns = Turns(self._static) if self._static else None
+        self._round_robin = RoundRobin(self._static) if self._static else None
         self._overlaps = Feature.OVERLAP in capabilities.features and not speculation
         self._steps_in_flight = 0
-        self._short_of_blocks = False
-        # The sequence at which admission last stopped, and whether that was for a seat or cache.
-        self._stuck: Sequence | None = None
-        self._stuck_for_space = False
+        self._out_of_blocks = False
+        # The sequence at which admission last stopped, and whether it lacked capacity:
+        # `max_num_seqs` or cache, which no later step has until something is freed.
+        self._stalled: Sequence | None = None
+        self._out_of_capacity = False
 
     def add(self, sequence: Sequence) -> None:
         if self._speculation and not sequence.needs_last_token:
@@ -93,8 +95,8 @@ class Scheduler:
         if sequence.tables:
             if sequence in self.running:
                 self.running.remove(sequence)
-                self.waiting.unseat(sequence)
-                self._stuck_for_space = False
+                self.waiting.count_stopped(sequence)
+                self._out_of_capacity = False
             if not sequence.steps_in_flight:  # Else they are still being written; see `update`.
                 self._release(sequence)
         elif not sequence.finish_reason:
@@ -103,8 +105,8 @@ class Scheduler:
                 self.prerequisites.release(sequence)
         sequence.finish_reason = sequence.finish_reason or "stop"
         sequence.client = sequence.penalties = sequence.drafter = None
-        if sequence is self._stuck:
-            self._stuck, self._stuck_for_space = None, False
+        if sequence is self._stalled:
+            self._stalled, self._out_of_capacity = None, False
 
     def schedule(self) -> ScheduledStep | None:
         """The next step, or None if there is none until something is added or updated."""
@@ -112,16 +114,16 @@ class Scheduler:
             return None
         if self.prerequisites:
             self.prerequisites.poll(self.waiting)
-        if self._stuck_for_space and (victim := self._victim_for_newcomer()):
+        if self._out_of_capacity and (victim := self._victim_for_waiting()):
             if self._steps_in_flight:  # Preemption waits until nothing is in flight.
                 return None
             self._preempt(victim)
-        self._short_of_blocks = False
+        self._out_of_blocks = False
         self.cache.begin_step()
         for _ in range(len(self._kinds)):
-            takes = self._kinds[0]
-            self._kinds.rotate()  # Where prefill and decode cannot mix, they take turns.
-            if (budget := self._fill(takes)).chunks:
+            remaining = self._kinds[0]
+            self._kinds.rotate()  # Where prefill and decode cannot mix, they alternate.
+            if (budget := self._fill(remaining)).chunks:
                 return self._launch(budget)
         return None
 
@@ -139,7 +141,7 @@ class Scheduler:
         for sequence, _, _, rows, scores, samples, drafts in step.chunks:
             first, end = end, end + rows
             sequence.steps_in_flight -= 1
-            sequence.awaited -= samples
+            sequence.pending_tokens -= samples
             sequence.length -= samples
             if not sequence.finish_reason and (samples or scores):
                 sampled = end - 1 - len(drafts)
@@ -149,8 +151,8 @@ class Scheduler:
                 progress.append(Progress(sequence, prompt_rows, token_rows, new))
             if sequence.finish_reason:
                 self.finish(sequence)
-        if self.cache.settle(step.chunks, step.batch):
-            self._stuck_for_space = False
+        if self.cache.end_step(step.chunks, step.batch):
+            self._out_of_capacity = False
         if self._long_rope_after:
             self._switch_to_long_rope(step.chunks, self._long_rope_after)
         return progress
@@ -168,34 +170,34 @@ class Scheduler:
         return (
             self._overlaps
             and self._steps_in_flight == 1
-            and not self._short_of_blocks  # Preemption waits until nothing is in flight.
+            and not self._out_of_blocks  # Preemption waits until nothing is in flight.
         )
 
-    def _fill(self, takes: range) -> StepBudget:
+    def _fill(self, remaining: range) -> StepBudget:
         budget = StepBudget(self._limits, self._capabilities.mixed_batches, self._static)
-        turn = Turn(self.running, admits_first=False)
-        if self._turns:
+        order = StepOrder(self.running, admits_first=False)
+        if self._round_robin:
             first_waiting = self.waiting.peek() if self.waiting.ready else None
-            turn = self._turns.next(budget, takes, self.running, first_waiting)
-        if turn.admits_first and not self._short_of_blocks:
-            self._admit_waiting(budget, takes)
-        self._continue_running(turn.order, budget, takes)
-        if not turn.admits_first and not self._short_of_blocks:
-            self._admit_waiting(budget, takes)
+            order = self._round_robin.next(budget, remaining, self.running, first_waiting)
+        if order.admits_first and not self._out_of_blocks:
+            self._admit_waiting(budget, remaining)
+        self._continue_running(order.running, budget, remaining)
+        if not order.admits_first and not self._out_of_blocks:
+            self._admit_waiting(budget, remaining)
         return budget
 
     def _continue_running(
-        self, order: Iterable[Sequence], budget: StepBudget, takes: range
+        self, order: Iterable[Sequence], budget: StepBudget, remaining: range
     ) -> None:
         last_short = self._long_rope_after
         # Preemption takes later sequences out of `self.running`, which this may be walking.
         for sequence in order:
             start, length = sequence.computed, sequence.length
-            # The token that it awaits may end it, or its time with the short rope factors.
-            awaits_last = sequence.awaited and (
+            # Its pending token is its last, or the last with LongRoPE's short factors.
+            ends_with_pending = sequence.pending_tokens and (
                 length >= sequence.prompt_len + sequence.max_tokens or start == last_short
             )
-            if awaits_last or length - start not in takes or not sequence.tables:
+            if ends_with_pending or length - start not in remaining or not sequence.tables:
                 continue
             stop = length if length - start == 1 else self.cache.prefill_stop(sequence)
             if not (chunk := budget.fit(sequence, start, stop)):
@@ -205,14 +207,16 @@ class Scheduler:
                     budget.fit(sequence, start, chunk.end - self._left_to_others(chunk)) or chunk
                 )
             if chunk.end <= sequence.allocated or self._grow(budget, chunk):
-                self._place(budget, self._speculate(budget, chunk) if self._speculation else chunk)
+                self._add_chunk(
+                    budget, self._speculate(budget, chunk) if self._speculation else chunk
+                )
 
     def _left_to_others(self, chunk: Chunk) -> int:
         """A prompt that takes several steps gives up to half of each to those behind it."""
         sequence, start, end = chunk.sequence, chunk.start, chunk.end
         behind = self.running[self.running.index(sequence) + 1 :]
         wanted = sum(other.length - other.computed for other in behind)
-        if self.waiting.ready and not self._stuck_for_space:
+        if self.waiting.ready and not self._out_of_capacity:
             first = self.waiting.peek()
             if sequence.gives_way_to(first, start, end):
                 wanted += first.length
@@ -222,53 +226,53 @@ class Scheduler:
         sequence, capabilities, limits = chunk.sequence, self._capabilities, self._limits
         if sequence.drafter is None or not chunk.samples or chunk.end - chunk.start > 1:
             return chunk
-        # Guesses take only what is spare: no other sequence's place, rows or blocks.
+        # Drafts take only what is spare: no other sequence's budget, rows or blocks.
         crowds_out = capabilities.static_shapes or not capabilities.mixed_batches
         if crowds_out and len(self.running) + len(self.waiting) > 1:
             return chunk
-        most = min(
+        limit = min(
             min(limits.max_logit_rows, limits.max_num_batched_tokens) // len(self.running) - 1,
             sequence.prompt_len + sequence.max_tokens - chunk.end - 1,
-            self.cache.reach(sequence, len(self.running)) - chunk.end,
+            self.cache.token_limit(sequence, len(self.running)) - chunk.end,
         )
         if self._long_rope_after and not sequence.rope_offset:
-            most = min(most, self._long_rope_after - chunk.end)
+            limit = min(limit, self._long_rope_after - chunk.end)
         new_tokens = sequence.tokens(sequence.drafter.seen, sequence.length)
-        chunk = budget.with_drafts(chunk, sequence.drafter.propose(new_tokens, most))
+        chunk = budget.with_drafts(chunk, sequence.drafter.propose(new_tokens, limit))
         self._grow(budget, chunk)
         return chunk
 
     def _grow(self, budget: StepBudget, chunk: Chunk) -> bool:
-        """Give its sequence the blocks for it, at the cost of younger sequences if need be."""
+        """Give its sequence the blocks for it, and preempt younger sequences if need be."""
         sequence = chunk.sequence
         while not self.cache.grow(sequence, chunk.end):
-            self._short_of_blocks = True
+            self._out_of_blocks = True
             if self._steps_in_flight:
                 return False
             victim = self._youngest_over_share() or self.running[-1]
-            its_place, own_place = self.running.index(victim), self.running.index(sequence)
-            if its_place <= own_place:
+            victim_index, own_index = self.running.index(victim), self.running.index(sequence)
+            if victim_index <= own_index:
                 if victim.client != sequence.client:
                     # The victim may be in this step. Ahead of it, this one wins in the next.
-                    self.running[its_place], self.running[own_place] = sequence, victim
+                    self.running[victim_index], self.running[own_index] = sequence, victim
                 return False
-            if self._turns and any(placed.sequence is victim for placed in budget.chunks):
-                return False  # It was the victim's turn, and will be this one's.
+            if self._round_robin and any(placed.sequence is victim for placed in budget.chunks):
+                return False  # The victim is in this step. This one goes first in the next.
             self._preempt(victim)
         return True
 
-    def _victim_for_newcomer(self) -> Sequence | None:
-        if self._stuck is None or not self.running:
+    def _victim_for_waiting(self) -> Sequence | None:
+        if self._stalled is None or not self.running:
             return None
         last = self.running[-1]
-        if self._stuck.priority < last.priority:
+        if self._stalled.priority < last.priority:
             return self._youngest_over_share() or last
-        if self._stuck.priority > last.priority or self.waiting.has_seat(self._stuck.client):
+        if self._stalled.priority > last.priority or self.waiting.has_running(self._stalled.client):
             return None
         return self._youngest_over_share()
 
     def _youngest_over_share(self) -> Sequence | None:
-        """Priority comes before shares, so it is none if another is less urgent."""
+        """Of a client over its fair share. None if another sequence has a worse priority."""
         for client in self.waiting.over_share():
             youngest = next(s for s in reversed(self.running) if s.client == client)
             return youngest if youngest.priority == self.running[-1].priority else None
@@ -283,37 +287,39 @@ class Scheduler:
         self._release(sequence)
         self.waiting.put_back(sequence)
 
-    def _admit_waiting(self, budget: StepBudget, takes: range) -> None:
-        # These wait for the next step. They keep their seats, and hold up nobody behind them.
+    def _admit_waiting(self, budget: StepBudget, remaining: range) -> None:
+        # These wait for the next step. Until then they count as running, and delay no other.
         deferred: list[Sequence] = []
         while self.waiting.ready:
             sequence = self.waiting.peek()
-            if sequence is self._stuck and self._stuck_for_space:
+            if sequence is self._stalled and self._out_of_capacity:
                 break  # Nothing has changed, and looking up a long prompt takes time.
             if len(self.running) + len(deferred) >= self._limits.max_num_seqs:
-                self._stuck, self._stuck_for_space = sequence, not deferred
+                self._stalled, self._out_of_capacity = sequence, not deferred
                 break
             if budget.is_full:
                 break
             hit = self.cache.lookup(sequence)
-            if self.prerequisites and self.prerequisites.parks(sequence, hit.start, self.waiting):
+            if self.prerequisites and self.prerequisites.suspend_if_unmet(
+                sequence, hit.start, self.waiting
+            ):
                 continue
-            other_kind = sequence.length - hit.start not in takes
-            if other_kind and sequence is self._stuck:
+            other_kind = sequence.length - hit.start not in remaining
+            if other_kind and sequence is self._stalled:
                 break  # It has missed a step of its own kind, and overtaking could starve it.
             if other_kind or hit.is_pending:
-                self.waiting.seat(sequence)
+                self.waiting.take(sequence)
                 deferred.append(sequence)
                 continue
             chunk = budget.fit(sequence, hit.start, hit.stop)
             if not chunk or not self._admit(sequence, hit):
-                self._stuck, self._stuck_for_space = sequence, chunk is not None
+                self._stalled, self._out_of_capacity = sequence, chunk is not None
                 break
-            self._place(budget, chunk)
+            self._add_chunk(budget, chunk)
         for sequence in reversed(deferred):
             self.waiting.put_back(sequence)
 
-    def _admit(self, sequence: Sequence, hit: Hit) -> bool:
+    def _admit(self, sequence: Sequence, hit: PrefixHit) -> bool:
         if not self.cache.admit(sequence, hit, self._limits.max_num_batched_tokens):
             return False
         if sequence.cached_tokens is None:
@@ -322,21 +328,21 @@ class Scheduler:
                 sequence.penalties = Penalties(sequence.params, sequence.prompt, sequence.stop_ids)
         if self.prerequisites:
             self.prerequisites.admit(sequence)
-        self.waiting.seat(sequence)
+        self.waiting.take(sequence)
         insort(self.running, sequence, key=_priority)
-        if sequence is self._stuck:
-            self._stuck = None
+        if sequence is self._stalled:
+            self._stalled = None
         return True
 
-    def _place(self, budget: StepBudget, chunk: Chunk) -> None:
+    def _add_chunk(self, budget: StepBudget, chunk: Chunk) -> None:
         budget.add(chunk)
-        if self.cache.place(chunk):
-            self._stuck_for_space = False  # It may share those blocks, and need fewer of its own.
+        if self.cache.add_chunk(chunk):
+            self._out_of_capacity = False  # It may share those blocks, and need fewer of its own.
 
     def _pack(self, budget: StepBudget) -> ScheduledStep:
         chunks = budget.chunks
         is_late = self._steps_in_flight and any(
-            chunk.sequence.needs_last_token and chunk.sequence.awaited for chunk in chunks
+            chunk.sequence.needs_last_token and chunk.sequence.pending_tokens for chunk in chunks
         )
         sampling = None if is_late else pack_sampling(chunks, budget.rows, self._vocab_size)
         return ScheduledStep(chunks, pack_batch(chunks, self._capabilities.block_size), sampling)
@@ -346,8 +352,8 @@ class Scheduler:
         if self.prerequisites:
             step = step._replace(batch=self.prerequisites.add_to(step.batch, chunks))
         self._steps_in_flight += 1
-        if self._turns:
-            self._turns.launched(chunks, anyone_waits=self.waiting.ready > 0)
+        if self._round_robin:
+            self._round_robin.launched(chunks, anyone_waits=self.waiting.ready > 0)
         last_row = -1
         for sequence, _, end, rows, scores, samples, _ in chunks:
             last_row += rows
@@ -357,13 +363,13 @@ class Scheduler:
                 sequence.scored += scores
                 sequence.is_scoring = sequence.scored < sequence.prompt_len - 1
             if samples:
-                sequence.awaited += 1
+                sequence.pending_tokens += 1
                 sequence.length += 1
-                sequence.awaited_row = last_row
+                sequence.pending_row = last_row
         return step
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence)
         if self.prerequisites:
             self.prerequisites.release(sequence)
-        self._stuck_for_space = False
+        self._out_of_capacity = False

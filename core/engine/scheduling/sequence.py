@@ -14,14 +14,14 @@ from engine.scheduling.penalties import Penalties
 from engine.scheduling.prompt import Prompt
 
 # Dividing by less overflows, and the outcome is the greedy one anyway.
-_LEAST_TEMPERATURE = 1e-5
-# The likeliest token alone holds more, and workers need a top-p above 0.
-_LEAST_TOP_P = 1e-9
+_MIN_TEMPERATURE = 1e-5
+# The top token alone has more probability, and workers need a top-p above 0.
+_MIN_TOP_P = 1e-9
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Sequence:
-    """What each step reads of it is a field, and not a property, since that is much faster."""
+    """What each step reads is a field, and not a property, since that is much faster."""
 
     prompt: Prompt
     params: SamplingParams
@@ -29,13 +29,13 @@ class Sequence:
     stop_ids: Set[int]
     seed: int
     client: Hashable = None
-    """Clients take turns at admission."""
+    """Admission is fair among clients."""
     priority: int = 0
     """A lower value is admitted sooner and preempted later."""
     allowed: NDArray[np.int32] | None = None
     """The mask for the next token, if it has one, which its owner keeps up to date."""
     pooled_rows: Collection[int] = ()
-    """Of an input that is pooled in one step: the positions whose rows that takes, ascending."""
+    """For an input that is pooled in one step: the positions that are pooled, ascending."""
     second_segment: int | None = None
     """Of a pair of texts for a cross-encoder: where the second begins."""
 
@@ -63,41 +63,41 @@ class Sequence:
     """Positions that all of the tables reach."""
     computed: int = 0
     """Positions that are in the cache."""
-    published: int = 0
-    """Leading blocks that were offered to the prefix cache."""
+    hashed_blocks: int = 0
+    """Leading blocks that were added to the prefix cache."""
     scored: int = 0
     """Positions whose logits were used to score the next token of the prompt."""
     is_scoring: bool = field(init=False)
-    awaited: int = 0
+    pending_tokens: int = 0
     """Tokens that steps in flight will yield."""
-    awaited_row: int = -1
+    pending_row: int = -1
     """The row, in its step, of the last of those."""
     steps_in_flight: int = 0
-    is_parked: bool = False
-    last_turn: int = 0
-    """With static shapes: the number of its latest chunk, among those of all sequences."""
+    is_suspended: bool = False
+    last_scheduled: int = 0
+    """With static shapes: when its latest chunk ran, counted in chunks of all sequences."""
 
     rope_offset: int = 0
     """With LongRoPE, once it is past the original length: the first row of the long factors."""
-    settled: int = 0
+    window_position: int = 0
     """The position that its sliding windows have moved to. No step starts before it."""
-    resume_points: tuple[int, ...] = ()
-    """Block boundaries where later prompts are likely to branch off."""
+    branch_points: tuple[int, ...] = ()
+    """Block boundaries where later prompts are likely to diverge from it."""
     read_slot: int = 0
     write_slot: int = 0
     """Those of its latest chunk, or 0 without recurrent state."""
-    answer_snapshot: bytes = b""
-    """The prefix of the latest snapshot within its output."""
+    output_snapshot: bytes = b""
+    """The hash of the latest snapshot within its output."""
 
-    _prefixes: list[bytes] = field(default_factory=list)
+    _hashes: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         params = self.params
         self.length = self.prompt_len = len(self.prompt.tokens)
         self.is_random = (
-            params.temperature >= _LEAST_TEMPERATURE
+            params.temperature >= _MIN_TEMPERATURE
             and params.top_k != 1
-            and params.top_p >= _LEAST_TOP_P
+            and params.top_p >= _MIN_TOP_P
         )
         self.is_scoring = params.prompt_logprobs is not None and self.prompt_len > 1
         penalized = params.presence_penalty or params.frequency_penalty
@@ -130,32 +130,38 @@ class Sequence:
             self.finish_reason = "length"
 
     def accept(self, drafts: tuple[int, ...], sampled: list[int]) -> list[int]:
-        """Append and return the samples that hold, which are those that follow right guesses."""
+        """Append and return the first sample, and each that follows an accepted draft token."""
         if self.max_tokens == 0:
             self.finish_reason = "length"
             return []
         self.append(sampled[0])
         if not drafts:
             return sampled
-        right = 0
-        while right < len(drafts) and sampled[right] == drafts[right] and not self.finish_reason:
-            right += 1
-            self.append(sampled[right])
+        accepted = 0
+        while (
+            accepted < len(drafts)
+            and sampled[accepted] == drafts[accepted]
+            and not self.finish_reason
+        ):
+            accepted += 1
+            self.append(sampled[accepted])
         if self.drafter:
-            self.drafter.record(len(drafts), right)
-        self.computed = self.length - 1  # What wrong guesses wrote is stale.
-        return sampled[: right + 1]
+            self.drafter.record(len(drafts), accepted)
+        self.computed = self.length - 1  # The keys and values of rejected drafts are stale.
+        return sampled[: accepted + 1]
 
-    def prefix(self, block: int, block_size: int) -> bytes:
-        """A digest of all tokens up to the end of that block, which must be full."""
+    def block_hash(self, block: int, block_size: int) -> bytes:
+        """A hash of all tokens up to the end of that block, which must be full."""
         if block < (shared := self.prompt_len // block_size):
-            digest = self.prompt.prefix(block, block_size)
+            digest = self.prompt.block_hash(block, block_size)
         else:
-            own = self._prefixes
+            own = self._hashes
             while (known := shared + len(own)) <= block:
-                before = own[-1] if own else self.prompt.prefix(shared - 1, block_size)
+                before = own[-1] if own else self.prompt.block_hash(shared - 1, block_size)
                 start = known * block_size
-                own.append(self.prompt.link(before, start, self.tokens(start, start + block_size)))
+                own.append(
+                    self.prompt.next_hash(before, start, self.tokens(start, start + block_size))
+                )
             digest = own[block - shared]
         # With the long factors, the same tokens have other keys and values.
         return digest + b"long" if self.rope_offset else digest

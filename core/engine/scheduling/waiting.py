@@ -1,4 +1,4 @@
-"""The sequences that wait for a seat in the batch, and whose turn it is."""
+"""The waiting queue, ordered by priority and then by each client's fair share."""
 
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
@@ -14,24 +14,24 @@ class WaitingQueue:
     """The lowest priority value goes next. Within it, the client with the fewest running sequences
     does; of several, the one that came first.
 
-    No operation walks those that have never had their turn.
+    No operation iterates over sequences that have never reached the front.
     """
 
     def __init__(self) -> None:
         self._levels: dict[int, OrderedDict[Hashable, OrderedDict[Sequence, None]]] = {}
         self._priorities: list[int] = []
-        self._seats: Counter[Hashable] = Counter()
-        self._parked: dict[Sequence, None] = {}
+        self._running: Counter[Hashable] = Counter()
+        self._suspended: dict[Sequence, None] = {}
         self._returned: OrderedDict[Sequence, None] = OrderedDict()
-        """Those whose turn had come before, in the order in which they lead the queue."""
+        """Those that were put back or resumed, in the order in which they lead the queue."""
         self.ready = 0
-        """How many are not parked. `peek` needs one."""
+        """How many are not suspended. `peek` needs one."""
 
     def __len__(self) -> int:
-        return self.ready + len(self._parked)
+        return self.ready + len(self._suspended)
 
     def __iter__(self) -> Iterator[Sequence]:
-        yield from self._parked
+        yield from self._suspended
         for priority in self._priorities:
             for queue in self._levels[priority].values():
                 yield from queue
@@ -44,8 +44,8 @@ class WaitingQueue:
         self.ready += 1
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self._parked:
-            del self._parked[sequence]
+        if sequence in self._suspended:
+            del self._suspended[sequence]
             return
         self._returned.pop(sequence, None)
         queues = self._levels[sequence.priority]
@@ -58,52 +58,52 @@ class WaitingQueue:
             del self._priorities[bisect_left(self._priorities, sequence.priority)]
 
     def peek(self) -> Sequence:
-        queues, seated = self._levels[self._priorities[0]], []
+        queues, busy = self._levels[self._priorities[0]], []
         for client, queue in queues.items():
-            if client not in self._seats:
+            if client not in self._running:
                 return next(iter(queue))
-            seated.append(client)
-        return next(iter(queues[min(seated, key=self._seats.__getitem__)]))
+            busy.append(client)
+        return next(iter(queues[min(busy, key=self._running.__getitem__)]))
 
-    def seat(self, sequence: Sequence) -> None:
+    def take(self, sequence: Sequence) -> None:
         """Take it out of the queue, and count it as running."""
         self.remove(sequence)
-        self._seats[sequence.client] += 1
+        self._running[sequence.client] += 1
 
-    def unseat(self, sequence: Sequence) -> None:
-        self._seats[sequence.client] -= 1
-        if not self._seats[sequence.client]:
-            del self._seats[sequence.client]
+    def count_stopped(self, sequence: Sequence) -> None:
+        self._running[sequence.client] -= 1
+        if not self._running[sequence.client]:
+            del self._running[sequence.client]
 
     def put_back(self, sequence: Sequence) -> None:
-        """Undo `seat`. It goes to the front of those with its priority."""
-        self.unseat(sequence)
+        """Undo `take`. It goes to the front of those with its priority."""
+        self.count_stopped(sequence)
         self.add(sequence)
         self._returned[sequence] = None
         self._returned.move_to_end(sequence, last=False)
         self._move_first(sequence)
 
-    def park(self, sequence: Sequence) -> None:
-        """It still counts as waiting, and has no turn."""
+    def suspend(self, sequence: Sequence) -> None:
+        """It still counts as waiting, but `peek` passes over it."""
         self.remove(sequence)
-        self._parked[sequence], sequence.is_parked = None, True
+        self._suspended[sequence], sequence.is_suspended = None, True
 
-    def unpark(self, sequences: list[Sequence]) -> None:
+    def resume(self, sequences: list[Sequence]) -> None:
         """They go to the front, but behind those that came back before them."""
         for sequence in sequences:
-            del self._parked[sequence]
-            self._returned[sequence], sequence.is_parked = None, False
+            del self._suspended[sequence]
+            self._returned[sequence], sequence.is_suspended = None, False
             self.add(sequence)
         for sequence in reversed(self._returned):
             self._move_first(sequence)
 
-    def has_seat(self, client: Hashable) -> bool:
-        return client in self._seats
+    def has_running(self, client: Hashable) -> bool:
+        return client in self._running
 
     def over_share(self) -> list[Hashable]:
-        """The client with the most seats, if that is more than its share; else nobody."""
-        share = max(1, self._seats.total() * _FAIR_SHARE)
-        return [client for client, seats in self._seats.most_common(1) if seats > share]
+        """The client with the most running sequences, if that is over its share; else nobody."""
+        share = max(1, self._running.total() * _FAIR_SHARE)
+        return [client for client, count in self._running.most_common(1) if count > share]
 
     def _move_first(self, sequence: Sequence) -> None:
         queues = self._levels[sequence.priority]

@@ -11,12 +11,14 @@ from engine.scheduling.sequence import Sequence
 
 
 def make_scheduler(
-    seats=256, blocks=20_000, hybrid=False, budget=1 << 17, needs=None, **capabilities
+    max_num_seqs=256, blocks=20_000, hybrid=False, budget=1 << 17, needs=None, **capabilities
 ):
     more = {"group_blocks": (blocks,), "num_slots": 8} if hybrid else {}
     plan = CachePlan(num_blocks=blocks, **more)
     return Scheduler(
-        Limits(max_num_seqs=seats, max_num_batched_tokens=budget, max_logit_rows=seats),
+        Limits(
+            max_num_seqs=max_num_seqs, max_num_batched_tokens=budget, max_logit_rows=max_num_seqs
+        ),
         Capabilities(dtypes=("float32",), block_size=16, **capabilities),
         Cache(plan, 16, [None, 64] if hybrid else None, prefix_caching=True),
         vocab_size=1 << 20,

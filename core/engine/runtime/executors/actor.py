@@ -18,7 +18,7 @@ from engine.models.checkpoints.stored import stored_files
 from engine.platforms.cores import allowed_cpus, core_shares
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform
-from engine.runtime.executors.messages import pack_answer, start_call
+from engine.runtime.executors.messages import pack_reply, start_call
 from engine.runtime.executors.network import LOOPBACK, interface_variables
 from engine.runtime.executors.rank import Job, Rank
 from engine.runtime.executors.thread import RankThread
@@ -35,7 +35,7 @@ class RankActor:
         self._rank = RankThread(_RayRank(self._grant))
         self._cleanup.callback(self._rank.close)
         self._started = 0
-        self._turn = asyncio.Condition()
+        self._order = asyncio.Condition()
 
     def address(self) -> str:
         import ray
@@ -58,8 +58,8 @@ class RankActor:
             elif name not in visibility:
                 os.environ[name] = value
 
-    def take_cores(self, number: int, count: int) -> None:
-        """As one of so many ranks on this host. Ray counts CPUs, but confines nobody to them."""
+    def pin_to_cores(self, number: int, count: int) -> None:
+        """As one of `count` ranks on this host. Ray counts CPUs, but confines nobody to them."""
         share = core_shares(count, allowed_cpus())[number]
         os.environ["OMP_NUM_THREADS"] = str(share.threads(1))
         for thread in psutil.Process().threads() if hasattr(os, "sched_setaffinity") else ():
@@ -75,12 +75,12 @@ class RankActor:
 
     async def call(self, number: int, message: bytes) -> bytes:
         """Pickled by hand: Ray's own arrays are read-only, and its errors wrap ours."""
-        async with self._turn:  # Ray starts the calls of an async actor in any order.
-            await self._turn.wait_for(lambda: self._started == number)
+        async with self._order:  # Ray starts the calls of an async actor in any order.
+            await self._order.wait_for(lambda: self._started == number)
             future = start_call(message, self._rank.call)
             self._started += 1
-            self._turn.notify_all()
-        return await asyncio.to_thread(pack_answer, future)
+            self._order.notify_all()
+        return await asyncio.to_thread(pack_reply, future)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -101,7 +101,7 @@ class _Grant:
         self.variable = self._manager and self._manager.get_visible_accelerator_ids_env_var()
         self.device = "".join(ray.get_runtime_context().get_accelerator_ids().get(resource, ()))
 
-    def place_in(self, probe: Probe) -> int:
+    def device_index(self, probe: Probe) -> int:
         if len(probe.devices) == 1:
             return 0
         visible = self._manager and self._manager.get_current_process_visible_accelerator_ids()
@@ -127,6 +127,6 @@ class _RayRank(Rank):
     def load(self, job: Job) -> CacheBudget:
         # This may not be the host that planned the job.
         probe = select_platform(this_host(), job.platform, job.config.simulate).probe
-        index = self._grant.place_in(probe) if self._grant else 0
+        index = self._grant.device_index(probe) if self._grant else 0
         config = replace(job.config, probe=probe, device_index=index)
         return super().load(replace(job, config=config))

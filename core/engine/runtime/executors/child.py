@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from engine.runtime.child_process import ignore_stop_signals
-from engine.runtime.executors.messages import pack_answer, start_call
+from engine.runtime.executors.messages import pack_reply, start_call
 from engine.runtime.executors.thread import RankThread
 from engine.runtime.logs import log_to_stderr
 
@@ -19,18 +19,18 @@ def main(connection: Connection) -> None:
     ignore_stop_signals()
     log_to_stderr()
     rank = RankThread()
-    unanswered: SimpleQueue[Future[Any]] = SimpleQueue()
-    threading.Thread(target=_answer, args=(connection, unanswered), daemon=True).start()
+    pending: SimpleQueue[Future[Any]] = SimpleQueue()
+    threading.Thread(target=_send_replies, args=(connection, pending), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while message := connection.recv_bytes():
-            unanswered.put(start_call(message, rank.call))
+            pending.put(start_call(message, rank.call))
         rank.close()
 
 
-def _answer(connection: Connection, unanswered: SimpleQueue[Future[Any]]) -> None:
+def _send_replies(connection: Connection, pending: SimpleQueue[Future[Any]]) -> None:
     with suppress(ConnectionError):
         while True:
-            connection.send_bytes(pack_answer(unanswered.get()))
+            connection.send_bytes(pack_reply(pending.get()))
 
 
 if __name__ == "__main__":

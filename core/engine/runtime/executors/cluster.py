@@ -15,7 +15,7 @@ from engine.contract import WorkerConfig
 from engine.runtime.executors.actor import RankActor
 from engine.runtime.executors.devices import parallel_flags
 from engine.runtime.executors.executor import Pending
-from engine.runtime.executors.messages import pack_call, settle
+from engine.runtime.executors.messages import deliver_reply, pack_call
 from engine.runtime.executors.rank import Job
 from engine.runtime.executors.replica import PlacedRank, Replica
 
@@ -42,19 +42,21 @@ def ray_replicas(job: Job, count: int, visibility: set[str], cleanup: ExitStack)
     """A rank for each device. `cleanup` gives all of it back to the cluster."""
     _join(cleanup)
     config = job.config
-    teams = _start_actors(config, count, cleanup)
+    groups = _start_actors(config, count, cleanup)
     try:
-        hosts = [ray.get([actor.address.remote() for actor in actors]) for actors in teams]
-        configs = [_prepare(config, visibility, *team) for team in zip(teams, hosts, strict=True)]
+        hosts = [ray.get([actor.address.remote() for actor in actors]) for actors in groups]
+        configs = [
+            _prepare(config, visibility, *group) for group in zip(groups, hosts, strict=True)
+        ]
         if count > 1 and not config.capabilities.ray_resource:
-            _divide_cores([*itertools.chain(*teams)], [*itertools.chain(*hosts)])
+            _divide_cores([*itertools.chain(*groups)], [*itertools.chain(*hosts)])
     except ray.exceptions.RayError as error:
         raise EngineDeadError(
             f"A worker did not start on the Ray cluster. Install the same engine and plugin on "
             f"every host. Ray says: {error}"
         ) from error
     replicas: list[Replica] = []
-    for number, actors in enumerate(teams):
+    for number, actors in enumerate(groups):
         whose, ranks = f" of replica {number}" if count > 1 else "", []
         logger.info("Ranks%s on Ray: %s.", whose, ", ".join(hosts[number]))
         for rank, (actor, host) in enumerate(zip(actors, hosts[number], strict=True)):
@@ -93,7 +95,7 @@ def _start_actors(config: WorkerConfig, replicas: int, cleanup: ExitStack) -> li
 def _prepare(
     config: WorkerConfig, visibility: set[str], actors: list[Any], hosts: list[str]
 ) -> WorkerConfig:
-    """Sets the variables of one replica's ranks. Returns `config`, with where they meet."""
+    """Sets the variables of one replica's ranks. Returns `config` with their rendezvous."""
     capabilities, one_host = config.capabilities, len(set(hosts)) == 1
     environments = capabilities.environments or ({},) * len(actors)
     for actor, variables in zip(actors, environments, strict=True):
@@ -106,7 +108,7 @@ def _prepare(
 
 def _divide_cores(actors: list[Any], hosts: list[str]) -> None:
     for index, (actor, host) in enumerate(zip(actors, hosts, strict=True)):
-        ray.get(actor.take_cores.remote(hosts[:index].count(host), hosts.count(host)))
+        ray.get(actor.pin_to_cores.remote(hosts[:index].count(host), hosts.count(host)))
 
 
 class RayRank:
@@ -114,7 +116,7 @@ class RayRank:
         self._actor, self._name = actor, name
         self._death: EngineDeadError | None = None
         self._closed = threading.Event()
-        self._unanswered: set[Future[Any]] = set()
+        self._pending: set[Future[Any]] = set()
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._watcher = threading.Thread(target=self._watch, name="engine-rank-watch", daemon=True)
@@ -125,9 +127,9 @@ class RayRank:
         future: Future[Any] = Future()
         with self._lock:
             self.check_alive()
-            self._unanswered.add(future)
-            answer = self._actor.call.remote(next(self._numbers), message).future()
-        answer.add_done_callback(lambda done: self._settle(future, done))
+            self._pending.add(future)
+            reply = self._actor.call.remote(next(self._numbers), message).future()
+        reply.add_done_callback(lambda done: self._on_reply(future, done))
         return future
 
     def check_alive(self) -> None:
@@ -144,33 +146,33 @@ class RayRank:
             ray.wait([self._actor.close.remote()], timeout=_CLOSE_SECONDS)
             ray.kill(self._actor)
 
-    def _settle(self, future: Future[Any], answer: Future[bytes]) -> None:
-        if (lost := answer.exception()) is not None:
-            self._lose(lost)
+    def _on_reply(self, future: Future[Any], reply: Future[bytes]) -> None:
+        if (lost := reply.exception()) is not None:
+            self._on_lost(lost)
             return
         with self._lock:
-            if future in self._unanswered:
-                self._unanswered.remove(future)
-                settle(future, answer.result())
+            if future in self._pending:
+                self._pending.remove(future)
+                deliver_reply(future, reply.result())
 
     def _watch(self) -> None:
         """Ray tells of a death only to a caller, so an idle rank is called now and then."""
         ping: Future[Any] | None = None
         while self._death is None and not self._closed.wait(_WATCH_SECONDS):
             if ping and ping.done() and (lost := ping.exception()) is not None:
-                self._lose(lost)
+                self._on_lost(lost)
             elif (ping is None or ping.done()) and ray.is_initialized():
                 ping = self._actor.address.remote().future()
 
-    def _lose(self, cause: BaseException) -> None:
+    def _on_lost(self, cause: BaseException) -> None:
         detail = str(cause).strip().splitlines()[-1].strip()[:300]
         self._die(f"has died or cannot be reached. Check that host. Ray says: {detail}")
 
     def _die(self, what: str) -> None:
         with self._lock:
             self._death = self._death or EngineDeadError(f"{self._name} {what}")
-            while self._unanswered:
-                self._unanswered.pop().set_exception(self._death)
+            while self._pending:
+                self._pending.pop().set_exception(self._death)
 
 
 def _join(cleanup: ExitStack) -> None:

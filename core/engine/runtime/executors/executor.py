@@ -75,19 +75,22 @@ class Executor:
         return Pending([rank.call("sample", sampling) for rank in self._ranks], after=forward)
 
     def pool(self, batch: Batch) -> Pending:
-        """A step of a model that pools. The first rank's result has a row for each sequence."""
+        """A step of a pooling model. The first rank's result has a row for each sequence."""
         return Pending([rank.call("pool", batch) for rank in self._ranks])
 
     def load_lora(self, slot: int, adapter: object) -> Future[None]:
-        """It ends when every rank has answered, with the first rank's error if any has one."""
+        """It ends when every rank has replied, with the first rank's error if any has one."""
         calls = [rank.call("load_lora", slot, adapter) for rank in self._ranks]
         loaded: Future[None] = Future()
-        answers = itertools.count(1)
+        replies = itertools.count(1)
 
         def count(_: object) -> None:
-            if next(answers) == len(calls):
+            if next(replies) == len(calls):
                 error = next(filter(None, (call.exception() for call in calls)), None)
-                loaded.set_exception(error) if error else loaded.set_result(None)
+                if error:
+                    loaded.set_exception(error)
+                else:
+                    loaded.set_result(None)
 
         for call in calls:
             call.add_done_callback(count)

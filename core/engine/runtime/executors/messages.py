@@ -1,4 +1,4 @@
-"""Calls and answers between processes. One that cannot travel becomes the error of its call."""
+"""Calls and replies between processes. One that cannot be pickled becomes its call's error."""
 
 import io
 import pickle
@@ -24,7 +24,7 @@ def start_call(message: bytes, call: Callable[..., Future[Any]]) -> Future[Any]:
     return call(method, *arguments)
 
 
-def pack_answer(future: Future[Any]) -> bytes:
+def pack_reply(future: Future[Any]) -> bytes:
     """Waits for the future."""
     error = future.exception()
     try:
@@ -33,12 +33,15 @@ def pack_answer(future: Future[Any]) -> bytes:
         return pack((None, failure))
 
 
-def settle(future: Future[Any], answer: bytes) -> None:
+def deliver_reply(future: Future[Any], reply: bytes) -> None:
     try:
-        result, error = _unpack(answer)
+        result, error = _unpack(reply)
     except EngineError as failure:
         result, error = None, failure
-    future.set_result(result) if error is None else future.set_exception(error)
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
 
 
 class _Pickler(pickle.Pickler):
@@ -53,7 +56,7 @@ def pack(content: object) -> bytes:
     try:
         _Pickler(buffer := io.BytesIO()).dump(content)
     except Exception as error:  # An object's own __reduce__ may raise anything.
-        raise _cannot_travel(error) from error
+        raise _pickling_error(error) from error
     return buffer.getvalue()
 
 
@@ -61,10 +64,10 @@ def _unpack(message: bytes) -> Any:
     try:
         return pickle.loads(message)
     except Exception as error:
-        raise _cannot_travel(error) from error
+        raise _pickling_error(error) from error
 
 
-def _cannot_travel(error: Exception) -> EngineError:
+def _pickling_error(error: Exception) -> EngineError:
     return EngineError(
         f"A value cannot pass between the engine and a worker's process ({type(error).__name__}: "
         f"{error}). A plugin must put plain data in its records, and be the same on every host."

@@ -1,4 +1,4 @@
-"""Where the ranks' collectives travel."""
+"""The network interface for the ranks' collectives."""
 
 LOOPBACK = "127.0.0.1"
 

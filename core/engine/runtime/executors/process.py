@@ -14,7 +14,7 @@ from typing import Any
 from engine._errors import EngineDeadError
 from engine.platforms.cores import running_on
 from engine.runtime.child_process import describe_exit, start_module
-from engine.runtime.executors.messages import pack_call, settle
+from engine.runtime.executors.messages import deliver_reply, pack_call
 
 _EXIT_SECONDS = 5
 _BUSY_SECONDS = 0.5
@@ -33,8 +33,8 @@ class RankProcess:
             self._process = start_module(f"{__package__}.child", [theirs], environment)
         self._connection = Connection(ours.detach())
         self._outbox: SimpleQueue[bytes] = SimpleQueue()
-        self._unanswered: deque[Future[Any]] = deque()
-        self._answered = False
+        self._pending: deque[Future[Any]] = deque()
+        self._has_replied = False
         self._lock = threading.Lock()
         self._death: EngineDeadError | None = None
         self._threads = [
@@ -49,7 +49,7 @@ class RankProcess:
         future: Future[Any] = Future()
         with self._lock:
             self.check_alive()
-            self._unanswered.append(future)
+            self._pending.append(future)
         self._outbox.put(message)
         return future
 
@@ -61,7 +61,7 @@ class RankProcess:
         self._outbox.put(b"")  # The child ends on an empty message.
         with suppress(subprocess.TimeoutExpired):
             # One that is still at work may be hung, or waiting for a rank that has died.
-            idle = self._answered and not self._unanswered
+            idle = self._has_replied and not self._pending
             self._process.wait(_EXIT_SECONDS if idle else _BUSY_SECONDS)
         self._process.kill()
         self._process.wait()
@@ -79,9 +79,9 @@ class RankProcess:
     def _receive(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                answer = self._connection.recv_bytes()
-                self._answered = True
-                settle(self._unanswered.popleft(), answer)
+                reply = self._connection.recv_bytes()
+                self._has_replied = True
+                deliver_reply(self._pending.popleft(), reply)
         status = self._process.wait()
         cause = describe_exit(status)
         with self._lock:
@@ -91,5 +91,5 @@ class RankProcess:
                 if status == -9
                 else f"{self._name} {cause}. Its own messages are above in the log."
             )
-        while self._unanswered:
-            self._unanswered.popleft().set_exception(self._death)
+        while self._pending:
+            self._pending.popleft().set_exception(self._death)

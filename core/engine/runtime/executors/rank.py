@@ -84,7 +84,7 @@ class Rank:
         return self._worker.sample(sampling)
 
     def pool(self, batch: Batch) -> Future[Vectors | None]:
-        """Here, so that a vector for each input travels, and not one for each token."""
+        """Done on the rank, so that it sends back a vector for each input, not for each token."""
         self.forward(batch)
         outputs = cast(SupportsPooling, self._worker).read_outputs()
         pooled: Future[Vectors | None] = Future()

@@ -21,7 +21,7 @@ Replica = Sequence[PlacedRank]
 
 
 def load(replicas: Sequence[Replica], share_memory: bool) -> list[CacheBudget]:
-    """The budgets of all ranks. With `share_memory`, those on one host draw on the same."""
+    """The budgets of all ranks. With `share_memory`, ranks on a host share its memory."""
 
     def start(rank: PlacedRank) -> Future[Any]:
         job = rank.job

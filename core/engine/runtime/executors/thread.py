@@ -8,7 +8,7 @@ from typing import Any
 from engine.runtime.executors.rank import Rank
 
 _CLOSE_SECONDS = 30
-_LOADING_SECONDS = 0.5
+_CLOSE_WHILE_LOADING_SECONDS = 0.5
 
 
 class RankThread:
@@ -33,19 +33,19 @@ class RankThread:
         self._calls.put(None)
         # A download cannot be interrupted. The thread closes its worker when that has ended.
         loading = self._load is not None and not self._load.done()
-        self._thread.join(_LOADING_SECONDS if loading else _CLOSE_SECONDS)
+        self._thread.join(_CLOSE_WHILE_LOADING_SECONDS if loading else _CLOSE_SECONDS)
 
     def _serve(self) -> None:
         while (call := self._calls.get()) is not None:
             future, method, arguments = call
             try:
-                _settle(future, getattr(self._rank, method)(*arguments))
+                _resolve(future, getattr(self._rank, method)(*arguments))
             except BaseException as error:
                 future.set_exception(error)
         self._rank.close()
 
 
-def _settle(future: Future[Any], outcome: Any) -> None:
+def _resolve(future: Future[Any], outcome: Any) -> None:
     def follow(done: Future[Any]) -> None:
         if (error := done.exception()) is not None:
             future.set_exception(error)

@@ -1,7 +1,7 @@
 """The main program of the image process. It ends when its parent is gone.
 
-One thread lays images out and another runs the tower, so that no request waits for the tower to
-learn its own length.
+One thread expands images to placeholder tokens and another runs the vision tower, so that no
+request waits for the tower just to learn its prompt's length.
 """
 
 import logging
@@ -24,7 +24,7 @@ from engine.models.towers.processor import Processed, Processor
 from engine.models.towers.tower import Tower
 from engine.runtime.child_process import ignore_stop_signals
 from engine.runtime.images.decoding import decode
-from engine.runtime.images.messages import Job, Layout, receive, send
+from engine.runtime.images.messages import ImageConfig, Layout, receive, send
 from engine.runtime.logs import log_to_stderr
 from engine.text.tokenizer import Tokenizer
 
@@ -32,7 +32,7 @@ logger = logging.getLogger("engine.runtime.images")
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_engine_error() -> Iterator[None]:
     try:
         yield
     except EngineError:
@@ -46,41 +46,41 @@ def _explained() -> Iterator[None]:
 
 
 class Work:
-    def __init__(self, job: Job) -> None:
-        self._job, self._processing = job, threading.Lock()
+    def __init__(self, config: ImageConfig) -> None:
+        self._config, self._processing = config, threading.Lock()
 
-    @_explained()
+    @_as_engine_error()
     def layout(self, content: bytes) -> Layout:
         processed = self._process(content)
         return Layout(processed.text, processed.grid)
 
-    @_explained()
+    @_as_engine_error()
     def encode(self, content: bytes) -> NDArray[np.float32]:
-        # Once more, since a waiting request's pixels would be many times the size of its file.
+        # Processed again, since a waiting request's pixels are many times the size of its file.
         processed = self._process(content)
-        return self._job.vision.rows(self._tower.features(processed.inputs), processed.grid)
+        return self._config.vision.rows(self._tower.features(processed.inputs), processed.grid)
 
     def _process(self, content: bytes) -> Processed:
         with self._processing:
-            return self._processor.process(decode(content, self._job.max_pixels))
+            return self._processor.process(decode(content, self._config.max_pixels))
 
     @cached_property
     def _processor(self) -> Processor:
-        job, source = self._job, self._job.tokenizer
+        config, source = self._config, self._config.tokenizer
         tokenizer = Tokenizer(
             source.name,
-            job.trust_remote_code,
+            config.trust_remote_code,
             revision=source.revision,
             cache_dir=source.download_dir,
         )
-        kind = job.vision.model_type
-        return Processor(kind, job.repository, tokenizer.pretrained, job.processor_options)
+        kind = config.vision.model_type
+        return Processor(kind, config.repository, tokenizer.pretrained, config.processor_options)
 
     @cached_property
     def _tower(self) -> Tower:
-        job = self._job
-        config = read_config(job.repository, job.trust_remote_code, job.hf_overrides)
-        return Tower(config, None if job.random_weights else job.repository)
+        config = self._config
+        hf_config = read_config(config.repository, config.trust_remote_code, config.hf_overrides)
+        return Tower(hf_config, None if config.random_weights else config.repository)
 
 
 def main(layouts: socket.socket, encodings: socket.socket) -> None:
@@ -93,12 +93,12 @@ def main(layouts: socket.socket, encodings: socket.socket) -> None:
         _serve(layouts, work.layout)
 
 
-def _serve(link: socket.socket, answer: Callable[[bytes], Any]) -> None:
+def _serve(link: socket.socket, handle: Callable[[bytes], Any]) -> None:
     with suppress(EOFError, OSError):
         while True:
             content = receive(link)
             try:
-                result = answer(content)
+                result = handle(content)
             except EngineError as error:
                 result = error
             send(link, result)

@@ -1,4 +1,4 @@
-"""An image file's pixels, as people see them. Importing this needs Pillow."""
+"""Decodes an image file to upright RGB pixels. Importing this needs Pillow."""
 
 import io
 
@@ -14,7 +14,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")
 def decode(content: bytes, max_pixels: int) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)  # It reads only the header.
-        return as_seen(image, max_pixels)
+        return _upright_rgb(image, max_pixels)
     except RequestError:
         raise
     except UnidentifiedImageError:
@@ -33,7 +33,7 @@ def as_file(given: object, max_pixels: int) -> bytes:
         )
     try:
         image = Image.fromarray(given) if isinstance(given, np.ndarray) else given
-        as_seen(image, max_pixels).save(file := io.BytesIO(), "BMP")
+        _upright_rgb(image, max_pixels).save(file := io.BytesIO(), "BMP")
     except RequestError:
         raise
     except Exception as error:
@@ -41,7 +41,7 @@ def as_file(given: object, max_pixels: int) -> bytes:
     return file.getvalue()
 
 
-def as_seen(image: Image.Image, max_pixels: int) -> Image.Image:
+def _upright_rgb(image: Image.Image, max_pixels: int) -> Image.Image:
     """Upright, in RGB, and on white where it is transparent."""
     if not 0 < image.width * image.height <= max_pixels:
         raise RequestError(
@@ -54,8 +54,8 @@ def as_seen(image: Image.Image, max_pixels: int) -> Image.Image:
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip at 255.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        inks, screen = io.BytesIO(profile), ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+        cmyk, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, cmyk, srgb, outputMode="RGB") or image
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

@@ -1,4 +1,4 @@
-"""Images' layouts and embeddings, each made once for as long as it is remembered."""
+"""Gets images' layouts and embeddings from the image process, and caches them."""
 
 import threading
 from collections import OrderedDict
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.contract import EngineError
-from engine.runtime.images.messages import Job, Layout
+from engine.runtime.images.messages import ImageConfig, Layout
 from engine.runtime.images.process import ImageProcess
 
 Rows = NDArray[np.float32]
@@ -21,10 +21,10 @@ _LAYOUT_CHARACTERS = 16 << 20
 
 
 class Encoder:
-    def __init__(self, job: Job, cache_bytes: int) -> None:
-        self._process = ImageProcess(job)
-        self._layouts = _Cache[Layout](_LAYOUT_CHARACTERS, lambda layout: len(layout.text))
-        self._rows = _Cache[Rows](cache_bytes, lambda rows: rows.nbytes)
+    def __init__(self, config: ImageConfig, cache_bytes: int) -> None:
+        self._process = ImageProcess(config)
+        self._layouts = _LruCache[Layout](_LAYOUT_CHARACTERS, lambda layout: len(layout.text))
+        self._rows = _LruCache[Rows](cache_bytes, lambda rows: rows.nbytes)
         self._queue: SimpleQueue[tuple[Future[Rows], bytes, bytes, int] | None] = SimpleQueue()
         threading.Thread(target=self._work, name="engine-images", daemon=True).start()
 
@@ -67,8 +67,8 @@ class Encoder:
         return rows
 
 
-class _Cache(Generic[Value]):
-    """The least recently used go first."""
+class _LruCache(Generic[Value]):
+    """Bounded by the total `size` of its values."""
 
     def __init__(self, capacity: int, size: Callable[[Value], int]) -> None:
         self._capacity, self._size, self._used = capacity, size, 0

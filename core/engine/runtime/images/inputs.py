@@ -1,4 +1,4 @@
-"""Checks a prompt's images, and makes room for them among its tokens."""
+"""Checks a prompt's images, and expands their placeholders to image tokens."""
 
 import hashlib
 import logging
@@ -16,7 +16,7 @@ from engine.models.checkpoints.repository import Repository
 from engine.models.definition import Definition
 from engine.models.layers.vision import Vision
 from engine.runtime.images.encoder import Encoder
-from engine.runtime.images.messages import Job, Layout
+from engine.runtime.images.messages import ImageConfig, Layout
 from engine.runtime.images.setup import image_limit, image_refusal, vision_of
 from engine.scheduling.images import PromptImage, PromptImages
 from engine.text.images import Placeholder
@@ -25,7 +25,7 @@ from engine.text.tokenizer import Tokenizer, prompt_too_long
 logger = logging.getLogger(__name__)
 
 # A URL is short, so the size of a request does not bound what it makes the server hold.
-_FULL_IMAGES_A_PROMPT = 8
+_FULL_IMAGES_PER_PROMPT = 8
 
 
 def images_of(multi_modal_data: object) -> list[object]:
@@ -41,7 +41,7 @@ class _Image:
     content: bytes
     layout: Layout
     tokens: int
-    """Those that take a row."""
+    """How many are replaced by its embeddings."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class _Reader:
         self._settings, self._vision, self._tokenizer = settings, vision, tokenizer
         self._sources, self._limit = Sources(settings), image_limit(settings)
         other = settings.tokenizer
-        job = Job(
+        config = ImageConfig(
             vision=vision,
             repository=repository,
             tokenizer=Repository(other, None, repository.download_dir) if other else repository,
@@ -135,15 +135,15 @@ class _Reader:
             processor_options=dict(settings.mm_processor_kwargs or {}),
             max_pixels=settings.max_image_pixels,
         )
-        self.encoder = Encoder(job, int(settings.mm_processor_cache_gb * 2**30))
+        self.encoder = Encoder(config, int(settings.mm_processor_cache_gb * 2**30))
         if settings.mm_processor_kwargs:
             self._try_options()
 
     @property
     def placeholder(self) -> Placeholder:
         vision = self._vision
-        tokens = self._spelled(vision.expanded_id), self._spelled(vision.token_id)
-        return Placeholder("".join(map(self._spelled, vision.placeholder_ids)), tokens)
+        tokens = self._token_text(vision.expanded_id), self._token_text(vision.token_id)
+        return Placeholder("".join(map(self._token_text, vision.placeholder_ids)), tokens)
 
     def expand(self, prompt: str | Iterable[int], given: Sequence[object]) -> Expanded:
         if len(given) > self._limit:
@@ -153,7 +153,7 @@ class _Reader:
             )
         tokenizer, mark = self._tokenizer, self._vision.expanded_id
         if isinstance(prompt, str):
-            first, *rest = tokenizer.marked(prompt).split(self._spelled(mark))
+            first, *rest = tokenizer.marked(prompt).split(self._token_text(mark))
             self._check_count(len(rest), len(given))
             images = list(self._read(given))
             text = (image.layout.text + after for image, after in zip(images, rest, strict=True))
@@ -175,13 +175,13 @@ class _Reader:
 
     def _read(self, given: Sequence[object]) -> Iterator[_Image]:
         """It stops at the first image that is one too many."""
-        token, context_len = self._spelled(self._vision.token_id), self._tokenizer.context_len
-        tokens, room = 0, _FULL_IMAGES_A_PROMPT * self._settings.max_image_bytes
+        token, context_len = self._token_text(self._vision.token_id), self._tokenizer.context_len
+        tokens, bytes_left = 0, _FULL_IMAGES_PER_PROMPT * self._settings.max_image_bytes
         for item in given:
             content = self._content(item)
-            if isinstance(item, str) and (room := room - len(content)) < 0:
+            if isinstance(item, str) and (bytes_left := bytes_left - len(content)) < 0:
                 raise RequestError(
-                    f"The images together have more than {_FULL_IMAGES_A_PROMPT} times "
+                    f"The images together have more than {_FULL_IMAGES_PER_PROMPT} times "
                     "--max-image-bytes. Send fewer, or raise it."
                 )
             digest = hashlib.sha256(content).digest()
@@ -201,7 +201,7 @@ class _Reader:
 
         return as_file(item, self._settings.max_image_pixels)
 
-    def _spelled(self, token_id: int) -> str:
+    def _token_text(self, token_id: int) -> str:
         if (text := self._tokenizer.backend.id_to_token(token_id)) is None:
             raise ModelError(
                 f"The tokenizer lacks the token {token_id}, which config.json names for images. "

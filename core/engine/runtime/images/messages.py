@@ -16,7 +16,7 @@ _SIZE = struct.Struct("Q")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class ImageConfig:
     vision: Vision
     repository: Repository
     tokenizer: Repository
@@ -29,7 +29,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Layout:
-    """An image within a prompt."""
+    """An image within a prompt: the text of its tokens, and its grid for M-RoPE."""
 
     text: str
     grid: tuple[int, int] | None

@@ -1,6 +1,6 @@
 """The image process, as its parent sees it.
 
-In a process of their own, decoders and the tower take no turns at the step loop's GIL, and a
+In a process of their own, decoders and the tower do not compete for the step loop's GIL, and a
 crash of theirs ends only the requests whose images they had.
 """
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from engine._errors import EngineDeadError
 from engine.contract import EngineError
 from engine.runtime.child_process import describe_exit, start_module
-from engine.runtime.images.messages import Job, Layout, receive, send
+from engine.runtime.images.messages import ImageConfig, Layout, receive, send
 
 _LAYOUTS, _ENCODINGS = 0, 1
 
@@ -23,11 +23,11 @@ _LAYOUTS, _ENCODINGS = 0, 1
 class ImageProcess:
     """It starts at the first call, and again after a crash. Calls block, on any thread."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._closed = job, False
+    def __init__(self, config: ImageConfig) -> None:
+        self._config, self._closed = config, False
         self._process: subprocess.Popen[bytes] | None = None
         self._links: list[socket.socket] = []
-        self._starting, self._turns = threading.Lock(), (threading.Lock(), threading.Lock())
+        self._starting, self._locks = threading.Lock(), (threading.Lock(), threading.Lock())
 
     def layout(self, content: bytes) -> Layout:
         return cast(Layout, self._call(_LAYOUTS, content))
@@ -41,20 +41,20 @@ class ImageProcess:
             self._stop()
 
     def _call(self, which: int, content: bytes) -> Any:
-        with self._turns[which]:
+        with self._locks[which]:
             process, links = self._running()
             try:
                 send(links[which], content)
-                answer = receive(links[which])
+                reply = receive(links[which])
             except BaseException as error:
-                process.kill()  # Also at Ctrl-C, or the next call would get this one's answer.
+                process.kill()  # Also at Ctrl-C, or the next call would get this one's reply.
                 status = process.wait()
                 if isinstance(error, EOFError | OSError):
-                    raise _death(status) from error
+                    raise _crash_error(status) from error
                 raise
-        if isinstance(answer, EngineError):
-            raise answer
-        return answer
+        if isinstance(reply, EngineError):
+            raise reply
+        return reply
 
     def _running(self) -> tuple[subprocess.Popen[bytes], list[socket.socket]]:
         with self._starting:
@@ -73,7 +73,7 @@ class ImageProcess:
             environment = {"OMP_WAIT_POLICY": "PASSIVE"}
             sockets = [theirs for _, theirs in pairs]
             process = start_module(f"{__package__}.child", sockets, environment)
-            send(self._links[_LAYOUTS], self._job)
+            send(self._links[_LAYOUTS], self._config)
         return process
 
     def _stop(self) -> None:
@@ -84,7 +84,7 @@ class ImageProcess:
             link.close()
 
 
-def _death(status: int) -> EngineError:
+def _crash_error(status: int) -> EngineError:
     return EngineError(
         f"The image process {describe_exit(status)}. Signal 9 usually means that memory ran out. "
         "Send the request again, if need be with smaller images."

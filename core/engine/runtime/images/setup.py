@@ -12,7 +12,7 @@ from engine.models.definition import Definition
 from engine.models.layers.decoder import Decoder
 from engine.models.layers.vision import Vision
 
-_USUAL_LIMIT = 999
+_DEFAULT_LIMIT = 999
 
 
 def with_images(definition: Definition, settings: Settings) -> Definition:
@@ -37,7 +37,7 @@ def image_refusal(definition: Definition, settings: Settings, config: WorkerConf
 
 
 def _why_text_only(definition: Definition, settings: Settings) -> str | None:
-    """With the remedy. The platform has its say later."""
+    """With the remedy. The platform's features are checked later."""
     limit = image_limit(settings)
     if vision_of(definition) is None:
         return "this model has no vision tower that the engine runs. Send only text."
@@ -55,9 +55,9 @@ def _why_text_only(definition: Definition, settings: Settings) -> str | None:
 def image_limit(settings: Settings) -> int:
     """Other kinds of input are always refused, so their limits say nothing."""
     limits = dict(settings.limit_mm_per_prompt or {})
-    limit = limits.pop("image", _USUAL_LIMIT)
+    limit = limits.pop("image", _DEFAULT_LIMIT)
     if isinstance(limit, Mapping):  # vLLM's longer form, whose sizes only guide its profiling.
-        limit = limit.get("count", _USUAL_LIMIT)
+        limit = limit.get("count", _DEFAULT_LIMIT)
     if type(limit) is not int or limit < 0 or limits.keys() - {"video", "audio"}:
         raise ConfigError('--limit-mm-per-prompt is not valid. Write it as {"image": 4}.')
     return limit

@@ -13,7 +13,7 @@ from engine._errors import RequestError
 from engine._settings import Settings
 from engine.runtime.images.deadline import DeadlineHandler
 
-_FETCH_SECONDS, _MOST_REDIRECTS, _LONGEST_URL = 10, 5, 8192
+_FETCH_SECONDS, _MAX_REDIRECTS, _MAX_URL_LENGTH = 10, 5, 8192
 _REDIRECTS = (301, 302, 303, 307, 308)
 _AS_DATA = "Send the image as a data: URL"
 
@@ -86,7 +86,7 @@ class Sources:
         opener.add_handler(DeadlineHandler(_FETCH_SECONDS))
         opener.addheaders = [("User-Agent", "engine")]
         try:
-            for redirects in range(_MOST_REDIRECTS + 1):
+            for redirects in range(_MAX_REDIRECTS + 1):
                 self._check_domain(url, "redirects to" if redirects else "is at")
                 # Python reads a redirect's header as Latin-1.
                 url = _quoted(_split(url), "latin-1" if redirects else "utf-8")
@@ -94,7 +94,7 @@ class Sources:
                     if response.status not in _REDIRECTS:
                         return self._body(response)
                     url = urljoin(url, response.headers.get("Location", ""))
-            raise ValueError(f"over {_MOST_REDIRECTS} redirects")
+            raise ValueError(f"over {_MAX_REDIRECTS} redirects")
         except RequestError:
             raise
         except (OSError, HTTPException, ValueError) as error:
@@ -131,7 +131,7 @@ class Sources:
 
 def _split(url: str) -> SplitResult:
     try:
-        if len(url) > _LONGEST_URL:
+        if len(url) > _MAX_URL_LENGTH:
             raise ValueError("it is too long")
         parts = urlsplit(url)
         _ = parts.port  # It refuses any but a number. urllib would take the rest for the host.

@@ -1,4 +1,4 @@
-"""A start's two looks at memory: by estimate before the download, and by measure after loading."""
+"""The two memory checks of a start: estimated before the download, measured after loading."""
 
 import logging
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from engine.runtime import cache_plan
 from engine.runtime.memory import messages
 from engine.runtime.memory.planner import Plan, Planner
 from engine.runtime.memory.search import find_remedy
-from engine.runtime.planning import whole_context
+from engine.runtime.planning import default_context
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ def check_before_loading(planner: Planner, plan: Plan) -> None:
     name, length = plan.choice.selection.name, plan.choice.config.max_model_len
     if not estimate.fits:
         shortest = estimate if settings.fixed_length() else estimate.with_length(1)
-        if estimate.requested_bytes and not shortest.holds_a_request:
-            if estimate.binding:
+        if estimate.requested_bytes and not shortest.fits_one_request:
+            if estimate.is_reliable:
                 raise ConfigError(messages.shortfall(estimate))
             return  # The worker will know the size of a block.
         text = f"{messages.shortfall(estimate)} {messages.advice(find_remedy(planner, settings))}"
@@ -34,7 +34,7 @@ def check_before_loading(planner: Planner, plan: Plan) -> None:
         logger.warning("%s", messages.past_share(estimate))
     if settings.fixed_length():
         return
-    if plan.wanted_len < (whole := whole_context(planner.definition)):
+    if plan.wanted_len < (whole := default_context(planner.definition)):
         logger.log(_level(settings), messages.platforms_default(name, plan.wanted_len, whole))
     if length < plan.wanted_len:
         _log_shortened(settings, length, plan.wanted_len)
@@ -43,14 +43,14 @@ def check_before_loading(planner: Planner, plan: Plan) -> None:
 def with_context_that_fits(
     settings: Settings, config: WorkerConfig, budgets: Sequence[CacheBudget]
 ) -> WorkerConfig:
-    """For core alone. To the workers a context is an upper bound, so they keep the longer one.
+    """Shortens the context in core only. To the workers it is an upper bound, so theirs stays.
 
     Static shapes would be compiled for that one all the same, and so are not shortened here.
     """
     if settings.fixed_length() or config.capabilities.static_shapes:
         return config
-    budget, requested = cache_plan.tightest(budgets, config), settings.kv_cache_memory_bytes
-    if cache_plan.holds(budget, config, requested, settings.enable_prefix_caching):
+    budget, requested = cache_plan.common_budget(budgets, config), settings.kv_cache_memory_bytes
+    if cache_plan.fits_one_request(budget, config, requested, settings.enable_prefix_caching):
         return config
     if not (length := cache_plan.longest_context(budget, config, requested)):
         return config

@@ -1,4 +1,4 @@
-"""Core's plain count of one rank's memory, which a platform may refine."""
+"""Core's generic estimate of one rank's memory, which a platform may refine."""
 
 import math
 from collections import Counter
@@ -17,7 +17,7 @@ _BITS |= {"fp8_e4m3": 8, "fp8_e5m2": 8}
 # The residual, its norm, and attention's queries, keys, values and result.
 _HIDDEN_COPIES = 6
 # How many experts a token goes to is not part of a model's spec. Few models choose more.
-_EXPERTS_A_TOKEN = 8
+_EXPERTS_PER_TOKEN = 8
 
 
 def plain_estimate(
@@ -41,7 +41,7 @@ def plain_estimate(
     )
 
 
-def least_weight_bytes(memory: MemoryEstimate) -> int:
+def min_weight_bytes(memory: MemoryEstimate) -> int:
     """A configuration may not tell every layer that is stored quantized, so all count as such."""
     packed = [weight.packed_bits for weight in memory.weights if weight.packed_bits]
     if not packed:
@@ -51,8 +51,8 @@ def least_weight_bytes(memory: MemoryEstimate) -> int:
 
 
 def _weight_bytes(weight: WeightSize, config: WorkerConfig) -> int:
-    rounding = config.quantization if weight.is_matrix else None
-    bits = min(weight.packed_bits or math.inf, _BITS[rounding or config.dtype])
+    quantization = config.quantization if weight.is_matrix else None
+    bits = min(weight.packed_bits or math.inf, _BITS[quantization or config.dtype])
     return int(math.prod(weight.shape) * bits / 8)
 
 
@@ -60,7 +60,8 @@ def _step_bytes(weights: tuple[WeightSize, ...], config: WorkerConfig) -> int:
     """The widest layer's result and its activation, beside the hidden states and the logits."""
     model = config.model
     widths = [
-        weight.shape[-2] * (min(weight.shape[0], _EXPERTS_A_TOKEN) if len(weight.shape) > 2 else 1)
+        weight.shape[-2]
+        * (min(weight.shape[0], _EXPERTS_PER_TOKEN) if len(weight.shape) > 2 else 1)
         for weight in weights
         if weight.is_matrix and weight.role not in ("embedding", "head")
     ]

@@ -6,7 +6,7 @@ from functools import cached_property
 from engine.contract import CacheBudget, CachePlan, MemoryEstimate, WorkerConfig
 from engine.platforms.host_memory import HostMemory
 from engine.runtime import cache_plan
-from engine.runtime.memory.counting import least_weight_bytes
+from engine.runtime.memory.counting import min_weight_bytes
 from engine.scheduling.groups import group_windows
 from engine.sdk._host_memory import usual_cache_bytes
 
@@ -19,8 +19,8 @@ class Estimate:
     requested_bytes: int | None
     """--kv-cache-memory-bytes"""
     prefix_caching: bool
-    binding: bool
-    """The platform answers for the figures, and they are of the devices that will run."""
+    is_reliable: bool
+    """The platform gave the figures, and they are for the devices that will run the model."""
     replicas: int = 1
     """Those on this host."""
 
@@ -49,7 +49,7 @@ class Estimate:
             slot_bytes=self.memory.slot_bytes,
         )
         if (usable := self.usable_bytes) is None:
-            free = max(self.requested_bytes or 0, cache_plan.least_bytes(budget, self.config))
+            free = max(self.requested_bytes or 0, cache_plan.min_bytes(budget, self.config))
         else:
             free = usable - self.memory.weight_bytes - self.memory.working_bytes
             if self.memory.on_host and not self.requested_bytes:
@@ -57,34 +57,36 @@ class Estimate:
         return replace(budget, free_bytes=max(0, free))
 
     @property
-    def least_cache_bytes(self) -> int:
+    def min_cache_bytes(self) -> int:
         """For one request of full length."""
-        return cache_plan.least_bytes(self.budget, self.config, self.prefix_caching)
+        return cache_plan.min_bytes(self.budget, self.config, self.prefix_caching)
 
     @property
-    def holds_a_request(self) -> bool:
-        return cache_plan.holds(self.budget, self.config, self.requested_bytes, self.prefix_caching)
+    def fits_one_request(self) -> bool:
+        return cache_plan.fits_one_request(
+            self.budget, self.config, self.requested_bytes, self.prefix_caching
+        )
 
     @property
     def fits(self) -> bool:
-        return self.holds_a_request and (self.requested_bytes or 0) <= self.budget.free_bytes
+        return self.fits_one_request and (self.requested_bytes or 0) <= self.budget.free_bytes
 
     @property
     def within_share(self) -> bool:
         """Whether the cache is no larger than the platform advises."""
         if self.memory.cache_share >= 1 or not self.memory.device_bytes:
             return True
-        return (self.requested_bytes or self.least_cache_bytes) <= self._share_bytes
+        return (self.requested_bytes or self.min_cache_bytes) <= self._share_bytes
 
     @property
     def surely_too_large(self) -> bool:
         """Even with nothing for a step, and with no other program on the device."""
-        if not self.binding:
+        if not self.is_reliable:
             return False
-        needed = least_weight_bytes(self.memory) + (self.requested_bytes or self.least_cache_bytes)
+        needed = min_weight_bytes(self.memory) + (self.requested_bytes or self.min_cache_bytes)
         if not self.memory.on_host:
             return self.usable_bytes is not None and needed > self.usable_bytes
-        # With a size of the user's, a host runs mapped weights and an unused cache of any size.
+        # With --kv-cache-memory-bytes a host may overcommit: mapped weights, and untouched cache.
         if self.host is None or self.requested_bytes:
             return False
         return needed > self._part_of(self.host.total + self.host.swap)
@@ -96,7 +98,7 @@ class Estimate:
             sizes = [budget.block_bytes, *budget.group_block_bytes]
             usual = usual_cache_bytes(self.config, sizes, budget.slot_bytes)
         else:
-            usual = max(self._share_bytes, self.least_cache_bytes)
+            usual = max(self._share_bytes, self.min_cache_bytes)
         budget = replace(budget, free_bytes=min(budget.free_bytes, usual))
         return cache_plan.split(budget, self.config, self.requested_bytes, self.prefix_caching)
 

@@ -12,7 +12,7 @@ from engine.runtime.images.setup import image_refusal, vision_of
 from engine.runtime.memory import messages
 from engine.runtime.memory.planner import Plan, Planner
 from engine.runtime.memory.search import Remedy, find_remedy
-from engine.runtime.planning import whole_context
+from engine.runtime.planning import default_context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,11 +69,11 @@ def _figures(planner: Planner, plan: Plan) -> dict[str, Any]:
         "usable_bytes": estimate.usable_bytes,
         "weight_bytes": memory.weight_bytes,
         "working_bytes": memory.working_bytes,
-        "request_bytes": estimate.least_cache_bytes,
+        "request_bytes": estimate.min_cache_bytes,
         "cache_bytes": cache and cache_plan.bytes_of(cache, estimate.budget),
         "cache_tokens": cache and (cache.num_blocks - 1) * capabilities.block_size,
         "max_model_len": config.max_model_len,
-        "concurrency": cache and cache_plan.full_requests(cache, config),
+        "concurrency": cache and cache_plan.max_concurrency(cache, config),
         "graphs": [asdict(bucket) for bucket in capabilities.buckets],
     }
 
@@ -81,9 +81,8 @@ def _figures(planner: Planner, plan: Plan) -> dict[str, Any]:
 def _warnings(planner: Planner, plan: Plan) -> list[str]:
     estimate, settings, name = plan.estimate, plan.settings, plan.choice.selection.name
     found = [f"{other} was passed over: {why}" for other, why in plan.choice.refusals.items()]
-    if not settings.fixed_length() and plan.wanted_len < (
-        whole := whole_context(planner.definition)
-    ):
+    whole = default_context(planner.definition)
+    if not settings.fixed_length() and plan.wanted_len < whole:
         found.append(messages.platforms_default(name, plan.wanted_len, whole))
     if plan.max_model_len < plan.wanted_len:
         found.append(messages.shortened(plan.max_model_len, plan.wanted_len))
@@ -97,6 +96,6 @@ def _warnings(planner: Planner, plan: Plan) -> list[str]:
         found.append("The devices' memory is not known. Give it, as in --device-memory 24G.")
     if settings.distributed_executor_backend == "ray":
         found.append("The cluster is not asked: its devices are taken to be like this host's.")
-    elif not estimate.binding:
-        found.append(f"The platform {name} gives no figures of its own, so these are plain counts.")
+    elif not estimate.is_reliable:
+        found.append(f"The platform {name} gives no figures of its own, so these are generic ones.")
     return [*found, *filter(None, [estimate.memory.caveat])]

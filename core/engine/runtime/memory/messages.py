@@ -12,12 +12,12 @@ def size(count: float) -> str:
 def shortfall(estimate: Estimate) -> str:
     """Why it does not fit."""
     memory, config, requested = estimate.memory, estimate.config, estimate.requested_bytes
-    if requested and not estimate.holds_a_request:
-        return cache_plan.too_small(estimate.budget, config, requested)
+    if requested and not estimate.fits_one_request:
+        return cache_plan.too_small_message(estimate.budget, config, requested)
     cache = (
         f"the cache {size(requested)}"
         if requested
-        else (f"one request of {config.max_model_len:,} tokens {size(estimate.least_cache_bytes)}")
+        else (f"one request of {config.max_model_len:,} tokens {size(estimate.min_cache_bytes)}")
     )
     ranks = config.world_size * estimate.replicas
     usable = size(estimate.usable_bytes or 0)

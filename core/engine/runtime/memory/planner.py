@@ -45,7 +45,7 @@ class Planner:
     """A device's memory, in place of what the platform says."""
 
     def plan(self, settings: Settings) -> Plan:
-        """Raises what a start would, but never for want of memory."""
+        """Raises what a start would, but never for lack of memory."""
         settings = for_model(settings, self.definition)
         choice = first_that_runs(settings, self.selection, self.definition)
         check_backend(settings, choice.config.capabilities)
@@ -54,9 +54,9 @@ class Planner:
         wanted = choice.config.max_model_len
         if settings.fixed_length() or _advisable(whole):
             return Plan(settings, choice, whole, wanted)
-        if not _settles_before_loading(whole):
+        if not _shortens_before_loading(whole):
             return Plan(settings, choice, _longest(whole.with_length, wanted) or whole, wanted)
-        # A plain count may be too high, so it shortens a context only when asked to.
+        # A generic estimate may be too high, so it shortens a context only when asked to.
         has_figures = isinstance(choice.selection.platform, SupportsMemoryEstimate)
         if not has_figures and settings.max_model_len is None:
             return Plan(settings, choice, whole, wanted)
@@ -82,10 +82,10 @@ class Planner:
             self.host.total if self.host else None,
             replicas,
         )
-        binding = False
+        is_reliable = False
         if isinstance(platform, SupportsMemoryEstimate):
             memory = platform.refine_memory_estimate(config, memory)
-            binding = not on_ray
+            is_reliable = not on_ray
         host = self.host
         if size := self.device_bytes:
             memory, host = replace(memory, device_bytes=size, caveat=""), HostMemory(size, size, 0)
@@ -95,7 +95,7 @@ class Planner:
             host=host,
             requested_bytes=settings.kv_cache_memory_bytes,
             prefix_caching=settings.enable_prefix_caching,
-            binding=binding,
+            is_reliable=is_reliable,
             replicas=replicas,
         )
 
@@ -111,7 +111,7 @@ def _check_replicas(choice: PlatformChoice, estimate: Estimate) -> None:
         rank_configs(platform, choice.config, replica)
 
 
-def _settles_before_loading(estimate: Estimate) -> bool:
+def _shortens_before_loading(estimate: Estimate) -> bool:
     """Other contexts are shortened once the worker has measured its memory.
 
     That is exact, and does not make the key of compiled artifacts depend on what is free today.

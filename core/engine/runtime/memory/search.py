@@ -1,4 +1,4 @@
-"""Looks for the least change of flags with which a model fits. Each is planned as a start is."""
+"""Looks for the smallest change of flags with which a model fits. Each is planned as a start is."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +14,7 @@ from engine.runtime.memory.planner import Plan, Planner
 
 Changes = dict[str, Any]
 
-# A shorter context is advised only if rounding the weights gives no longer one.
+# A shorter context is advised only if quantizing the weights gives no longer one.
 _USEFUL_TOKENS = 4096
 
 
@@ -57,13 +57,13 @@ def _precisions(settings: Settings) -> Iterator[Changes]:
     if settings.dtype in ("auto", "float32"):
         yield from ({"dtype": dtype, **cache} for dtype in ("bfloat16", "float16"))
     dtype = {"dtype": "auto"} if settings.dtype == "float32" else {}
-    for rounding in ("int8", "int4"):
-        if settings.quantization not in (rounding, "int4"):
-            yield {"quantization": rounding, **dtype, **cache}
+    for quantization in ("int8", "int4"):
+        if settings.quantization not in (quantization, "int4"):
+            yield {"quantization": quantization, **dtype, **cache}
 
 
 def _placements(planner: Planner, settings: Settings) -> Iterator[Changes]:
-    defaults, sizes = _roomier_defaults(settings), list(_parallel_sizes(planner, settings))
+    defaults, sizes = _defaults_that_free_memory(settings), list(_parallel_sizes(planner, settings))
     for reset in ({}, defaults) if defaults else ({},):
         for ranks, replicas in sizes:
             wanted = {"tensor_parallel_size": ranks, "data_parallel_size": replicas}
@@ -76,7 +76,7 @@ def _placements(planner: Planner, settings: Settings) -> Iterator[Changes]:
 def _parallel_sizes(planner: Planner, settings: Settings) -> Iterator[tuple[int, int]]:
     """Ranks from the user's own number up, and then down, since theirs may be refused.
 
-    With each go as many of the user's replicas as there is room for.
+    With each go as many of the user's replicas as there are devices for.
     """
     given, replicas = settings.tensor_parallel_size, settings.data_parallel_size
     on_ray = settings.distributed_executor_backend == "ray"
@@ -95,7 +95,7 @@ def _parallel_sizes(planner: Planner, settings: Settings) -> Iterator[tuple[int,
             yield ranks, max(1, min(replicas, devices // ranks))
 
 
-def _roomier_defaults(settings: Settings) -> Changes:
+def _defaults_that_free_memory(settings: Settings) -> Changes:
     """For the limits that the user has set so that they leave less memory."""
     steps = ("max_num_batched_tokens", "max_num_seqs")
     names = [name for name in steps if getattr(settings, name) > getattr(Settings, name)]
@@ -110,7 +110,7 @@ def _tried(planner: Planner, settings: Settings, changes: Changes) -> Remedy | N
         with suppress(Unsupported, ConfigError):
             changed = changes | length
             plan = planner.plan(replace(settings, **changed))
-            if settings.kv_cache_memory_bytes and not _is_whole(plan):
+            if settings.kv_cache_memory_bytes and not _fits_unshortened(plan):
                 changed |= _cache_that_fits(planner, plan.settings)
                 plan = planner.plan(replace(settings, **changed))
             if plan.estimate.fits and plan.estimate.within_share:
@@ -126,7 +126,7 @@ def _cache_that_fits(planner: Planner, settings: Settings) -> Changes:
     return {"kv_cache_memory_bytes": bytes_of(estimate.cache(), estimate.budget)}
 
 
-def _is_whole(plan: Plan) -> bool:
+def _fits_unshortened(plan: Plan) -> bool:
     estimate = plan.estimate
     return estimate.fits and estimate.within_share and plan.max_model_len == plan.wanted_len
 

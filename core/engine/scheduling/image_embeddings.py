@@ -13,7 +13,7 @@ from engine.scheduling.prerequisites import Outcome, Wake
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.waiting import WaitingQueue
 
-# Those of one image can take 100 MB, so only so many waiting sequences have theirs.
+# One image's embeddings can take 100 MB, so only this many waiting sequences have theirs.
 _ENCODED_AHEAD = 4
 
 
@@ -21,15 +21,15 @@ class ImageEmbeddings:
     """A `Prerequisite`. An image's embeddings are kept until its last token is in a step."""
 
     def __init__(self, ahead: int = _ENCODED_AHEAD) -> None:
-        self._most_ahead = ahead
+        self._max_ahead = ahead
         self._futures: dict[Sequence, dict[PromptImage, Future[NDArray[np.float32]]]] = {}
         self._starts: dict[Sequence, int] = {}
-        """Of the parked ones: where the prefix cache would let them begin."""
+        """For each suspended sequence: the length of its prefix hit."""
         self._queue = WaitingQueue()
-        """Clients take turns at the encoder too. Those in `_ahead` have its seats."""
+        """Shares the encoder fairly among clients. Those in `_ahead` count as running."""
         self._ahead: dict[Sequence, None] = {}
 
-    def parks(self, sequence: Sequence, start: int) -> bool:
+    def must_wait(self, sequence: Sequence, start: int) -> bool:
         if sequence.prompt.images is None:
             return False
         if all(image in self._futures.get(sequence, ()) for image in _needed(sequence, start)):
@@ -40,8 +40,8 @@ class ImageEmbeddings:
         return True
 
     def poll(self, wake: Wake) -> list[Outcome]:
-        while self._queue and len(self._ahead) < self._most_ahead:
-            self._queue.seat(sequence := self._queue.peek())
+        while self._queue and len(self._ahead) < self._max_ahead:
+            self._queue.take(sequence := self._queue.peek())
             self._ahead[sequence] = None
         outcomes: list[Outcome] = []
         for sequence in filter(self._starts.__contains__, self._ahead):
@@ -59,16 +59,16 @@ class ImageEmbeddings:
     def admit(self, sequence: Sequence) -> None:
         if sequence in self._ahead:
             del self._ahead[sequence]
-            self._queue.unseat(sequence)
+            self._queue.count_stopped(sequence)
 
     def add_to(self, batch: Batch, chunks: list[Chunk]) -> Batch:
-        shown = [(i, c, s) for i, c in enumerate(chunks) if (s := c.sequence.prompt.images)]
-        if not shown:
+        with_images = [(i, c, s) for i, c in enumerate(chunks) if (s := c.sequence.prompt.images)]
+        if not with_images:
             return batch
         rope = (batch.positions if batch.rope_positions is None else batch.rope_positions).copy()
         ends, rows, embeddings = batch.positions + 1, [], []
-        moves_rope = sees_ahead = False
-        for index, (sequence, start, end, *_), images in shown:
+        moves_rope = is_bidirectional = False
+        for index, (sequence, start, end, *_), images in with_images:
             first = int(batch.query_start[index])
             own = slice(first, first + end - start)
             if images.rope_positions is not None:
@@ -78,7 +78,7 @@ class ImageEmbeddings:
                 continue
             for span in sequence.prompt.spans:
                 if start <= span.start < end:
-                    sees_ahead = True
+                    is_bidirectional = True
                     ends[own][span.start - start : span.stop - start] = span.stop
             for image, future in list(self._futures.get(sequence, {}).items()):
                 low, high = np.searchsorted(image.positions, (start, end))
@@ -91,7 +91,7 @@ class ImageEmbeddings:
         return replace(
             batch,
             rope_positions=rope if moves_rope else batch.rope_positions,
-            attention_ends=ends if sees_ahead else None,
+            attention_ends=ends if is_bidirectional else None,
             embedding_rows=np.concatenate([rows[i] for i in in_order]) if rows else None,
             input_embeddings=np.concatenate([embeddings[i] for i in in_order]) if rows else None,
         )
@@ -110,10 +110,10 @@ def _needed(sequence: Sequence, start: int) -> list[PromptImage]:
 
 
 def _move_rope(rope: NDArray[np.int32], images: PromptImages, start: int) -> None:
-    """By differences, which keeps LongRoPE's offset."""
+    """Applies M-RoPE's positions as differences, which keeps LongRoPE's offset."""
     assert images.rope_positions is not None
-    stated = images.rope_positions[start : start + len(rope)]
-    if count := len(stated):
-        rope[:count] += stated
+    own = images.rope_positions[start : start + len(rope)]
+    if count := len(own):
+        rope[:count] += own
         rope[:count] -= np.arange(start, start + count, dtype=np.int32)
     rope[count:] += images.rope_delta
