@@ -33,24 +33,24 @@ def main() -> int:
     import torch
     from attention import report_attention
     from generation import report_generation
-    from measuring import Bench
+    from measuring import Benchmark
     from workloads import report_experts, report_prefill, report_quantized, report_sampling
 
     if not (simulate or torch.cuda.is_available()):
         sys.exit(f"torch {torch.__version__} finds no GPU. Run `engine doctor`, or add --simulate.")
-    bench = Bench(
+    benchmark = Benchmark(
         arguments.platform or ("rocm" if torch.version.hip else "cuda"), simulate, arguments.rounds
     )
 
     passed = True
     if "conformance" in arguments.only:
-        plugin = Path(__file__).resolve().parents[2] / "plugins" / f"engine-{bench.platform}"
+        plugin = Path(__file__).resolve().parents[2] / "plugins" / f"engine-{benchmark.platform}"
         tier = "simulated" if simulate else "device"
         command = [sys.executable, "-m", "engine_conformance", "check", plugin, "--tier", tier]
         passed = subprocess.run(command).returncode == 0
         print(f"\nThe {tier} tier {'passed' if passed else 'FAILED'}.\n", flush=True)
 
-    print(bench.heading(), flush=True)
+    print(benchmark.heading(), flush=True)
     reports = {
         "attention": report_attention,
         "generation": report_generation,
@@ -63,8 +63,8 @@ def main() -> int:
         if part in arguments.only:
             print(f"\n## {part}{', SIMULATED' * simulate}", flush=True)
             start = time.monotonic()
-            report(bench)
-            passed &= bench.report_targets()
+            report(benchmark)
+            passed &= benchmark.report_targets()
             print(f"\nThis part took {time.monotonic() - start:.0f} s.", flush=True)
     return 0 if passed else 1
 

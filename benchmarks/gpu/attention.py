@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from measuring import Bench
+from measuring import Benchmark
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -40,8 +40,8 @@ TOY_LAYER = LayerSpec(heads=2, kv_heads=1, head_size=32, scale=32**-0.5)
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
-def report_attention(bench: Bench) -> None:
-    layer, shapes = (TOY_LAYER, TOY_SHAPES) if bench.simulate else (LAYER, SHAPES)
+def report_attention(benchmark: Benchmark) -> None:
+    layer, shapes = (TOY_LAYER, TOY_SHAPES) if benchmark.simulate else (LAYER, SHAPES)
     print(
         f"\nAttention with {layer.heads} heads of {layer.head_size} on {layer.kv_heads} KV heads:\n"
     )
@@ -50,27 +50,32 @@ def report_attention(bench: Bench) -> None:
     for shape in shapes:
         q, k, v = (
             torch.randn(
-                shape.sequences, length, heads, layer.head_size, device=bench.device
+                shape.sequences, length, heads, layer.head_size, device=benchmark.device
             ).bfloat16()
             for length, heads in [(shape.new, layer.heads), *[(shape.context, layer.kv_heads)] * 2]
         )
-        ours = _paged(bench, layer, shape, q, k, v)
-        result, seconds = ours(), bench.kernel_seconds(ours)
-        peers = sorted(_peers(bench, result, q, k, v))
-        peer = f"{peers[0][0] * 1e6:.1f} ({peers[0][1]})" if peers else "no fused kernel"
-        share = (k.nbytes + v.nbytes) / seconds / bench.bandwidth
-        cells = (*shape[:3], f"{seconds * 1e6:.1f}", peer, f"{share:.2f}" if shape.new == 1 else "")
+        ours = _paged(benchmark, layer, shape, q, k, v)
+        result, seconds = ours(), benchmark.kernel_seconds(ours)
+        timings = sorted(_pytorch_timings(benchmark, result, q, k, v))
+        fastest = f"{timings[0][0] * 1e6:.1f} ({timings[0][1]})" if timings else "no fused kernel"
+        share = (k.nbytes + v.nbytes) / seconds / benchmark.bandwidth
+        cells = (
+            *shape[:3],
+            f"{seconds * 1e6:.1f}",
+            fastest,
+            f"{share:.2f}" if shape.new == 1 else "",
+        )
         print("|", " | ".join(map(str, cells)), "|", flush=True)
         if shape.wanted_bandwidth:
             name = f"Share of bandwidth, decode attention at {shape.sequences} x {shape.context}"
-            bench.target(name, share, shape.wanted_bandwidth)
+            benchmark.target(name, share, shape.wanted_bandwidth)
 
 
 def _paged(
-    bench: Bench, layer: LayerSpec, shape: Shape, q: Tensor, k: Tensor, v: Tensor
+    benchmark: Benchmark, layer: LayerSpec, shape: Shape, q: Tensor, k: Tensor, v: Tensor
 ) -> Callable[[], Tensor]:
     """The step, on a cache whose blocks are shuffled and hold the past tokens."""
-    platform = import_module(f"engine_{bench.platform}").engine_platform()
+    platform = import_module(f"engine_{benchmark.platform}").engine_platform()
     # Only a simulation reads the architecture from this. On a GPU the backend asks the device.
     probe = platform.probe_simulation(Host(packages={"torch": "", "triton": "3.7"}))
     model = ModelSpec(architecture="", vocab_size=1, hidden_size=1, layers=(layer,))
@@ -79,7 +84,7 @@ def _paged(
         max_model_len=shape.context,
         max_num_seqs=shape.sequences,
         max_num_batched_tokens=shape.sequences * shape.context,
-        simulate=bench.simulate,
+        simulate=benchmark.simulate,
     )
     capabilities = platform.capabilities(probe, model, asked)
     decided = {"model": model, "probe": probe, "capabilities": capabilities, "cache_dir": Path()}
@@ -108,27 +113,27 @@ def _paged(
     return step(q, past, shape.context)
 
 
-def _peers(
-    bench: Bench, ours: Tensor, q: Tensor, k: Tensor, v: Tensor
+def _pytorch_timings(
+    benchmark: Benchmark, ours: Tensor, q: Tensor, k: Tensor, v: Tensor
 ) -> Iterator[tuple[float, str]]:
-    """The time and name of each of PyTorch's ways that takes the shape. Each must match ours."""
+    """The time and name of each SDPA backend that takes the shape. Each must match ours."""
     q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
     sdpa, causal = scaled_dot_product_attention, q.shape[2] > 1
-    ways = [partial(sdpa, q, k, v, is_causal=causal, enable_gqa=True)]
+    variants = [partial(sdpa, q, k, v, is_causal=causal, enable_gqa=True)]
     if causal:
         repeated = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-        ways.append(partial(sdpa, q, *repeated, is_causal=True))
+        variants.append(partial(sdpa, q, *repeated, is_causal=True))
     else:
         # The heads of a group as rows of one query, which reads keys and values only once.
-        ways.append(partial(sdpa, q.view(*k.shape[:2], -1, q.shape[3]), k, v))
+        variants.append(partial(sdpa, q.view(*k.shape[:2], -1, q.shape[3]), k, v))
     for backend in BACKENDS:
-        for way in ways:
+        for variant in variants:
             with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
                 try:
-                    theirs = way().reshape(q.shape).transpose(1, 2).reshape(ours.shape)
+                    theirs = variant().reshape(q.shape).transpose(1, 2).reshape(ours.shape)
                 except RuntimeError:
                     continue  # This backend does not take the shape on this device.
                 error = (ours - theirs).float().norm() / theirs.float().norm()
                 assert error < 0.02, f"The result is {error:.1%} off that of {backend.name}."
-                seconds = bench.kernel_seconds(way)
+                seconds = benchmark.kernel_seconds(variant)
             yield seconds, backend.name.removesuffix("_ATTENTION").lower()

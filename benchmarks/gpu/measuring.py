@@ -1,4 +1,4 @@
-"""Clocks, the GPU's bandwidth and matrix rate, and the targets."""
+"""Clocks, the GPU's bandwidth and matmul FLOP/s, and the targets."""
 
 import statistics
 import time
@@ -12,7 +12,7 @@ _CALLS_IN_A_GRAPH = 10
 _REPLAYS = 10
 
 
-class Bench:
+class Benchmark:
     def __init__(self, platform: str, simulate: bool, rounds: int) -> None:
         self.platform, self.simulate, self.rounds = platform, simulate, rounds
         self.device = torch.device("cpu" if simulate else "cuda")
@@ -35,7 +35,7 @@ class Bench:
         return source.nbytes / min(self.kernel_seconds(source.sum), copying / 2)
 
     @cached_property
-    def matrix_rate(self) -> float:
+    def matmul_flops(self) -> float:
         """FLOP a second, of BLAS on large bfloat16 matrices. Zeros would run cooler and faster."""
         size = 64 if self.simulate else 8192
         a, b, out = torch.randn(3, size, size, device=self.device, dtype=torch.bfloat16)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from measuring import Bench
+from measuring import Benchmark
 from transformers import AutoConfig, PretrainedConfig
 
 from engine import LLM, SamplingParams
@@ -77,10 +77,10 @@ TOY_EXPERTS = TOY._replace(name="toy with experts", experts=4, top_k=2)
 class Timer:
     """Tokens a second, for prompts and outputs of `length` tokens."""
 
-    def __init__(self, bench: Bench, sizes: Sizes, generate: Generate) -> None:
-        self._bench, self._sizes, self._generate = bench, sizes, generate
+    def __init__(self, benchmark: Benchmark, sizes: Sizes, generate: Generate) -> None:
+        self._benchmark, self._sizes, self._generate = benchmark, sizes, generate
         self._seeds = itertools.count()
-        self.length = 4 if bench.simulate else 128
+        self.length = 4 if benchmark.simulate else 128
 
     def decoding(self, requests: int, **sampling: Any) -> float:
         """Without the time of the prefill."""
@@ -102,20 +102,24 @@ class Timer:
             prompts = torch.randint(3, self._sizes.vocab, (requests, length), generator=generator)
             assert self._generate(prompts, tokens, **sampling) == requests * tokens
 
-        if not self._bench.simulate:
+        if not self._benchmark.simulate:
             run()
-        return self._bench.seconds(run)
+        return self._benchmark.seconds(run)
 
 
 @contextmanager
-def engine(bench: Bench, sizes: Sizes, **settings: Any) -> Iterator[Timer]:
+def engine(benchmark: Benchmark, sizes: Sizes, **settings: Any) -> Iterator[Timer]:
     # Its worker is another process, which needs all of the GPU's memory.
     torch.cuda.empty_cache()
-    settings |= {"platform": bench.platform, "simulate": bench.simulate, "dtype": "bfloat16"}
+    settings |= {
+        "platform": benchmark.platform,
+        "simulate": benchmark.simulate,
+        "dtype": "bfloat16",
+    }
     with tempfile.TemporaryDirectory() as folder:
         sizes.config().save_pretrained(folder)
         # A simulated graph only reruns its step.
-        settings |= {"enforce_eager": bench.simulate, "skip_tokenizer_init": True}
+        settings |= {"enforce_eager": benchmark.simulate, "skip_tokenizer_init": True}
         with LLM(folder, load_format="dummy", **settings) as llm:
 
             def generate(prompts: torch.Tensor, tokens: int, **sampling: Any) -> int:
@@ -125,4 +129,4 @@ def engine(bench: Bench, sizes: Sizes, **settings: Any) -> Iterator[Timer]:
                 results = llm.generate(listed, params, use_tqdm=False)
                 return sum(len(result.outputs[0].token_ids) for result in results)
 
-            yield Timer(bench, sizes, generate)
+            yield Timer(benchmark, sizes, generate)

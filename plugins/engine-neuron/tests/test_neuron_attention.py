@@ -68,6 +68,6 @@ def test_it_matches_the_reference_though_stale_slots_hold_nan(platform, configur
 
 def test_a_window_reads_only_its_own_blocks(platform, configure):
     attention = platform.create_attention(configure(layers=LAYERS))
-    reaches = attention.plan(make_batch([(0, 149, 150)]), DECODE).reaches
-    assert reaches[None].blocks[:5].tolist() == [7, 2, 9, 4, 11]
-    assert reaches[40].blocks.view(4, -1)[0].tolist() == [4, 11, 0]
+    contexts = attention.plan(make_batch([(0, 149, 150)]), DECODE).contexts
+    assert contexts[None].blocks[:5].tolist() == [7, 2, 9, 4, 11]
+    assert contexts[40].blocks.view(4, -1)[0].tolist() == [4, 11, 0]

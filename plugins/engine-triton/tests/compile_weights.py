@@ -66,7 +66,7 @@ def launch_routing():
 
 
 def flushes(kernel):
-    """Whether products take subnormal float32 as 0, which would spoil the dequantization."""
+    """Whether multiplications flush subnormal float32 to 0, which breaks dequantization."""
     if "amdgcn" in kernel.asm:
         return not re.search(r"float_denorm_mode_32 3", kernel.asm["amdgcn"])
     return bool(re.search(r"(mul|fma)\S*\.ftz", kernel.asm["ptx"]))

@@ -109,7 +109,7 @@ def tensors_of(cache):
     return [part for part in cache if torch.is_tensor(part)]
 
 
-def spoil(cache, blocks):
+def fill_with_nan(cache, blocks):
     for part in tensors_of(cache):
         part[blocks] = math.nan if part.is_floating_point() else 0x7F
 
@@ -143,7 +143,7 @@ def step_with_history(device, cache, lengths, first_block=1):
         qkv = random(device, past + new, layer.heads + 2 * layer.kv_heads, layer.head_size)
         q, k, v = split(layer, qkv)
         blocks, offsets = np.divmod(np.arange(past), BLOCK)
-        spoil(cache, table[:width].tolist())
+        fill_with_nan(cache, table[:width].tolist())
         history = [k[:past], v[:past], None, None]
         if name := device.config.kv_cache_dtype:
             codes = [in_fp8(x, name)[0].view(torch.int8) for x in history[:2]]
@@ -181,7 +181,7 @@ def check_attention(device, lengths, blocks=256, first_block=1):
     cache = attention.allocate(layer, blocks)
     batch, qkv, expected = step_with_history(device, cache, lengths, first_block)
     assert sum(part.nbytes for part in tensors_of(cache)) == blocks * attention.block_bytes(layer)
-    spoil(cache, SCRATCH_BLOCK)
+    fill_with_nan(cache, SCRATCH_BLOCK)
     attend = attention.attend_with_sinks if layer.sinks else attention.attend
     sinks = [sinks_of(layer, qkv)] if layer.sinks else []
     found = attend(layer, *split(layer, qkv), *sinks, cache, attention.plan(batch, None))
@@ -253,15 +253,15 @@ def test_a_context_that_needs_several_rounds_in_each_split():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """For each launch of attention: the spans, and the programs that share each one's context."""
+    """For each launch of attention: the query blocks, and the splits of each one's context."""
     seen, attend = [], _attention.attend
 
-    def noted(*arguments):
-        spans, split = arguments[5], arguments[-1]
-        seen.append((len(spans.table), split.programs if split else 1))
+    def recorded(*arguments):
+        q_blocks, split = arguments[5], arguments[-1]
+        seen.append((len(q_blocks.table), split.programs if split else 1))
         attend(*arguments)
 
-    monkeypatch.setattr(_attention, "attend", noted)
+    monkeypatch.setattr(_attention, "attend", recorded)
     return seen
 
 
@@ -271,7 +271,7 @@ def launches(monkeypatch):
 def test_a_short_prompt_on_a_long_context_is_split(launches, limits, splits):
     device = device_of("float16", layer_of(4, 1, **limits), "gfx942")
     device.programs = 2048
-    # The first rows of a span see nothing of its last share, and its last nothing of the first.
+    # The first rows of a query block see nothing of its last split, and the reverse.
     check_attention(device, [(1000, 40), (3, 9)])
     assert launches == [(3, splits)]
 
@@ -314,7 +314,7 @@ def test_bidirectional_spans(layer, kv_cache_dtype):
 def test_the_keys_after_a_token_are_split_too(launches):
     device = device_of("float16", layer_of(4, 1, window=500, bidirectional=True))
     device.programs = 2048
-    # Only with the rest of their span do these queries' first tokens see more than one share.
+    # Only with the rest of their span do these queries' first tokens see more than one split.
     check_attention(device, [(124, 8), (300, 1)])
     assert launches == [(3, 3)]
 

@@ -70,7 +70,7 @@ def test_the_cache_gets_what_weights_a_step_and_graphs_leave(cuda, others, bucke
     assert device.cache_bytes(1, largest_step) == expected * GIB
 
 
-def test_graphs_get_room_for_copies_of_recurrent_state(cuda):
+def test_graphs_get_memory_for_copies_of_recurrent_state(cuda):
     cuda.mem_get_info.return_value = 80 * GIB, 80 * GIB
     cuda.memory_reserved.return_value = cuda.max_memory_reserved.return_value = 0
     state = RecurrenceSpec(
@@ -91,7 +91,7 @@ def test_only_the_results_thread_waits_for_the_device(cuda):
     pending = not future.done()
     finished.set()
     result = future.result(60)
-    tokens.zero_()  # As when the pinned buffer is lent out again.
+    tokens.zero_()  # As when the pinned buffer is reused.
     assert pending
     assert result["token_ids"].tolist() == [1, 2]
 
@@ -126,7 +126,7 @@ def test_bfloat16_is_refused_before_ampere(cuda):
         gpu(dtype="bfloat16").select()
 
 
-def test_gpus_that_the_probe_left_out_are_passed_over(cuda, monkeypatch):
+def test_gpus_that_the_probe_left_out_are_skipped(cuda, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.2")
     found = [("gfx906", 0), ("gfx942", 1), ("gfx942:sramecc+:xnack-", 0)]
     cuda.device_count.return_value = len(found)
@@ -159,7 +159,7 @@ def test_a_kernel_that_does_not_fit_is_refused():
         worker.load(Mock(build_step=Mock(side_effect=error)))
 
 
-def test_no_collective_is_still_watched_when_recording_starts(cuda, monkeypatch):
+def test_no_collective_is_still_watched_when_capture_starts(cuda, monkeypatch):
     watched, group = [], Mock(spec=torch.distributed.ProcessGroup)
     group._wait_for_pending_works.side_effect = watched.clear
     monkeypatch.setattr(torch.distributed.distributed_c10d._world, "default_pg", group)

@@ -20,7 +20,7 @@ logger = logging.getLogger("engine.ascend")
 Cache = tuple[Tensor, Tensor]
 
 _MASK_SIZE = 2048  # The operator wants this size, whatever the lengths.
-_MOST_SEQUENCES = 4096
+_MAX_SEQUENCES = 4096
 
 
 class Call(NamedTuple):
@@ -174,7 +174,7 @@ def _calls(
     while first < len(query_lens):
         limit = num_blocks + int(block_ends[first - 1]) if first else num_blocks
         fitting = int(np.searchsorted(block_ends, limit, side="right")) - first
-        end = first + min(max(fitting, 1), _MOST_SEQUENCES)
+        end = first + min(max(fitting, 1), _MAX_SEQUENCES)
         yield Call(
             tokens=slice(int(token_starts[first]), int(token_starts[end])),
             sequences=slice(first, end),

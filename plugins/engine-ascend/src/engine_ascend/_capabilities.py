@@ -18,10 +18,11 @@ from engine.contract import (
 BLOCK_SIZE = 128
 # Padding stays under a block, so that each padded token has a slot of its own to write to.
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
-# The most that an A2 card, or one die of an A3, has. No file that a probe may read tells the size.
-_MOST_BYTES = 64 << 30
+# The most that an A2 card, or one die of an A3, has. No file that a probe may read has the size.
+_MAX_DEVICE_BYTES = 64 << 30
 # An allowance for the driver, CANN and HCCL.
 _RUNTIME_BYTES = 4 << 30
+# Of the logits, as `sdk.TorchWorker` allocates for its sampler when it measures a step.
 _SAMPLER_COPIES = 6
 _FEATURES = frozenset(
     {
@@ -59,7 +60,7 @@ def capabilities(model: ModelSpec, config: Config) -> Capabilities:
         block_size=BLOCK_SIZE,
         buckets=_decode_buckets(model, config.dtype or dtypes[0], config) if graphs else (),
         features=_FEATURES - _UNFUSED_FEATURES if graphs else _FEATURES,
-        # The stand-ins register operators for good, so they get a process of their own.
+        # The stand-ins register operators permanently, so they get a process of their own.
         # ASCEND_RT_VISIBLE_DEVICES is left to the user or to Ray: `device_index` counts within it.
         environments=({},) * config.world_size if config.simulate else (),
         collective_backend="gloo" if config.simulate else "hccl",
@@ -67,7 +68,7 @@ def capabilities(model: ModelSpec, config: Config) -> Capabilities:
     )
 
 
-def memory(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+def refine_estimate(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
     width = config.model.output_size or config.model.vocab_size
     sampler = _SAMPLER_COPIES * config.max_logit_rows * width * 4
     estimate = replace(plain, working_bytes=plain.working_bytes + sampler + _RUNTIME_BYTES)
@@ -77,12 +78,12 @@ def memory(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
         "The NPU is taken to have 64 GiB. A 910B4 has 32: if `npu-smi info` shows that, "
         "give --device-memory 32G."
     )
-    return replace(estimate, device_bytes=_MOST_BYTES, caveat=caveat)
+    return replace(estimate, device_bytes=_MAX_DEVICE_BYTES, caveat=caveat)
 
 
 def unfused_reason(layer: LayerSpec, dtype: DType, max_model_len: int) -> str | None:
     """What the layer has that the fused attention operator is not documented to take."""
-    obstacles = {
+    limits = {
         "float32": dtype == "float32",
         f"heads of size {layer.head_size}": layer.head_size not in (128, 192),
         "more than 256 heads": layer.heads > 256,
@@ -95,7 +96,7 @@ def unfused_reason(layer: LayerSpec, dtype: DType, max_model_len: int) -> str | 
         f"a window of {layer.window} tokens": (layer.window or max_model_len) < max_model_len,
         "a context of more than 262144 tokens": max_model_len > 262144,
     }
-    return " and ".join(name for name, present in obstacles.items() if present) or None
+    return " and ".join(name for name, present in limits.items() if present) or None
 
 
 def _decode_buckets(model: ModelSpec, dtype: DType, config: Config) -> tuple[Bucket, ...]:
@@ -112,8 +113,8 @@ def _decode_buckets(model: ModelSpec, dtype: DType, config: Config) -> tuple[Buc
                 f"NPU graphs need the fused attention operator, which does not take {reason}. "
                 + remedy
             )
-    most = min(config.max_num_seqs, config.max_num_batched_tokens)
+    largest = min(config.max_num_seqs, config.max_num_batched_tokens)
     return tuple(
         Bucket(sequences=size, query_len=1, context_len=config.max_model_len, logit_rows=size)
-        for size in sorted({min(size, most) for size in _GRAPH_SIZES})
+        for size in sorted({min(size, largest) for size in _GRAPH_SIZES})
     )

@@ -19,7 +19,7 @@ _SETTINGS_THAT_BREAK_GRAPHS = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE
 
 
 class NpuDevice(sdk.TorchDevice):
-    _waiter: ThreadPoolExecutor | None = None
+    _results_thread: ThreadPoolExecutor | None = None
 
     @property
     def npu(self) -> Any:
@@ -60,11 +60,11 @@ class NpuDevice(sdk.TorchDevice):
         try:
             self.npu.set_device(index)
         except RuntimeError as error:
-            raise EngineError(_why_not_opened(error)) from error
+            raise EngineError(_set_device_error(error)) from error
         # Prebuilt kernels only: otherwise each new shape would be compiled while serving.
         self.npu.set_compile_mode(jit_compile=False)
         # CANN keeps the current device for each thread.
-        self._waiter = ThreadPoolExecutor(1, "engine-ascend", self.npu.set_device, (index,))
+        self._results_thread = ThreadPoolExecutor(1, "engine-ascend", self.npu.set_device, (index,))
 
     def cache_bytes(self, block_bytes: int, run_largest_step: Callable[[], None]) -> int:
         if self.config.simulate:
@@ -87,7 +87,7 @@ class NpuDevice(sdk.TorchDevice):
     def download(
         self, tensors: Mapping[str, Tensor], into: Callable[..., Result]
     ) -> Future[Result]:
-        assert self._waiter is not None, "select comes first"
+        assert self._results_thread is not None, "select comes first"
         staged = {name: self._staged(tensor) for name, tensor in tensors.items()}
         copied = self.npu.Event()
         copied.record()
@@ -96,14 +96,14 @@ class NpuDevice(sdk.TorchDevice):
             copied.synchronize()
             return into(**{name: tensor.numpy().copy() for name, tensor in staged.items()})
 
-        return self._waiter.submit(finish)
+        return self._results_thread.submit(finish)
 
     def synchronize(self) -> None:
         self.npu.synchronize()
 
     def release(self) -> None:
-        if self._waiter is not None:
-            self._waiter.shutdown()
+        if self._results_thread is not None:
+            self._results_thread.shutdown()
         super().release()
         self.npu.empty_cache()
 
@@ -114,7 +114,7 @@ class NpuDevice(sdk.TorchDevice):
         return staged.copy_(tensor, non_blocking=True)
 
 
-def _why_not_opened(error: RuntimeError) -> str:
+def _set_device_error(error: RuntimeError) -> str:
     if "500001" in str(error):  # Opening a device starts CANN's compiler, which imports Python.
         return (
             f"CANN failed to start its operator compiler: {error}\nThe usual cause is not the card "

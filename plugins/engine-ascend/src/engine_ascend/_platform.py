@@ -41,24 +41,20 @@ class AscendPlatform(PlatformInterface):
         return _probe.probe(host)
 
     def probe_simulation(self, host: Host) -> Probe:
-        if "torch" not in host.packages:
-            return Probe(
-                status=Status.UNUSABLE, reason="torch is not installed", remedy="pip install torch"
-            )
         return Probe(
             status=Status.READY,
             devices=tuple(
                 Device(name="Simulated Ascend NPU", index=index, architecture="simulated")
                 for index in range(2)
             ),
-            versions={"torch": host.packages["torch"]},
+            versions={name: version for name, version in host.packages.items() if name == "torch"},
         )
 
     def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
         return _capabilities.capabilities(model, config)
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-        return plain if config.simulate else _capabilities.memory(config, plain)
+        return plain if config.simulate else _capabilities.refine_estimate(config, plain)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine_ascend._ops import NpuOps

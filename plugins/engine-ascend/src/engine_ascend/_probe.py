@@ -42,7 +42,7 @@ _INSTALL_CANN = (
 
 
 def probe(host: Host) -> Probe:
-    found = _diagnosis(host)
+    found = _diagnose(host)
     if found.status is Status.ABSENT and _breaks_torch(host):
         found = replace(
             found,
@@ -54,7 +54,7 @@ def probe(host: Host) -> Probe:
     return replace(found, versions=_versions(host))
 
 
-def _diagnosis(host: Host) -> Probe:
+def _diagnose(host: Host) -> Probe:
     cards = [card for card in sdk.pci_devices(host, "19e5") if card.id in _CHIPS]
     nodes = [node for node in host.glob("/dev/davinci*") if re.fullmatch(r"\D+\d+", node)]
     if not nodes and not host.exists(_CONTROL_NODES[0]):
@@ -62,8 +62,8 @@ def _diagnosis(host: Host) -> Probe:
             return _NPU.absent(host, "there is no /dev/davinci0, and none in /sys/bus/pci/devices")
         if not (cards[0].driver or host.exists(_DRIVER) or host.glob("/sys/module/drv_*")):
             return _NPU.without_driver(host, cards[0].path, _DRIVER)
-    if trouble := _NPU.check_nodes(host, _CONTROL_NODES, nodes or ["/dev/davinci0"]):
-        return trouble
+    if failure := _NPU.check_nodes(host, _CONTROL_NODES, nodes or ["/dev/davinci0"]):
+        return failure
     chip = _CHIPS[cards[0].id] if cards else ""
     if chip in _BEFORE_ATLAS_A2:
         return _NPU.unfit(
@@ -77,8 +77,8 @@ def _diagnosis(host: Host) -> Probe:
         return _NPU.hidden(host, [_VARIABLE], problem)
     npu = Device(name=f"Ascend {chip or 'NPU'}", architecture=chip.lower())
     devices = tuple(replace(npu, index=index) for index in indices)
-    if trouble := _check_software(host):
-        return replace(trouble, known_devices=devices)
+    if failure := _check_software(host):
+        return replace(failure, known_devices=devices)
     return Probe(
         status=Status.READY,
         devices=devices,
@@ -88,7 +88,7 @@ def _diagnosis(host: Host) -> Probe:
 
 
 def _visible(listing: str | None, count: int) -> list[int]:
-    """Reading stops at a stray character or an id out of range. Ids out of order void the list."""
+    """Reading stops at a stray character or an id out of range. Ids out of order hide all."""
     if listing is None:
         return list(range(count))
     entries = takewhile(bool, re.split(r"[^\d,]", listing)[0].split(","))
@@ -101,12 +101,12 @@ def _check_software(host: Host) -> Probe | None:
         state = "is not set up" if _setup_script(host) else "is not in /usr/local/Ascend"
         effect = ", and so torch-npu makes `import torch` fail" if _breaks_torch(host) else ""
         return _NPU.unfit(f"CANN {state}: {unset[0]} is not set{effect}", _cann_remedy(host))
-    if trouble := _check_cann_release(host):
-        return trouble
+    if failure := _check_cann_release(host):
+        return failure
     if "torch-npu" not in host.packages:
         return _NPU.unfit("torch-npu is not installed", _INSTALL_TORCH_NPU)
-    if trouble := _NPU.check_torch_release(host, "torch-npu", _CPU_INDEX):
-        return trouble
+    if failure := _NPU.check_torch_release(host, "torch-npu", _CPU_INDEX):
+        return failure
     if (build := sdk.torch_build(host)) != "cpu":
         torch = host.packages["torch"]
         return _NPU.unfit(

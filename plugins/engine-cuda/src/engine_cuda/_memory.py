@@ -1,11 +1,11 @@
-"""A GPU's memory by its name, since none of the driver's files tells it."""
+"""A GPU's memory by its name, since none of the driver's files reports it."""
 
 import re
 from collections.abc import Sequence
 
 from engine.contract import Device
 
-# Nominal sizes in GiB, which are never below the real ones. Cards sold in several are left out.
+# Nominal sizes in GiB, which are never below the real ones. Cards with several are left out.
 _GIBIBYTES = {
     "Tesla T4": 16,
     "A10": 24,
@@ -28,11 +28,11 @@ _GIBIBYTES = {
     "GeForce RTX 3090": 24,
 }
 # As in `A100-SXM4-80GB`. In `GH200 480GB` the size is the host's.
-_STATED = re.compile(r"(?:Tesla )?[AHV]\d00\b.*\b(\d+)GB\b")
+_SIZE_IN_NAME = re.compile(r"(?:Tesla )?[AHV]\d00\b.*\b(\d+)GB\b")
 
 
 def nominal_bytes(devices: Sequence[Device]) -> int | None:
     """None for a mix of models too: CUDA puts the fastest first, and the probe goes by the bus."""
     name, *others = {device.name.removeprefix("NVIDIA ") for device in devices}
-    size = int(stated[1]) if (stated := _STATED.match(name)) else _GIBIBYTES.get(name)
+    size = int(match[1]) if (match := _SIZE_IN_NAME.match(name)) else _GIBIBYTES.get(name)
     return size << 30 if size and not others else None

@@ -53,10 +53,10 @@ def probe(host: Host) -> Probe:
     versions = {name: host.packages[name] for name in ("torch", "triton") if name in host.packages}
     if driver := _driver_version(host):
         versions["driver"] = driver
-    return replace(_diagnosis(host), versions=versions)
+    return replace(_diagnose(host), versions=versions)
 
 
-def _diagnosis(host: Host) -> Probe:
+def _diagnose(host: Host) -> Probe:
     # The same vendor id is on each card's sound device, and on NVSwitch.
     cards = [card for card in sdk.pci_devices(host, "10de") if card.kind[:2] in ("03", "")]
     if gpus := _listed_gpus(host, cards):
@@ -87,8 +87,8 @@ def _only_drives_a_display(host: Host, card: sdk.PciDevice) -> bool:
 
 def _check(host: Host, gpus: list[_Gpu], control_nodes: list[str]) -> Probe:
     wanted = [gpu.node for gpu in gpus if not gpu.too_old]
-    if trouble := _GPU.check_nodes(host, control_nodes, wanted):
-        return trouble
+    if failure := _GPU.check_nodes(host, control_nodes, wanted):
+        return failure
     opened = [gpu for gpu in gpus if host.can_open(gpu.node)]
     devices = tuple(
         Device(name=opened[index].name, index=index)
@@ -99,8 +99,8 @@ def _check(host: Host, gpus: list[_Gpu], control_nodes: list[str]) -> Probe:
         indices = ", ".join(str(index) for index, gpu in enumerate(opened) if not gpu.too_old)
         return _GPU.hidden(host, [_VARIABLE], f"every NVIDIA GPU is hidden (usable: {indices})")
     chosen = [opened[device.index] for device in devices]
-    if trouble := _check_software(host, chosen):
-        return replace(trouble, known_devices=devices)
+    if failure := _check_software(host, chosen):
+        return replace(failure, known_devices=devices)
     return Probe(
         status=Status.READY,
         devices=devices,
@@ -110,10 +110,10 @@ def _check(host: Host, gpus: list[_Gpu], control_nodes: list[str]) -> Probe:
 
 
 def _visible(gpus: list[_Gpu], listing: str | None) -> list[int]:
-    """Entries are indices or starts of UUIDs. A bad one ends the list; a repeated one voids it."""
+    """Entries are indices or UUID prefixes. A bad one ends the list; a repeat hides all."""
     if listing is None:
         return list(range(len(gpus)))
-    if listing.startswith("MIG-"):  # No file tells a slice's UUID, and a process gets one slice.
+    if listing.startswith("MIG-"):  # No file has a slice's UUID, and a process gets one slice.
         return [0]
     chosen: list[int] = []
     for entry in map(str.strip, listing.split(",")):
@@ -123,7 +123,7 @@ def _visible(gpus: list[_Gpu], listing: str | None) -> list[int]:
             if entry == str(index) or (entry.startswith("GPU-") and gpu.uuid.startswith(entry))
         ]
         if entry.startswith("GPU-") and not any(gpu.uuid for gpu in gpus):
-            named = [len(chosen)][: len(gpus) - len(chosen)]  # Unknown UUIDs are taken on trust.
+            named = [len(chosen)][: len(gpus) - len(chosen)]  # Unknown UUIDs are assumed valid.
         if len(named) != 1:
             break
         if named[0] in chosen:
@@ -141,9 +141,9 @@ def _check_software(host: Host, gpus: list[_Gpu]) -> Probe | None:
             f"choose one kind with {_VARIABLE}",
         )
     install = _install_torch(host, gpus)
-    if trouble := check_software(host, _GPU, "cuda", install):
-        return trouble
-    if (cuda := _torchs_cuda(host)) is None:
+    if failure := check_software(host, _GPU, "cuda", install):
+        return failure
+    if (cuda := _torch_cuda_version(host)) is None:
         return None
     built = f"torch {host.packages['torch']} is built for CUDA {cuda[0]}.{cuda[1]}"
     if volta and cuda > _LAST_CUDA_FOR_VOLTA:
@@ -163,7 +163,7 @@ def _check_software(host: Host, gpus: list[_Gpu]) -> Probe | None:
     return None
 
 
-def _torchs_cuda(host: Host) -> tuple[int, int] | None:
+def _torch_cuda_version(host: Host) -> tuple[int, int] | None:
     source = host.read_module("torch.version") or ""
     found = re.search(r"^cuda\b.*= *.(\d+)\.(\d+)", source, re.MULTILINE)
     return (int(found[1]), int(found[2])) if found else None
@@ -193,13 +193,13 @@ def _listed_gpus(host: Host, cards: list[sdk.PciDevice]) -> list[_Gpu]:
     gpus = []
     for number, path in enumerate(host.glob(f"{_DRIVER}/gpus/*/information")):
         lines = (line.partition(":") for line in (host.read(path) or "").splitlines())
-        facts = {name: value.strip() for name, _, value in lines}
+        fields = {name: value.strip() for name, _, value in lines}
         gpus.append(
             _Gpu(
-                name=facts.get("Model", "NVIDIA GPU"),
-                node=f"/dev/nvidia{facts.get('Device Minor', number)}",
+                name=fields.get("Model", "NVIDIA GPU"),
+                node=f"/dev/nvidia{fields.get('Device Minor', number)}",
                 # Until something has used the GPU, its UUID is all question marks.
-                uuid="" if "?" in (uuid := facts.get("GPU UUID", "")) else uuid,
+                uuid="" if "?" in (uuid := fields.get("GPU UUID", "")) else uuid,
                 pci_id=ids.get(PurePosixPath(path).parent.name, ""),
             )
         )

@@ -9,13 +9,13 @@ from torch import Tensor
 from engine import sdk
 from engine.contract import SCRATCH_BLOCK, AttentionBackend, Batch, Bucket, LayerSpec, Unsupported
 
-# Finite, so that a row of padding, which sees nothing, gives no NaN.
-_HIDDEN = -1e30
+# Finite, so that a fully masked row of padding gives no NaN.
+_MASKED_SCORE = -1e30
 
 Cache = tuple[Tensor, ...]
 
 
-class _Reach(NamedTuple):
+class _Context(NamedTuple):
     """The W blocks that each of S sequences reads. Positions count from the first of them."""
 
     blocks: Tensor
@@ -29,7 +29,7 @@ class _Reach(NamedTuple):
 class _Meta(NamedTuple):
     write_blocks: Tensor
     write_offsets: Tensor
-    reaches: dict[int | None, _Reach]
+    contexts: dict[int | None, _Context]
     """By the layer's window."""
 
 
@@ -65,7 +65,7 @@ class StaticAttention(AttentionBackend[Tensor, Cache, _Meta]):
         return _Meta(
             write_blocks=self._device.upload(slots // self._block_size),
             write_offsets=self._device.upload(slots % self._block_size),
-            reaches={window: self._reach(batch, bucket, window) for window in self._windows},
+            contexts={window: self._context(batch, bucket, window) for window in self._windows},
         )
 
     def attend(
@@ -83,7 +83,7 @@ class StaticAttention(AttentionBackend[Tensor, Cache, _Meta]):
         cache: Cache,
         meta: _Meta,
     ) -> Tensor:
-        blocks, queries, ends = meta.reaches[layer.window]
+        blocks, queries, ends = meta.contexts[layer.window]
         count, query_len, _ = queries.shape
 
         def write_and_gather(part: Tensor, new: Tensor) -> Tensor:
@@ -93,12 +93,12 @@ class StaticAttention(AttentionBackend[Tensor, Cache, _Meta]):
 
         k = write_and_gather(cache[0], k)
         v = k[..., : layer.latent_size] if layer.latent_size else write_and_gather(cache[1], v)
-        seen = torch.arange(k.shape[1], dtype=torch.int32, device=q.device)
+        key_positions = torch.arange(k.shape[1], dtype=torch.int32, device=q.device)
         # A weight of 0 would not keep a stale NaN out.
-        v = _fill(v, (seen >= ends).view(count, -1, 1, 1), 0.0)
-        hidden = seen > queries
+        v = _masked_fill(v, (key_positions >= ends).view(count, -1, 1, 1), 0.0)
+        masked = key_positions > queries
         if layer.window is not None:
-            hidden = hidden | (seen <= queries - layer.window)
+            masked = masked | (key_positions <= queries - layer.window)
 
         # The heads that share a KV head become rows of one product.
         q = q.reshape(count, query_len, layer.kv_heads, -1, layer.head_size).permute(0, 2, 3, 1, 4)
@@ -106,12 +106,13 @@ class StaticAttention(AttentionBackend[Tensor, Cache, _Meta]):
         if layer.softcap is not None:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
         scores = scores.view(count, layer.heads, query_len, -1)
-        weights = _softmax(_fill(scores, hidden.unsqueeze(1), _HIDDEN), sinks).to(v.dtype)
+        scores = _masked_fill(scores, masked.unsqueeze(1), _MASKED_SCORE)
+        weights = _softmax(scores, sinks).to(v.dtype)
         out = weights.reshape(count, layer.kv_heads, -1, k.shape[1]) @ v.transpose(1, 2)
         out = out.view(count, layer.heads, query_len, -1).transpose(1, 2)
         return out.reshape(count * query_len, -1)
 
-    def _reach(self, batch: Batch, bucket: Bucket, window: int | None) -> _Reach:
+    def _context(self, batch: Batch, bucket: Bucket, window: int | None) -> _Context:
         size, count = self._block_size, bucket.sequences
         width = -(-bucket.context_len // size)
         past = sdk.padded(batch.past_lens, count)[:, None]
@@ -124,7 +125,7 @@ class StaticAttention(AttentionBackend[Tensor, Cache, _Meta]):
         blocks = np.take_along_axis(tables, first + np.arange(width), axis=1)
         queries = past - first * size + np.arange(bucket.query_len, dtype=np.int32)
         ends = sdk.padded(batch.context_lens, count)[:, None] - first * size
-        return _Reach(*map(self._device.upload, (blocks.ravel(), queries[:, :, None], ends)))
+        return _Context(*map(self._device.upload, (blocks.ravel(), queries[:, :, None], ends)))
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
@@ -135,6 +136,6 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
     return torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]
 
 
-def _fill(x: Tensor, where: Tensor, value: float) -> Tensor:
+def _masked_fill(x: Tensor, where: Tensor, value: float) -> Tensor:
     """`masked_fill`, whose value torch-xla would put into the graph as a float64."""
     return torch.where(where, x.new_full((1,), value), x)

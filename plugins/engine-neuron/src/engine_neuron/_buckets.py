@@ -23,7 +23,7 @@ OPTIONS = {
 }
 
 
-class _Automatic(NamedTuple):
+class _AutoSizes(NamedTuple):
     """A step copies the keys and values of every context, and scores them against every new token.
     The last two fields bound both, so buckets narrow as the context grows."""
 
@@ -38,9 +38,9 @@ class _Automatic(NamedTuple):
 
 # The scores are those of 2048 x 2048 tokens in 16 heads, as in Llama-3.1-8B on two cores. AWS
 # compiles that without a kernel.
-_ON_A_CHIP = _Automatic([1024, 8192, 32768], [128, 512], [1, 8, 32], 1 << 16, 1 << 26)
+_AUTO_ON_CHIP = _AutoSizes([1024, 8192, 32768], [128, 512], [1, 8, 32], 1 << 16, 1 << 26)
 # Few and small: at every start, the CPU traces each bucket anew and runs it in full.
-_SIMULATED = _Automatic([512], [128], [4], 1 << 12, 1 << 22)
+_AUTO_SIMULATED = _AutoSizes([512], [128], [4], 1 << 12, 1 << 22)
 # Every prefill step sends this many rows of logits to the host, wanted or not.
 _PREFILL_LOGIT_ROWS = 32
 # An Inf2's or a Trn1's, for a core that is simulated or of an unknown kind.
@@ -49,22 +49,24 @@ _CORE_BYTES = 16 << 30
 
 def buckets(model: ModelSpec, config: Config) -> tuple[Bucket, ...]:
     longest, step_tokens = config.max_model_len, config.max_num_batched_tokens
-    auto = _SIMULATED if config.simulate else _ON_A_CHIP
+    auto = _AUTO_SIMULATED if config.simulate else _AUTO_ON_CHIP
     wanted = _sizes(config, "context_buckets") or [
         size for size in auto.contexts if 2 * size <= longest
     ]
-    contexts = _at_most([*wanted, longest], longest)
+    contexts = _clamped([*wanted, longest], longest)
     tokens, batches = _sizes(config, "token_buckets"), _sizes(config, "batch_buckets")
     heads, found = max((layer.heads for layer in model.layers), default=1), []
     for context in contexts:
         usual = auto.tokens if context == contexts[0] else auto.tokens[-1:]
-        query_lens = tokens or _at_most(usual, _power_of_two(auto.scores // (heads * context)))
-        for size in _at_most(query_lens, min(step_tokens, context)):
+        max_query_len = _floor_power_of_two(auto.scores // (heads * context))
+        query_lens = tokens or _clamped(usual, max_query_len)
+        for size in _clamped(query_lens, min(step_tokens, context)):
             # Mean pooling takes a row for each token.
             rows = size if model.output_size else min(size, _PREFILL_LOGIT_ROWS)
             found.append(Bucket(sequences=1, query_len=size, context_len=context, logit_rows=rows))
-        counts = batches or _at_most(auto.batches, _power_of_two(auto.gathered_tokens // context))
-        for size in _at_most(counts, min(step_tokens, config.max_num_seqs)):
+        max_batch = _floor_power_of_two(auto.gathered_tokens // context)
+        counts = batches or _clamped(auto.batches, max_batch)
+        for size in _clamped(counts, min(step_tokens, config.max_num_seqs)):
             found.append(Bucket(sequences=size, query_len=1, context_len=context, logit_rows=size))
     return tuple(dict.fromkeys(found))
 
@@ -74,12 +76,12 @@ def default_context(config: Config) -> int:
 
 
 def check_fit(buckets: tuple[Bucket, ...], model: ModelSpec, config: Config, probe: Probe) -> None:
-    """Refuses only what is sure to fail, so it counts nothing else and takes 16 bits."""
+    """Refuses only what is sure to fail, so it counts attention alone, at 16 bits."""
     memory = probe.devices[0].memory_bytes or _CORE_BYTES
     # The longer buckets may never be compiled: core first asks with the model's whole context.
     certain = [bucket for bucket in buckets if bucket.context_len <= DEFAULT_CONTEXT]
-    least = Bucket(sequences=1, query_len=1, context_len=config.max_model_len, logit_rows=1)
-    for bucket in (least, *certain):
+    minimal = Bucket(sequences=1, query_len=1, context_len=config.max_model_len, logit_rows=1)
+    for bucket in (minimal, *certain):
         if (needed := attention_bytes(model, bucket, itemsize=2)) <= memory:
             continue
         remedy = "--max-model-len"
@@ -93,12 +95,12 @@ def check_fit(buckets: tuple[Bucket, ...], model: ModelSpec, config: Config, pro
         )
 
 
-def _power_of_two(limit: int) -> int:
+def _floor_power_of_two(limit: int) -> int:
     """The largest that is within the limit, or 1."""
     return 1 << max(limit.bit_length() - 1, 0)
 
 
-def _at_most(sizes: list[int], limit: int) -> list[int]:
+def _clamped(sizes: list[int], limit: int) -> list[int]:
     return sorted({min(size, limit) for size in sizes})
 
 

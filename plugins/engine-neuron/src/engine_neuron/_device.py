@@ -1,4 +1,4 @@
-"""What a NeuronCore is under either stack."""
+"""The base class of a NeuronCore under either stack."""
 
 import os
 import socket
@@ -38,7 +38,7 @@ class NeuronDevice(sdk.TorchDevice, ABC):
 
     def join_ranks(self) -> None:
         super().join_ranks()
-        # The runtime reads its ranks' meeting point once, so it starts only now.
+        # The runtime reads the rendezvous address once, so it starts only now.
         address = [self._free_address() if self.config.rank == 0 else ""]
         torch.distributed.broadcast_object_list(address)
         os.environ.setdefault("NEURON_RT_ROOT_COMM_ID", address[0])

@@ -10,8 +10,8 @@ import torch
 from torch import distributed
 
 from engine.contract import Bucket, Compiler, EngineError
+from engine_neuron._compiler_limits import checking_backend
 from engine_neuron._device import NeuronDevice
-from engine_neuron._rules import checking_backend
 
 logger = logging.getLogger(f"engine.{__name__}")
 

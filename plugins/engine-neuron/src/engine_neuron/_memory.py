@@ -22,7 +22,7 @@ def attention_bytes(model: ModelSpec, bucket: Bucket, itemsize: int) -> int:
     return max(map(of, model.layers), default=0)
 
 
-def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+def refine_estimate(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
     return replace(
         plain,
         working_bytes=plain.working_bytes + _graph_bytes(config),
@@ -32,7 +32,7 @@ def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
 
 
 def cache_bytes(config: WorkerConfig, weight_bytes: int, one_request: int) -> int:
-    """Worked out and not measured: the cache's size is part of every graph, so a size that varied
+    """Computed, not measured: the cache's size is part of every graph, so a size that varied
     between runs would miss the compile cache."""
     memory = config.probe.devices[config.device_index].memory_bytes or 0
     budget = memory * config.memory_utilization

@@ -1,4 +1,4 @@
-"""The reference ops, left to the compiler to fuse, and those that it would refuse."""
+"""The reference ops, left to the compiler to fuse, with rewrites of those that it would refuse."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any

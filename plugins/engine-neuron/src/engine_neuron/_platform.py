@@ -55,10 +55,6 @@ class NeuronPlatform(PlatformInterface):
         return _probe.probe(host)
 
     def probe_simulation(self, host: Host) -> Probe:
-        if "torch" not in host.packages:
-            return Probe(
-                status=Status.UNUSABLE, reason="torch is not installed", remedy="pip install torch"
-            )
         return Probe(
             status=Status.READY,
             devices=tuple(Device(name="Simulated NeuronCore", index=index) for index in range(2)),
@@ -81,14 +77,14 @@ class NeuronPlatform(PlatformInterface):
             mixed_batches=False,
             features=_FEATURES,
             environments=environments,
-            # The group only introduces the ranks: on a chip, collectives are part of the graph.
+            # Only for the rendezvous: on a chip, collectives are part of the graph.
             collective_backend="gloo",
             ray_resource=None if config.simulate else "neuron_cores",
             default_max_model_len=_buckets.default_context(config),
         )
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-        return plain if config.simulate else _memory.refined(config, plain)
+        return plain if config.simulate else _memory.refine_estimate(config, plain)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine_neuron._ops import NeuronRecurrence

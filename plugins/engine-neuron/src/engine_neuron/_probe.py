@@ -46,10 +46,10 @@ def probe(host: Host) -> Probe:
     versions = {name: host.packages[name] for name in names if _is_real(host, name)}
     if driver := host.read("/sys/module/neuron/version"):
         versions["driver"] = driver.strip()
-    return replace(_diagnosis(host), versions=versions)
+    return replace(_diagnose(host), versions=versions)
 
 
-def _diagnosis(host: Host) -> Probe:
+def _diagnose(host: Host) -> Probe:
     chips = _numbers(host, f"{_SYSFS}/neuron") or _numbers(host, "/dev/neuron")
     if not chips:
         if not (cards := _cards(host)):
@@ -57,8 +57,8 @@ def _diagnosis(host: Host) -> Probe:
         if not host.exists("/sys/module/neuron"):
             return _CHIP.without_driver(host, cards[0][0].path, _SYSFS)
     nodes = [f"/dev/neuron{number}" for number in chips or [0]]
-    if trouble := _CHIP.check_nodes(host, [], nodes):
-        return trouble
+    if failure := _CHIP.check_nodes(host, [], nodes):
+        return failure
     kind = _kind(host)
     if kind.architecture == "inf1":
         return _CHIP.unfit(
@@ -104,10 +104,11 @@ def _check_software(host: Host, kind: _Kind, devices: tuple[Device, ...]) -> Pro
     for name in (stack, _COMPILER):
         if _is_real(host, name):
             continue
-        if fakes := [n for n in _ON_PYPI if n in host.packages and not _is_real(host, n)]:
+        if placeholders := [n for n in _ON_PYPI if n in host.packages and not _is_real(host, n)]:
+            first = placeholders[0]
             return _CHIP.unfit(
-                f"{fakes[0]} {host.packages[fakes[0]]} is PyPI's empty placeholder, not the SDK",
-                f"pip uninstall -y {' '.join(fakes)} && {install}",
+                f"{first} {host.packages[first]} is PyPI's empty placeholder, not the SDK",
+                f"pip uninstall -y {' '.join(placeholders)} && {install}",
             )
         return _CHIP.unfit(f"{name}, of the SDK for {kind.name}, is not installed", install)
     libraries = "sudo apt install aws-neuronx-runtime-lib aws-neuronx-collectives"

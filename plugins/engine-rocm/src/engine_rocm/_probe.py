@@ -46,10 +46,10 @@ class _Gpu:
 
 
 def probe(host: Host) -> Probe:
-    return replace(_diagnosis(host), versions=_versions(host))
+    return replace(_diagnose(host), versions=_versions(host))
 
 
-def _diagnosis(host: Host) -> Probe:
+def _diagnose(host: Host) -> Probe:
     gpus = _listed_gpus(host)
     if any(not gpu.integrated and not gpu.too_old for gpu in gpus):
         return _check(host, gpus)
@@ -82,11 +82,12 @@ def _diagnosis(host: Host) -> Probe:
 
 
 def _check(host: Host, gpus: list[_Gpu]) -> Probe:
-    fit = [gpu for gpu in gpus if not gpu.too_old]
+    supported = [gpu for gpu in gpus if not gpu.too_old]
     # Beside a card, an integrated GPU would only slow the other ranks down.
-    wanted = [gpu.node for gpu in fit if not gpu.integrated] or [gpu.node for gpu in fit]
-    if trouble := _GPU.check_nodes(host, ["/dev/kfd"], wanted):
-        return trouble
+    discrete = [gpu for gpu in supported if not gpu.integrated]
+    wanted = [gpu.node for gpu in discrete or supported]
+    if failure := _GPU.check_nodes(host, ["/dev/kfd"], wanted):
+        return failure
     # A container's sysfs lists all of the host's GPUs. The runtime counts those it can open.
     opened = [
         replace(gpu, device=replace(gpu.device, index=index))
@@ -96,7 +97,7 @@ def _check(host: Host, gpus: list[_Gpu]) -> Probe:
 
 
 def _check_wsl(host: Host) -> Probe:
-    """Windows drives the GPU and does not tell its maker, so ROCm's presence has to."""
+    """Windows drives the GPU and hides its vendor, so an installed ROCm counts as evidence."""
     if sdk.torch_build(host) != "rocm" and not host.exists(_rocm_path(host)):
         return _GPU.absent(host, f"this is WSL (/dev/dxg), with no ROCm in {_rocm_path(host)}")
     gpu = _Gpu(Device(name="AMD GPU through WSL"), "/dev/dxg")
@@ -106,26 +107,28 @@ def _check_wsl(host: Host) -> Probe:
 def _check_visible(host: Host, gpus: list[_Gpu], wanted: list[str]) -> Probe:
     rocr, hip = (host.environ.get(name) for name in _VARIABLES[:2])
     # HIP takes the first of its variables that is set, and indexes into what ROCR has left.
-    second = next((name for name in _VARIABLES[1:] if name in host.environ), "")
+    hip_variable = next((name for name in _VARIABLES[1:] if name in host.environ), "")
     left = _filtered(gpus, rocr)
-    visible = [gpu for gpu in _filtered(left, host.environ.get(second)) if gpu.node in wanted]
+    visible = [gpu for gpu in _filtered(left, host.environ.get(hip_variable)) if gpu.node in wanted]
     # torch raises at this, even if a GPU is left.
     too_many = rocr is not None and hip is not None and hip.count(",") > rocr.count(",")
-    if rocr and left and second and (too_many or not visible):
-        problem = f"these filter twice, as {second} indexes into the {len(left)} that ROCR leaves"
-        return _GPU.hidden(host, _VARIABLES, problem, _show_all_of(host, len(left)))
+    if rocr and left and hip_variable and (too_many or not visible):
+        problem = (
+            f"these filter twice, as {hip_variable} indexes into the {len(left)} that ROCR leaves"
+        )
+        return _GPU.hidden(host, _VARIABLES, problem, _double_filter_remedy(host, len(left)))
     if not visible:
         indices = ", ".join(str(gpu.device.index) for gpu in gpus if gpu.node in wanted)
         return _GPU.hidden(host, _VARIABLES, f"every AMD GPU is hidden (usable: {indices})")
     devices = tuple(gpu.device for gpu in visible)
-    if trouble := check_software(host, _GPU, "rocm", _INSTALL_TORCH):
-        return replace(trouble, known_devices=devices)
+    if failure := check_software(host, _GPU, "rocm", _INSTALL_TORCH):
+        return replace(failure, known_devices=devices)
     return Probe(
         status=Status.READY, devices=devices, priority=100, imports={"triton": _INSTALL_TORCH}
     )
 
 
-def _show_all_of(host: Host, count: int) -> str:
+def _double_filter_remedy(host: Host, count: int) -> str:
     """The commands that leave the choice to ROCR. Ray refuses its variable without HIP's."""
     export = f"export HIP_VISIBLE_DEVICES={','.join(map(str, range(count)))}"
     others = " ".join(name for name in _VARIABLES[2:] if name in host.environ)

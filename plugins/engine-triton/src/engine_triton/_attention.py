@@ -10,17 +10,23 @@ from torch import Tensor
 from engine import sdk
 from engine.contract import SCRATCH_BLOCK, AttentionBackend, Batch, Bucket, LayerSpec
 from engine_triton._device import Gpu, SimulatedGpu
-from engine_triton._estimate import SPLIT_BYTES, block_bytes
-from engine_triton._kernels.attention import MOST_SPLITS, Split, attend
+from engine_triton._estimate import MAX_SPLIT_BYTES, block_bytes
+from engine_triton._kernels.attention import MAX_SPLITS, Split, attend
 from engine_triton._kernels.kv_cache import Cache, fp8_format, write_kv
-from engine_triton._spans import LONGEST_SHORT_QUERY, Spans, cut, longest_first, most_spans
-from engine_triton._tiles import Tiles, heads_per_program, span_tokens, tiles_for, value_size
+from engine_triton._query_blocks import (
+    MAX_DECODE_QUERY_LEN,
+    QueryBlocks,
+    longest_first,
+    max_query_blocks,
+    query_block_table,
+)
+from engine_triton._tiles import Tiles, heads_per_program, query_block_size, tiles_for, value_size
 
-# The fewest keys that are worth a program. A prefill tile has more results to write and merge.
-LEAST_DECODE_KEYS, LEAST_PREFILL_KEYS = 128, 512
+# The fewest keys in a split. A prefill tile has more partial results to write and merge.
+MIN_DECODE_KEYS, MIN_PREFILL_KEYS = 128, 512
 # Even in a large batch, so that one long context does not hold up all the others.
-_LEAST_DECODE_SPLITS = 4
-# A compute unit runs about so many decode programs in the place of one for prefill.
+_MIN_DECODE_SPLITS = 4
+# One prefill program occupies a compute unit about as much as this many decode programs.
 _PREFILL_PROGRAM_COST = 4
 
 
@@ -29,16 +35,16 @@ class _Meta(NamedTuple):
     tables: Tensor
     ends: Tensor | None
     """`Batch.attention_ends`, if any layer is bidirectional."""
-    decode: dict[int, Spans]
-    """Of the short queries, by the tokens that a layer's tile holds. Empty if there are none."""
-    prefill: dict[int, Spans]
-    """The same for the others."""
-    has_idle_tokens: bool
-    """Some may be in no span."""
+    decode: dict[int, QueryBlocks]
+    """Of the sequences that use the decode tile, by query block size. Empty if there are none."""
+    prefill: dict[int, QueryBlocks]
+    """The same for the other sequences."""
+    has_padding: bool
+    """Some tokens may be in no query block, so the result must start as zeros."""
 
 
 class PagedAttention(AttentionBackend[Tensor, Cache, _Meta]):
-    """Nothing before a window is read."""
+    """Keys before a sliding window are never read, so core may free their blocks."""
 
     def __init__(self, device: Gpu | SimulatedGpu) -> None:
         self._device = device
@@ -79,18 +85,18 @@ class PagedAttention(AttentionBackend[Tensor, Cache, _Meta]):
             wide[: len(tables), : tables.shape[1]] = tables[:, :width]
             tables = wide
         ends = self._ends(batch, len(slots)) if self._bidirectional else None
-        decode = {span_tokens(layer, tiles.decode) for layer, tiles in self._tiles.items()}
+        decode = {query_block_size(layer, tiles.decode) for layer, tiles in self._tiles.items()}
         if bucket is not None and bucket.query_len == 1:
-            spans = dict.fromkeys(decode, self._decode_spans(batch, bucket))
-            return _Meta(slots, tables, ends, spans, {}, has_idle_tokens=False)
-        prefill = {span_tokens(layer, tiles.prefill) for layer, tiles in self._tiles.items()}
+            q_blocks = dict.fromkeys(decode, self._decode_query_blocks(batch, bucket))
+            return _Meta(slots, tables, ends, q_blocks, {}, has_padding=False)
+        prefill = {query_block_size(layer, tiles.prefill) for layer, tiles in self._tiles.items()}
         return _Meta(
             slots,
             tables,
             ends,
-            decode=self._spans(batch, bucket, decode, short=True),
-            prefill=self._spans(batch, bucket, prefill, short=False),
-            has_idle_tokens=bucket is not None,
+            decode=self._query_blocks(batch, bucket, decode, is_decode=True),
+            prefill=self._query_blocks(batch, bucket, prefill, is_decode=False),
+            has_padding=bucket is not None,
         )
 
     def attend(
@@ -109,61 +115,65 @@ class PagedAttention(AttentionBackend[Tensor, Cache, _Meta]):
         meta: _Meta,
     ) -> Tensor:
         write_kv(k, v, cache, meta.slots)
-        new = q.new_zeros if meta.has_idle_tokens else q.new_empty
+        new = q.new_zeros if meta.has_padding else q.new_empty
         out = new(len(q), layer.heads * value_size(layer))
         tiles, programs = self._tiles[layer], self._device.programs
         ends = meta.ends if layer.bidirectional else None
         if meta.prefill:
-            spans = meta.prefill[span_tokens(layer, tiles.prefill)]
-            split = _split(layer, spans, programs // _PREFILL_PROGRAM_COST, 1, LEAST_PREFILL_KEYS)
+            q_blocks = meta.prefill[query_block_size(layer, tiles.prefill)]
+            split = _split(layer, q_blocks, programs // _PREFILL_PROGRAM_COST, 1, MIN_PREFILL_KEYS)
             # The kernel that cannot split needs fewer registers.
             wanted = split if split.programs > 1 else None
-            attend(layer, tiles.prefill, q, cache, sinks, spans, ends, meta.tables, out, wanted)
+            attend(layer, tiles.prefill, q, cache, sinks, q_blocks, ends, meta.tables, out, wanted)
         if meta.decode:
-            spans = meta.decode[span_tokens(layer, tiles.decode)]
-            split = _split(layer, spans, programs, _LEAST_DECODE_SPLITS, LEAST_DECODE_KEYS)
-            attend(layer, tiles.decode, q, cache, sinks, spans, ends, meta.tables, out, split)
+            q_blocks = meta.decode[query_block_size(layer, tiles.decode)]
+            split = _split(layer, q_blocks, programs, _MIN_DECODE_SPLITS, MIN_DECODE_KEYS)
+            attend(layer, tiles.decode, q, cache, sinks, q_blocks, ends, meta.tables, out, split)
         return out
 
     def _ends(self, batch: Batch, tokens: int) -> Tensor:
         ends = batch.positions + 1 if batch.attention_ends is None else batch.attention_ends
         return self._device.upload(sdk.padded(ends, tokens, fill=1))
 
-    def _decode_spans(self, batch: Batch, bucket: Bucket) -> Spans:
+    def _decode_query_blocks(self, batch: Batch, bucket: Bucket) -> QueryBlocks:
         """Padding attends to the scratch block, so that the result need not be cleared first."""
         count = len(batch.past_lens)
         padding = [(row, row, 1, 0, row) for row in range(count, bucket.sequences)]
-        table = np.concatenate(
-            [cut(batch, np.arange(count), 1), np.array(padding, np.int32).reshape(-1, 5)]
-        )
-        return Spans(self._device.upload(table), len(table), 1, bucket.context_len, len(table))
+        real = query_block_table(batch, np.arange(count), 1)
+        table = np.concatenate([real, np.array(padding, np.int32).reshape(-1, 5)])
+        rows = bucket.sequences
+        return QueryBlocks(self._device.upload(table), rows, 1, bucket.context_len, rows)
 
-    def _spans(
-        self, batch: Batch, bucket: Bucket | None, sizes: set[int], *, short: bool
-    ) -> dict[int, Spans]:
-        sequences = np.flatnonzero((batch.query_lens <= LONGEST_SHORT_QUERY) == short)
-        shortest = 1 if short else LONGEST_SHORT_QUERY + 1
+    def _query_blocks(
+        self, batch: Batch, bucket: Bucket | None, sizes: set[int], *, is_decode: bool
+    ) -> dict[int, QueryBlocks]:
+        sequences = np.flatnonzero((batch.query_lens <= MAX_DECODE_QUERY_LEN) == is_decode)
+        min_query_len = 1 if is_decode else MAX_DECODE_QUERY_LEN + 1
         upload, found = self._device.upload, {}
         for size in sizes:
-            table = cut(batch, sequences, size)
-            if not short:
+            table = query_block_table(batch, sequences, size)
+            if not is_decode:
                 table = longest_first(table)
             if bucket is None and len(table):
                 tokens, context = table[:, 2], int(batch.context_lens[sequences].max())
-                found[size] = Spans(
+                found[size] = QueryBlocks(
                     upload(table), int(tokens.sum()), int(tokens.max()), context, len(table)
                 )
-            elif bucket and (most := most_spans(bucket, shortest, size)):
-                busy = -(-bucket.tokens // size)
-                table = sdk.padded(table, most, 5)
-                found[size] = Spans(upload(table), bucket.tokens, size, bucket.context_len, busy)
+            elif bucket and (rows := max_query_blocks(bucket, min_query_len, size)):
+                active = -(-bucket.tokens // size)
+                table = sdk.padded(table, rows, 5)
+                found[size] = QueryBlocks(
+                    upload(table), bucket.tokens, size, bucket.context_len, active
+                )
         return found
 
 
-def _split(layer: LayerSpec, spans: Spans, programs: int, least: int, least_keys: int) -> Split:
-    """Shares out each span's context until there are so many programs."""
-    unsplit = spans.busy * layer.heads // heads_per_program(layer)
-    keys = min(spans.longest_context, layer.window or spans.longest_context)
-    result_bytes = 4 * spans.tokens * layer.heads * value_size(layer)
-    most = min(MOST_SPLITS, -(-keys // least_keys), max(1, SPLIT_BYTES // result_bytes))
-    return Split(min(max(least, programs // unsplit), most), least_keys)
+def _split(
+    layer: LayerSpec, q_blocks: QueryBlocks, programs: int, min_splits: int, min_keys: int
+) -> Split:
+    """Splits each query block's context until the launch has about `programs` programs."""
+    unsplit = q_blocks.active * layer.heads // heads_per_program(layer)
+    keys = min(q_blocks.max_context_len, layer.window or q_blocks.max_context_len)
+    partial_bytes = 4 * q_blocks.tokens * layer.heads * value_size(layer)
+    max_splits = min(MAX_SPLITS, -(-keys // min_keys), max(1, MAX_SPLIT_BYTES // partial_bytes))
+    return Split(min(max(min_splits, programs // unsplit), max_splits), min_keys)

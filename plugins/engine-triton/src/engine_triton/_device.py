@@ -1,4 +1,4 @@
-"""The GPU, and the CPU that stands in for it. ROCm's torch calls its device `cuda` too."""
+"""The GPU, and its simulation on the CPU. ROCm's torch calls its device `cuda` too."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,8 +18,8 @@ from engine_triton._estimate import graph_bytes
 Result = TypeVar("Result")
 
 # Left free in any case: the driver loads kernels as they are first used.
-_SPARE_BYTES = 256 << 20
-# Two are alive at once, and the pool may not be able to reuse the place of a third.
+_RESERVED_BYTES = 256 << 20
+# Of a recurrent layer's state. Two are alive at once, and the pool may not reuse a third's memory.
 _STATE_COPIES = 3
 
 
@@ -27,12 +27,12 @@ class Gpu(sdk.TorchDevice):
     """All work goes to one stream, in order. Only the thread that hands out results waits."""
 
     programs = 2048
-    """Enough to keep it busy: several for each compute unit."""
+    """Triton programs that fill the GPU: several for each compute unit."""
 
     def __init__(self, config: WorkerConfig) -> None:
         super().__init__(config)
         self._free_at_start = 0
-        self._waiter: ThreadPoolExecutor | None = None
+        self._results_thread: ThreadPoolExecutor | None = None
 
     @cached_property
     def _index(self) -> int:
@@ -79,7 +79,7 @@ class Gpu(sdk.TorchDevice):
         # The driver's figure also counts what torch does not: kernels, BLAS and collectives.
         free, total = torch.cuda.mem_get_info(self._index)
         taken = self._free_at_start - free
-        allowed = min(total * self.config.memory_utilization - taken, free - _SPARE_BYTES)
+        allowed = min(total * self.config.memory_utilization - taken, free - _RESERVED_BYTES)
         graphs = graph_bytes(self.config, step)
         return max(0, int(allowed) - step - graphs - self._state_copies_bytes())
 
@@ -92,7 +92,7 @@ class Gpu(sdk.TorchDevice):
         return _STATE_COPIES * max(sizes) * max(sequences, default=0)
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
-        # torch lends a pinned buffer out again only after the copies from it have finished.
+        # torch reuses a pinned buffer only after the copies from it have finished.
         return torch.from_numpy(array).pin_memory().to(self.torch_device, non_blocking=True)
 
     def download(
@@ -106,19 +106,19 @@ class Gpu(sdk.TorchDevice):
             copied.synchronize()
             return into(**{name: tensor.numpy().copy() for name, tensor in pinned.items()})
 
-        if self._waiter is None:
+        if self._results_thread is None:
             # A thread that has chosen no device would open a context on GPU 0.
-            self._waiter = ThreadPoolExecutor(
+            self._results_thread = ThreadPoolExecutor(
                 1, "engine-results", initializer=torch.cuda.set_device, initargs=(self._index,)
             )
-        return self._waiter.submit(result)
+        return self._results_thread.submit(result)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
 
     def release(self) -> None:
-        if self._waiter is not None:
-            self._waiter.shutdown()
+        if self._results_thread is not None:
+            self._results_thread.shutdown()
         super().release()
         torch.cuda.empty_cache()
 
@@ -145,7 +145,7 @@ class SimulatedGpu(sdk.TorchDevice):
 
 
 def _start_triton() -> None:
-    """It builds a C module first. Better to fail at that before the weights are read."""
+    """Triton builds a C module on first use. If that fails, fail before the weights are read."""
     try:
         triton.runtime.driver.active.get_current_target()
     except AssertionError as error:  # Its search for NVIDIA's library ends in an `assert`.

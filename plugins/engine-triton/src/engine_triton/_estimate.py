@@ -1,4 +1,4 @@
-"""What a GPU will need beside weights and cache. `Gpu.cache_bytes` later measures the same."""
+"""The GPU memory estimate. At a start, `Gpu.cache_bytes` measures the real use."""
 
 from dataclasses import replace
 
@@ -9,8 +9,9 @@ from engine_triton._formats import scratch_bytes, weight_bytes
 _GRAPH_BYTES = 16 << 20
 # Allowances for kernels and BLAS, and as much again for collectives.
 _LIBRARY_BYTES = 512 << 20
+# Of the logits, as `sdk.TorchWorker` allocates for its sampler when it measures a step.
 _SAMPLER_COPIES = 6
-SPLIT_BYTES = 128 << 20
+MAX_SPLIT_BYTES = 128 << 20
 """Attention splits contexts no further once the programs' partial results take this much."""
 
 
@@ -29,10 +30,10 @@ def graph_bytes(config: WorkerConfig, step_bytes: int) -> int:
     tokens = max(bucket.tokens for bucket in buckets)
     share = max(0.5, tokens / config.max_num_batched_tokens)
     embeddings = 4 * tokens * (config.model.input_size or 0)  # They share this input too.
-    return int(share * step_bytes) + SPLIT_BYTES + len(buckets) * _GRAPH_BYTES + embeddings
+    return int(share * step_bytes) + MAX_SPLIT_BYTES + len(buckets) * _GRAPH_BYTES + embeddings
 
 
-def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+def refine_estimate(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
     plain = replace(
         plain,
         weight_bytes=weight_bytes(config, plain.weights),

@@ -15,14 +15,14 @@ CODE_BITS = {"uint4": 4, "uint8": 8, "e2m1": 4, "e4m3": 8}
 BLOCK_INPUTS = 128
 """Rows are padded to a multiple of this. It is also the group size of `--quantization`."""
 SCRATCH_VALUES = 1 << 27
-"""A step of many tokens dequantizes up to so many weights at a time."""
+"""A step of many tokens dequantizes up to this many weights at a time."""
 
 # A block's scales and zero points take a word at least.
-_LEAST_SCALE_BITS = 32
+_MIN_SCALE_BITS = 32
 
 
-def rounding_bits(quantization: str | None, role: str | None, stored_bits: float | None) -> int:
-    """What `--quantization` rounds a matrix to, or 0 if it stays as it is."""
+def quantization_bits(quantization: str | None, role: str | None, stored_bits: float | None) -> int:
+    """The bits that `--quantization` gives a matrix, or 0 if it stays as it is."""
     if quantization is None or role == "router":
         return 0
     bits = 8 if quantization == "int8" or role in ("embedding", "head") else 4
@@ -50,10 +50,10 @@ def _packed_bits(config: WorkerConfig, weight: WeightSize) -> float | None:
     # Latent attention's matrices for each head are the only stacks that are not experts.
     if not weight.is_matrix or (len(weight.shape) > 2 and weight.role != "experts"):
         return None
-    bits = rounding_bits(config.quantization, weight.role, weight.packed_bits)
+    bits = quantization_bits(config.quantization, weight.role, weight.packed_bits)
     if not (stored := bits or weight.packed_bits):
         return None
-    return max(stored, (4 if stored < 8 else 8) + _LEAST_SCALE_BITS / BLOCK_INPUTS)
+    return max(stored, (4 if stored < 8 else 8) + _MIN_SCALE_BITS / BLOCK_INPUTS)
 
 
 def _dtype_bytes(config: WorkerConfig) -> int:

@@ -1,4 +1,4 @@
-"""The graph classes for `sdk.GraphCompiler`: the GPU's, and the one that stands in for it."""
+"""The graph classes for `sdk.GraphCompiler`: CUDA and HIP graphs, and their simulation."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -17,7 +17,7 @@ class DeviceGraphs:
 
     @cached_property
     def stream(self) -> torch.cuda.Stream:
-        """The default stream cannot record, and a pool is reused only within one stream."""
+        """The default stream cannot capture, and a pool is reused only within one stream."""
         return torch.cuda.Stream()
 
     def new_graph(self) -> "DeviceGraph":
@@ -25,23 +25,23 @@ class DeviceGraphs:
 
 
 class DeviceGraph:
-    def __init__(self, family: DeviceGraphs) -> None:
-        self._family = family
+    def __init__(self, graphs: DeviceGraphs) -> None:
+        self._graphs = graphs
         self._graph = torch.cuda.CUDAGraph()
 
     def capture(self, run: Callable[[], Tensor]) -> Tensor:
-        stream = self._family.stream
-        # BLAS sets up a handle and a workspace for each stream, and cannot while recording.
+        stream = self._graphs.stream
+        # BLAS sets up a handle and a workspace for each stream, and cannot during capture.
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             run()
         _wait_for_watchdog()
         # A pool dies with its last graph, so it is taken from one that is alive.
-        pool = next((other._graph.pool() for other in self._family.captured), None)
-        # Only this thread is held to the rules of recording.
+        pool = next((other._graph.pool() for other in self._graphs.captured), None)
+        # Other threads may still make calls that are illegal during capture.
         with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
             result = run()
-        self._family.captured.add(self)
+        self._graphs.captured.add(self)
         return result
 
     def replay(self, inputs: tuple[Any, ...]) -> None:
@@ -51,7 +51,7 @@ class DeviceGraph:
 def _wait_for_watchdog() -> None:
     """torch's watchdog polls each collective's event until it has seen it finish.
 
-    HIP refuses that while the event's stream records, and the watchdog then aborts the process.
+    HIP refuses that while the event's stream captures, and the watchdog then aborts the process.
     Synchronising is not enough, as the watchdog looks only ten times a second.
     """
     if distributed.is_initialized():
@@ -59,7 +59,7 @@ def _wait_for_watchdog() -> None:
 
 
 class RerunGraph:
-    """Reruns the recorded function on the recorded buffers. Host values stay as recorded."""
+    """Reruns the captured function on the captured buffers. Host values stay as captured."""
 
     def capture(self, run: Callable[[], Tensor]) -> Tensor:
         self._run = run

@@ -1,4 +1,4 @@
-"""The operations that have a kernel here. Dense matrix products stay with the vendor's BLAS."""
+"""The operations that have a kernel here. Dense matmuls stay with the vendor's BLAS."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +15,9 @@ from engine_triton._kernels.linear import linear
 from engine_triton._kernels.packed import dequantize
 from engine_triton._packing import Run, dequantized_rows, packed_runs
 
-# The kernel dequantizes a matrix once for each tile of tokens. Past about so many, it is cheaper to
-# write it out once, for BLAS.
-_MOST_FUSED_TOKENS = 256
+# The kernel dequantizes a matrix once for each tile of tokens. Past about this many tokens, it is
+# cheaper to dequantize it once, for BLAS.
+_MAX_FUSED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class TritonOps(sdk.TorchOps):
         if not isinstance(matrix, _Quantized):
             return super().linear(x, matrix, bias)
         if len(matrix.runs) == 1:
-            return self._product(x, matrix.runs[0], bias)
-        out = torch.cat([self._product(x, run, None) for run in matrix.runs], dim=1)
+            return self._quantized_linear(x, matrix.runs[0], bias)
+        out = torch.cat([self._quantized_linear(x, run, None) for run in matrix.runs], dim=1)
         return out if bias is None else out.add_(bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -96,10 +96,10 @@ class TritonOps(sdk.TorchOps):
     def combine(self, x: Tensor, routing: Any) -> Tensor:
         return experts.combine(x, routing)
 
-    def _product(self, x: Tensor, run: Run, bias: Tensor | None) -> Tensor:
+    def _quantized_linear(self, x: Tensor, run: Run, bias: Tensor | None) -> Tensor:
         if run.input_order is not None:
             x = x.index_select(1, run.input_order)
-        if len(x) <= _MOST_FUSED_TOKENS:
+        if len(x) <= _MAX_FUSED_TOKENS:
             return linear(self.device.architecture, x, run.matrix, bias)
         outputs, inputs = run.matrix.shape
         out = x.new_empty(len(x), outputs)

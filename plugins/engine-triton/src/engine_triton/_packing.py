@@ -1,6 +1,6 @@
-"""Places a matrix quantized: as it was stored, or as `--quantization` rounds it.
+"""Packs a quantized matrix: in its stored format, or quantized at load by `--quantization`.
 
-The work is done on the device, some rows at a time.
+The work is done on the device, a chunk of rows at a time.
 """
 
 import math
@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from engine import sdk
 from engine.contract import PackedFormat, PackedRows, PackedValues, Weight
-from engine_triton._formats import BLOCK_INPUTS, CODE_BITS, rounding_bits
+from engine_triton._formats import BLOCK_INPUTS, CODE_BITS, quantization_bits
 from engine_triton._kernels.packed import Layout, PackedMatrix, dequantize
 
 _CHUNK_VALUES = 1 << 22
@@ -48,17 +48,17 @@ class _Chunk(NamedTuple):
 def packed_runs(weight: Weight, device: sdk.TorchDevice) -> list[Run]:
     """Empty for a weight that is to be held in the activations' precision."""
     quantization, inputs = device.config.quantization, weight.shape[-1]
-    alike = [list(runs) for _, runs in groupby(weight.packed or (), _format_and_order)]
-    # Only a plain product can go run by run, or reorder its inputs.
-    is_plain = len(weight.shape) == 2 and weight.role != "embedding"
-    if alike and (is_plain or (len(alike) == 1 and not alike[0][0].format.permuted)):
-        leading = None if is_plain else weight.shape[:-1]
-        placed = (_as_stored(runs, leading, inputs, device.torch_device) for runs in alike)
-        return [run._replace(matrix=_rounded_again(run.matrix, weight, device)) for run in placed]
-    if not (bits := rounding_bits(quantization, weight.role, None)):
+    merged = [list(runs) for _, runs in groupby(weight.packed or (), _format_and_order)]
+    # Only `linear` can go run by run, or reorder its inputs.
+    is_linear = len(weight.shape) == 2 and weight.role != "embedding"
+    if merged and (is_linear or (len(merged) == 1 and not merged[0][0].format.permuted)):
+        leading = None if is_linear else weight.shape[:-1]
+        placed = (_as_stored(runs, leading, inputs, device.torch_device) for runs in merged)
+        return [run._replace(matrix=_requantized(run.matrix, weight, device)) for run in placed]
+    if not (bits := quantization_bits(quantization, weight.role, None)):
         return []
     rows = weight.read().reshape(-1, inputs)
-    return [Run(_rounded(weight.shape, lambda a, b: rows[a:b].to(device.torch_device), bits))]
+    return [Run(_quantized(weight.shape, lambda a, b: rows[a:b].to(device.torch_device), bits))]
 
 
 def _format_and_order(run: PackedRows) -> tuple[PackedFormat, bytes | None]:
@@ -81,17 +81,19 @@ def _as_stored(
     padded = -(-inputs // BLOCK_INPUTS) * BLOCK_INPUTS
     groups = np.arange(0, padded, size).clip(max=inputs - 1) // format.group_size
     # A second level of scales is kept only as NVFP4 has it. Any other is multiplied out.
-    by_rows = format.super_group_size == inputs and format.scale_type != "int8"
-    is_kept = by_rows or (format.super_group_size is None and format.scale_type != "int8")
-    scale_type = format.scale_type if is_kept else "float32"
+    has_row_scales = format.super_group_size == inputs and format.scale_type != "int8"
+    keeps_scale_type = has_row_scales or (
+        format.super_group_size is None and format.scale_type != "int8"
+    )
+    scale_type = format.scale_type if keeps_scale_type else "float32"
     layout = Layout(format.codes, scale_type, BLOCK_INPUTS // size, format.shift == "zero_points")
 
     def upload(array: NDArray[Any] | None, columns: Any = slice(None)) -> Any:
         return None if array is None else torch.tensor(array[..., columns], device=device)
 
     def chunk(values: PackedValues) -> _Chunk:
-        scales = values.scales if by_rows else values.group_scales()
-        row_scales = upload(values.super_scales, 0) if by_rows else None
+        scales = values.scales if has_row_scales else values.group_scales()
+        row_scales = upload(values.super_scales, 0) if has_row_scales else None
         return _Chunk(
             upload(values.codes),
             upload(scales, groups),
@@ -100,13 +102,15 @@ def _as_stored(
         )
 
     shape = *(leading or [sum(run.rows for run in runs)]), inputs
-    chunks = (chunk(run.read(*span)) for run in runs for span in _spans(run.rows, inputs))
+    chunks = (chunk(run.read(*bounds)) for run in runs for bounds in _row_ranges(run.rows, inputs))
     return Run(_packed(shape, layout, chunks), upload(_input_order(runs[0])))
 
 
-def _rounded_again(matrix: PackedMatrix, weight: Weight, device: sdk.TorchDevice) -> PackedMatrix:
-    bits = rounding_bits(device.config.quantization, weight.role, CODE_BITS[matrix.layout.codes])
-    return _rounded(matrix.shape, partial(dequantized_rows, matrix), bits) if bits else matrix
+def _requantized(matrix: PackedMatrix, weight: Weight, device: sdk.TorchDevice) -> PackedMatrix:
+    bits = quantization_bits(
+        device.config.quantization, weight.role, CODE_BITS[matrix.layout.codes]
+    )
+    return _quantized(matrix.shape, partial(dequantized_rows, matrix), bits) if bits else matrix
 
 
 def dequantized_rows(
@@ -116,21 +120,25 @@ def dequantized_rows(
     return dequantize(matrix, ids, dtype)
 
 
-def _rounded(shape: tuple[int, ...], read: Callable[[int, int], Tensor], bits: int) -> PackedMatrix:
-    """To the nearest of equal steps, between the least and the largest of each group."""
-    top = (1 << bits) - 1
+def _quantized(
+    shape: tuple[int, ...], read: Callable[[int, int], Tensor], bits: int
+) -> PackedMatrix:
+    """Asymmetric round-to-nearest (RTN), between the minimum and maximum of each group."""
+    max_code = (1 << bits) - 1
 
     def chunk(start: int, stop: int) -> _Chunk:
         groups = _in_blocks(read(start, stop).float())
         low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, True).clamp(min=0)
         # Just above the exact step, or rounding it to bfloat16 might cut the ends of the range off.
-        steps = ((high - low) * (1 + 2**-8) / top).clamp(min=1e-30).bfloat16().float()
+        steps = ((high - low) * (1 + 2**-8) / max_code).clamp(min=1e-30).bfloat16().float()
         zero_points = (-low / steps).round()
-        codes = (groups / steps).round_().add_(zero_points).clamp_(0, top)
+        codes = (groups / steps).round_().add_(zero_points).clamp_(0, max_code)
         return _Chunk(codes.flatten(1), steps.squeeze(2), zero_points.squeeze(2).byte())
 
     layout = Layout(f"uint{bits}", "bfloat16", groups=1, zero_points=True)
-    return _packed(shape, layout, (chunk(*s) for s in _spans(math.prod(shape[:-1]), shape[-1])))
+    return _packed(
+        shape, layout, (chunk(*s) for s in _row_ranges(math.prod(shape[:-1]), shape[-1]))
+    )
 
 
 def _packed(shape: tuple[int, ...], layout: Layout, chunks: Iterable[_Chunk]) -> PackedMatrix:
@@ -144,11 +152,11 @@ def _packed(shape: tuple[int, ...], layout: Layout, chunks: Iterable[_Chunk]) ->
             scales.new_empty(*scales.shape[1:], rows),
             None if chunk.row_scales is None else chunk.row_scales.new_empty(rows),
         )
-        place = slice(start, start := start + len(words))
-        matrix.words[:, place] = words.transpose(0, 1)
-        matrix.scales[:, :, place] = scales.permute(1, 2, 0)
+        target = slice(start, start := start + len(words))
+        matrix.words[:, target] = words.transpose(0, 1)
+        matrix.scales[:, :, target] = scales.permute(1, 2, 0)
         if matrix.row_scales is not None and chunk.row_scales is not None:
-            matrix.row_scales[place] = chunk.row_scales
+            matrix.row_scales[target] = chunk.row_scales
     assert matrix is not None, "a weight has rows"
     return matrix
 
@@ -170,8 +178,8 @@ def _scale_words(chunk: _Chunk, layout: Layout) -> Tensor:
         scales = scales.to(_SCALE_TYPES[layout.scale_type])
     parts = [scales.view(torch.uint8), *([] if chunk.zero_points is None else [chunk.zero_points])]
     rows, blocks = len(chunk.scales), chunk.scales.shape[1] // layout.groups
-    held = torch.cat([part.reshape(rows, blocks, -1) for part in parts], dim=2)
-    whole_words = functional.pad(held, (0, -held.shape[2] % 4))
+    raw = torch.cat([part.reshape(rows, blocks, -1) for part in parts], dim=2)
+    whole_words = functional.pad(raw, (0, -raw.shape[2] % 4))
     return whole_words.flatten().view(torch.int32).view(rows, blocks, -1)
 
 
@@ -180,6 +188,6 @@ def _in_blocks(rows: Tensor) -> Tensor:
     return padded.reshape(len(rows), -1, BLOCK_INPUTS)
 
 
-def _spans(rows: int, inputs: int) -> Iterator[tuple[int, int]]:
+def _row_ranges(rows: int, inputs: int) -> Iterator[tuple[int, int]]:
     step = max(1, _CHUNK_VALUES // inputs)
     return ((start, min(start + step, rows)) for start in range(0, rows, step))

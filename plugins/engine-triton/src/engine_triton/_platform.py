@@ -1,4 +1,4 @@
-"""All of a GPU platform but its probe."""
+"""The base class of the `cuda` and `rocm` platforms."""
 
 from typing import Any, ClassVar
 
@@ -24,19 +24,19 @@ from engine.contract import (
     Worker,
     WorkerConfig,
 )
-from engine_triton._estimate import refined
+from engine_triton._estimate import refine_estimate
 from engine_triton._formats import PACKED, QUANTIZATIONS
 from engine_triton._software import triton_version
-from engine_triton._tiles import LARGEST_GROUP, LARGEST_HEAD, LARGEST_TAIL, value_size
+from engine_triton._tiles import MAX_GQA_GROUP, MAX_HEAD_SIZE, MAX_ROPE_CHANNELS, value_size
 
 _BLOCK_SIZE = 16
-_LARGEST_GRAPH = 512
-_LARGEST_SIMULATED_GRAPH = 4
-# Past these, the GPU takes longer over a step than Python takes to launch it.
+_MAX_GRAPH_BATCH = 512
+_MAX_SIMULATED_GRAPH_BATCH = 4
+# Larger steps take the GPU longer than Python takes to launch them, so graphs gain nothing.
 _MIXED_GRAPH_TOKENS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
 _SIMULATED_MIXED_GRAPH_TOKENS = (10,)
 # As many as core asks for to score a prompt or to check drafts.
-_LEAST_LOGIT_ROWS = 256
+_MIN_LOGIT_ROWS = 256
 _FEATURES = frozenset(
     {
         Feature.OVERLAP,
@@ -61,7 +61,7 @@ _FEATURES = frozenset(
 
 
 class TritonPlatform(PlatformInterface):
-    """A platform for a GPU that torch calls `cuda`. A subclass adds `probe` and this name."""
+    """For a GPU that torch calls `cuda`. A subclass adds `probe` and `_simulated_architecture`."""
 
     _simulated_architecture: ClassVar[str]
     """The GPU whose tiles a simulation runs with."""
@@ -112,7 +112,7 @@ class TritonPlatform(PlatformInterface):
         )
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-        return refined(config, plain)
+        return refine_estimate(config, plain)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine_triton._device import device_for
@@ -136,12 +136,12 @@ class TritonPlatform(PlatformInterface):
 def _check_layers(model: ModelSpec) -> None:
     for layer in model.layers:
         size, group = value_size(layer), layer.heads // layer.kv_heads
-        if size > LARGEST_HEAD:
-            problem = f"a head size of {size}; they take up to {LARGEST_HEAD}"
-        elif (tail := layer.head_size - size) > LARGEST_TAIL:
-            problem = f"{tail} rope channels in a latent key; they take up to {LARGEST_TAIL}"
-        elif group > LARGEST_GROUP and not layer.latent_size:
-            problem = f"{group} query heads to a KV head; they take up to {LARGEST_GROUP}"
+        if size > MAX_HEAD_SIZE:
+            problem = f"a head size of {size}; they take up to {MAX_HEAD_SIZE}"
+        elif (rope := layer.head_size - size) > MAX_ROPE_CHANNELS:
+            problem = f"{rope} rope channels in a latent key; they take up to {MAX_ROPE_CHANNELS}"
+        elif group > MAX_GQA_GROUP and not layer.latent_size:
+            problem = f"{group} query heads to a KV head; they take up to {MAX_GQA_GROUP}"
         else:
             continue
         raise Unsupported(
@@ -164,12 +164,12 @@ def _buckets(model: ModelSpec, config: Config) -> tuple[Bucket, ...]:
 
 def _decode_buckets(config: Config) -> tuple[Bucket, ...]:
     """The kernels read lengths from the device, so one graph serves contexts of any length."""
-    limit = _LARGEST_SIMULATED_GRAPH if config.simulate else _LARGEST_GRAPH
-    most = min(config.max_num_seqs, config.max_num_batched_tokens, limit)
-    sizes = [1] if config.simulate else [1, 2, 4, *range(8, 64, 8), *range(64, most, 16)]
+    limit = _MAX_SIMULATED_GRAPH_BATCH if config.simulate else _MAX_GRAPH_BATCH
+    largest = min(config.max_num_seqs, config.max_num_batched_tokens, limit)
+    sizes = [1] if config.simulate else [1, 2, 4, *range(8, 64, 8), *range(64, largest, 16)]
     return tuple(
         Bucket(sequences=size, query_len=1, context_len=config.max_model_len, logit_rows=size)
-        for size in [*(size for size in sizes if size < most), most]
+        for size in [*(size for size in sizes if size < largest), largest]
     )
 
 
@@ -178,9 +178,9 @@ def _mixed_buckets(model: ModelSpec, config: Config) -> tuple[Bucket, ...]:
     if model.states:
         return ()  # The recurrent layers would pad each sequence to all of the bucket's tokens.
     sizes = _SIMULATED_MIXED_GRAPH_TOKENS if config.simulate else _MIXED_GRAPH_TOKENS
-    most = min(config.max_num_batched_tokens, config.max_num_seqs * config.max_model_len)
+    largest = min(config.max_num_batched_tokens, config.max_num_seqs * config.max_model_len)
     # Mean pooling takes a row for each token.
-    rows = most if model.output_size else max(config.max_num_seqs, _LEAST_LOGIT_ROWS)
+    rows = largest if model.output_size else max(config.max_num_seqs, _MIN_LOGIT_ROWS)
     return tuple(
         Bucket(
             sequences=min(tokens, config.max_num_seqs),
@@ -189,6 +189,6 @@ def _mixed_buckets(model: ModelSpec, config: Config) -> tuple[Bucket, ...]:
             logit_rows=min(tokens, rows),
             total_tokens=tokens,
         )
-        for tokens in sorted({min(size, most) for size in sizes})
+        for tokens in sorted({min(size, largest) for size in sizes})
         if min(tokens, config.max_model_len) > 1
     )

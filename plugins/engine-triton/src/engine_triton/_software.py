@@ -1,4 +1,4 @@
-"""The torch and the Triton that are installed, told without importing either."""
+"""Checks the installed torch and Triton, without importing either."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from engine import sdk
 from engine.contract import Host, Probe
 
 # Triton comes with torch, under a name that has changed over time.
-_TRITONS = {
+_TRITON_PACKAGES = {
     "cuda": ("triton", "pytorch-triton"),
     "rocm": ("triton", "triton-rocm", "pytorch-triton-rocm"),
 }
@@ -22,7 +22,7 @@ def check_software(
         reason = "torch is not installed"
     elif build != wanted:
         reason = f"torch {host.packages['torch']} is a {build.upper()} build, not a {label} build"
-    elif not any(name in host.packages for name in _TRITONS[wanted]):
+    elif not any(name in host.packages for name in _TRITON_PACKAGES[wanted]):
         reason = f"Triton is not installed, though it comes with the {label} build of torch"
     else:
         return None
@@ -30,5 +30,5 @@ def check_software(
 
 
 def triton_version(host: Host) -> str | None:
-    names = (name for names in _TRITONS.values() for name in names)
+    names = (name for names in _TRITON_PACKAGES.values() for name in names)
     return next((host.packages[name] for name in names if name in host.packages), None)

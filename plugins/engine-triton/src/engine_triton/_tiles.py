@@ -1,4 +1,4 @@
-"""The shapes of attention's tiles, for each family of GPUs.
+"""Tile sizes of the attention kernel, for each family of GPUs.
 
 They fit each family's registers and shared memory, as the compile tests show. Only Hopper's for
 heads up to 256 have been timed, on an H100.
@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from engine.contract import LayerSpec
 
-LARGEST_HEAD = 512
-LARGEST_GROUP = 64
-LARGEST_TAIL = 64
+MAX_HEAD_SIZE = 512
+MAX_GQA_GROUP = 64
+MAX_ROPE_CHANNELS = 64
 """The channels of a latent layer's keys beyond its values."""
 
 
@@ -30,7 +30,7 @@ class Tiles(NamedTuple):
     decode: Tile
 
 
-# Each by the largest head size that it takes.
+# Keyed by the largest head size that the tiles take.
 _CDNA = {
     64: Tiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 2)),
     128: Tiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 1)),
@@ -63,11 +63,11 @@ _FAMILIES = {
     r"sm_(8\d|1\d\d)": _AMPERE,
 }
 # For IEEE float32, and for GPUs that Triton has no matrix instructions for.
-_PLAIN = Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1))
+_FALLBACK = Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1))
 
 
-def padded_size(size: int) -> int:
-    """The next power of two, which each side of a Triton tensor must be."""
+def next_power_of_2(size: int) -> int:
+    """As `triton.next_power_of_2`, for code that must not import Triton."""
     return 1 << (size - 1).bit_length()
 
 
@@ -76,19 +76,19 @@ def value_size(layer: LayerSpec) -> int:
 
 
 def heads_per_program(layer: LayerSpec) -> int:
-    """The query heads of one KV head, or as even a part of them as a program has registers for."""
+    """The GQA group, or its largest divisor that a program has registers for."""
     group = layer.heads // layer.kv_heads
-    most = 16 if layer.latent_size or layer.head_size > 256 else LARGEST_GROUP
-    return max(size for size in range(1, most + 1) if group % size == 0)
+    limit = 16 if layer.latent_size or layer.head_size > 256 else MAX_GQA_GROUP
+    return max(size for size in range(1, limit + 1) if group % size == 0)
 
 
-def span_tokens(layer: LayerSpec, tile: Tile) -> int:
+def query_block_size(layer: LayerSpec, tile: Tile) -> int:
     return tile.rows // heads_per_program(layer)
 
 
 def tiles_for(architecture: str, layer: LayerSpec, dtype: str, fp8: bool) -> Tiles:
     family = next((f for name, f in _FAMILIES.items() if re.fullmatch(name, architecture)), None)
-    tiles = _PLAIN
+    tiles = _FALLBACK
     if family and dtype != "float32":
         tiles = family[min(size for size in family if size >= value_size(layer))]
     if fp8 and value_size(layer) > 128:
@@ -96,5 +96,5 @@ def tiles_for(architecture: str, layer: LayerSpec, dtype: str, fp8: bool) -> Til
         tile = tiles.prefill
         smaller = tile._replace(keys=16) if tile.keys > 16 else tile._replace(rows=16)
         tiles = tiles._replace(prefill=smaller)
-    group = padded_size(heads_per_program(layer))
+    group = next_power_of_2(heads_per_program(layer))
     return Tiles(*(tile._replace(rows=max(tile.rows, group)) for tile in tiles))

@@ -1,4 +1,4 @@
-"""The torch worker, with a fuller warm-up and remedies for what does not fit the GPU."""
+"""The torch worker, with a warm-up of every kernel and clear out-of-memory errors."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -25,19 +25,19 @@ from engine.contract import (
     Unsupported,
     WorkerConfig,
 )
-from engine_triton._attention import LEAST_PREFILL_KEYS
+from engine_triton._attention import MIN_PREFILL_KEYS
 from engine_triton._ops import TritonOps
-from engine_triton._spans import LONGEST_SHORT_QUERY
+from engine_triton._query_blocks import MAX_DECODE_QUERY_LEN
 
-_SMALLER_MODEL = (
+_MODEL_TOO_LARGE = (
     "Stop other programs that use it, or lower --max-num-batched-tokens. `engine doctor MODEL` "
     "shows whether the model fits, and with which --tensor-parallel-size."
 )
-_SMALLER_CACHE = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes if you gave it."
+_CACHE_TOO_LARGE = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes if you gave it."
 
 
 @contextmanager
-def _explained(task: str, remedy: str) -> Iterator[None]:
+def _explaining_errors(task: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except triton.OutOfResources as error:
@@ -63,42 +63,42 @@ class GpuWorker(sdk.TorchWorker):
         self._gpu = device
 
     def load(self, model: ModelSource) -> CacheBudget:
-        with _explained("loading the model", _SMALLER_MODEL):
+        with _explaining_errors("loading the model", _MODEL_TOO_LARGE):
             return super().load(model)
 
     def allocate(self, plan: CachePlan) -> None:
-        with _explained("making the KV cache and the graphs", _SMALLER_CACHE):
+        with _explaining_errors("making the KV cache and the graphs", _CACHE_TOO_LARGE):
             super().allocate(plan)
             if self._gpu.config.simulate:
                 return  # The interpreter compiles nothing.
             # This needs the real cache: on AMD, a tensor past 2 GiB gets kernels of its own.
-            for batch in _batches_for_every_kernel(self._gpu.config):
+            for batch in _kernel_warm_up_batches(self._gpu.config):
                 super().forward(batch)
             self._gpu.synchronize()
 
     def forward(self, batch: Batch) -> None:
-        with _explained("running a step", _SMALLER_CACHE):
+        with _explaining_errors("running a step", _CACHE_TOO_LARGE):
             super().forward(batch)
 
     def sample(self, sampling: Sampling) -> Future[StepResult]:
-        with _explained("sampling", _SMALLER_CACHE):
+        with _explaining_errors("sampling", _CACHE_TOO_LARGE):
             return super().sample(sampling)
 
 
-def _batches_for_every_kernel(config: WorkerConfig) -> Iterator[Batch]:
+def _kernel_warm_up_batches(config: WorkerConfig) -> Iterator[Batch]:
     block_size, longest = config.capabilities.block_size, config.max_model_len
-    # Products choose their tiles by a step's tokens. These prompts are too short to be split.
-    most, length = config.max_num_batched_tokens, min(LEAST_PREFILL_KEYS, longest)
+    # Matmuls choose their tiles by a step's tokens. These prompts are too short to be split.
+    most, length = config.max_num_batched_tokens, min(MIN_PREFILL_KEYS, longest)
     for tokens in sorted({most, *(2**power for power in range(most.bit_length()))}, reverse=True):
         full, rest = divmod(tokens, length)
         lengths, rows = [length] * full + [rest] * (rest > 0), min(tokens, config.max_logit_rows)
         yield sdk.scratch_batch(lengths, block_size, logit_rows=rows)
 
     # A short and a long query, on contexts that are split.
-    length = min(LONGEST_SHORT_QUERY + 1, longest)
+    length = min(MAX_DECODE_QUERY_LEN + 1, longest)
     batch, past = (
         sdk.scratch_batch([length, 1], block_size),
-        min(LEAST_PREFILL_KEYS, longest - length),
+        min(MIN_PREFILL_KEYS, longest - length),
     )
     yield replace(
         batch,

@@ -16,28 +16,28 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_triton._kernels.rows import rows_per_program
-from engine_triton._tiles import padded_size
+from engine_triton._tiles import next_power_of_2
 
 
 class Fp8(NamedTuple):
     dropped_bits: int
-    """Of a float16's significand."""
-    largest: float
+    """The low bits of a float16's significand that the format lacks."""
+    max_value: float
     """The format's largest number, with its bits read as a float16."""
     in_hardware: bool = False
-    """The GPU converts it, which gives the value itself."""
+    """The GPU has a conversion instruction, whose result is not scaled by 1/256."""
 
     @property
     def unit(self) -> float:
         """Turns the largest result of `from_fp8` into 1."""
-        return 1 / (448 if self.in_hardware else self.largest)
+        return 1 / (448 if self.in_hardware else self.max_value)
 
 
 def fp8_format(kv_cache_dtype: str, architecture: str) -> Fp8:
     if kv_cache_dtype == "fp8_e5m2":
-        return Fp8(dropped_bits=8, largest=57344.0)
+        return Fp8(dropped_bits=8, max_value=57344.0)
     ada_or_later = architecture.startswith("sm_") and int(architecture[3:]) >= 89
-    return Fp8(dropped_bits=7, largest=448 / 256, in_hardware=ada_or_later)
+    return Fp8(dropped_bits=7, max_value=448 / 256, in_hardware=ada_or_later)
 
 
 class Cache(NamedTuple):
@@ -64,12 +64,12 @@ def from_fp8(codes, DROPPED_BITS: tl.constexpr, IN_HARDWARE: tl.constexpr):
 
 
 @triton.jit
-def _to_fp8(x, DROPPED_BITS: tl.constexpr, LARGEST: tl.constexpr):
+def _to_fp8(x, DROPPED_BITS: tl.constexpr, FP8_MAX: tl.constexpr):
     """The codes, rounded to nearest even, and each row's scale."""
     x = x.to(tl.float32)
-    # `max` passes over NaN. The sum makes the scale NaN if any number is not finite.
+    # `max` ignores NaN. The sum makes the scale NaN if any number is not finite.
     scales = tl.maximum(tl.max(tl.abs(x), 1), 1e-30) + tl.sum(x * 0.0, 1)
-    scaled = (x * (LARGEST / scales)[:, None]).to(tl.float16)
+    scaled = (x * (FP8_MAX / scales)[:, None]).to(tl.float16)
     bits = scaled.to(tl.int16, bitcast=True).to(tl.int32)
     magnitude = bits & 0x7FFF
     magnitude += (1 << (DROPPED_BITS - 1)) - 1 + ((magnitude >> DROPPED_BITS) & 1)
@@ -91,38 +91,38 @@ def _write_kv(
     v_token_stride,
     v_head_stride,
     HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    BLOCK: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DROPPED_BITS: tl.constexpr,
-    LARGEST: tl.constexpr,
+    FP8_MAX: tl.constexpr,
 ):
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    tokens, heads, live = (rows // HEADS).to(tl.int64), rows % HEADS, rows < count
+    tokens, heads, row_mask = (rows // HEADS).to(tl.int64), rows % HEADS, rows < count
     columns = tl.arange(0, COLUMNS)[None, :]
-    mask = live[:, None] & (columns < HEAD)
-    slot = tl.load(slots + tokens, mask=live, other=0)
-    vectors = ((slot // BLOCK).to(tl.int64) * HEADS + heads) * BLOCK + slot % BLOCK
-    places = vectors[:, None] * HEAD + columns
+    mask = row_mask[:, None] & (columns < HEAD_SIZE)
+    slot = tl.load(slots + tokens, mask=row_mask, other=0)
+    vectors = ((slot // BLOCK_SIZE).to(tl.int64) * HEADS + heads) * BLOCK_SIZE + slot % BLOCK_SIZE
+    offsets = vectors[:, None] * HEAD_SIZE + columns
     k_rows = k + tokens * k_token_stride + heads * k_head_stride
     key = tl.load(k_rows[:, None] + columns, mask, other=0.0)
     if values is not None:
         v_rows = v + tokens * v_token_stride + heads * v_head_stride
         value = tl.load(v_rows[:, None] + columns, mask, other=0.0)
         if value_scales is not None:
-            value, scales = _to_fp8(value, DROPPED_BITS, LARGEST)
-            tl.store(value_scales + vectors, scales, live)
-        tl.store(values + places, value, mask)
+            value, scales = _to_fp8(value, DROPPED_BITS, FP8_MAX)
+            tl.store(value_scales + vectors, scales, row_mask)
+        tl.store(values + offsets, value, mask)
     if key_scales is not None:
-        key, scales = _to_fp8(key, DROPPED_BITS, LARGEST)
-        tl.store(key_scales + vectors, scales, live)
-    tl.store(keys + places, key, mask)
+        key, scales = _to_fp8(key, DROPPED_BITS, FP8_MAX)
+        tl.store(key_scales + vectors, scales, row_mask)
+    tl.store(keys + offsets, key, mask)
 
 
 def write_kv(k: Tensor, v: Tensor, cache: Cache, slots: Tensor) -> None:
     tokens, heads, head_size = k.shape
-    columns = padded_size(head_size)
+    columns = next_power_of_2(head_size)
     rows = rows_per_program(columns)
     _write_kv[(-(-tokens * heads // rows),)](
         cache.keys,
@@ -136,10 +136,10 @@ def write_kv(k: Tensor, v: Tensor, cache: Cache, slots: Tensor) -> None:
         *k.stride()[:2],
         *v.stride()[:2],
         HEADS=heads,
-        HEAD=head_size,
-        BLOCK=cache.keys.shape[2],
+        HEAD_SIZE=head_size,
+        BLOCK_SIZE=cache.keys.shape[2],
         ROWS=rows,
         COLUMNS=columns,
         DROPPED_BITS=cache.fp8 and cache.fp8.dropped_bits,
-        LARGEST=cache.fp8 and cache.fp8.largest,
+        FP8_MAX=cache.fp8 and cache.fp8.max_value,
     )

@@ -1,12 +1,12 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 # mypy: disable-error-code="assignment, misc"
-"""How a quantized matrix lies in memory, and how a tile of it is dequantized.
+"""The memory layout of a quantized matrix, and how a tile of it is dequantized.
 
-Inputs come in blocks of 128, and all rows of a block lie together, so a tile is one stretch of
+Inputs come in blocks of 128, and all rows of a block lie together, so a tile is contiguous in
 memory. A row of a block is W words, and field i of word j is the code of input `i * W + j`. So the
 fields i of all words are a *plane* of W consecutive inputs, which elementwise ops alone unpack.
-Triton runs those in the registers of the matrix instruction. It also loads ahead only 32 bits or
-more a thread, which is why the scales are held in words too.
+Triton runs those in the registers of the matrix instruction. It also prefetches only loads of 32
+bits or more a thread, which is why the scales are held in words too.
 """
 
 from typing import Any, NamedTuple
@@ -94,16 +94,16 @@ def dequantized_tile(
             offset = scale * (1 << (BITS - 1))
         for field in tl.static_range(32 * group // GROUPS, 32 * (group + 1) // GROUPS, BITS):
             if CODES == "e2m1":
-                tiny = (words << (28 - field) >> 6 & _E2M1_BITS).to(tl.float32, bitcast=True)
-                planes += (tiny * 2.0**126 * scale,)
+                unscaled = (words << (28 - field) >> 6 & _E2M1_BITS).to(tl.float32, bitcast=True)
+                planes += (unscaled * 2.0**126 * scale,)
             elif CODES == "e4m3":
-                tiny = (words << (24 - field) >> 4 & _E4M3_BITS).to(tl.float32, bitcast=True)
-                planes += (tiny * 2.0**120 * scale,)
+                unscaled = (words << (24 - field) >> 4 & _E4M3_BITS).to(tl.float32, bitcast=True)
+                planes += (unscaled * 2.0**120 * scale,)
             else:
-                # Read as a subnormal float, a code that stays in its place is a multiple of itself.
+                # Masked but not shifted, and read as a subnormal, a code is scaled by a power of 2.
                 half = words if field < 16 else words >> 16
-                tiny = (half & (((1 << BITS) - 1) << field % 16)).to(tl.float32, bitcast=True)
-                planes += (tiny * 2.0**127 * (scale * 2.0 ** (22 - field % 16)) - offset,)
+                unscaled = (half & (((1 << BITS) - 1) << field % 16)).to(tl.float32, bitcast=True)
+                planes += (unscaled * 2.0**127 * (scale * 2.0 ** (22 - field % 16)) - offset,)
     if BITS == 4:
         planes = (
             tl.join(planes[0], planes[4]),
@@ -132,16 +132,16 @@ def _dequantize(
     IN: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    places = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    rows, block = tl.load(ids + places, places < count, other=0), tl.program_id(1)
+    out_rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    rows, block = tl.load(ids + out_rows, out_rows < count, other=0), tl.program_id(1)
     values = dequantized_tile(
         matrix, scales, rows, block, ALL_ROWS, CODES, SCALE_TYPE, GROUPS, ZERO_POINTS
     )
     if row_scales is not None:
         values *= tl.load(row_scales + rows)[:, None]
     inputs = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    stored = (places < count)[:, None] & (inputs < IN)
-    tl.store(out + places[:, None] * IN + inputs, values.to(out.dtype.element_ty), stored)
+    store_mask = (out_rows < count)[:, None] & (inputs < IN)
+    tl.store(out + out_rows[:, None] * IN + inputs, values.to(out.dtype.element_ty), store_mask)
 
 
 def dequantize(matrix: PackedMatrix, ids: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""The kernels that pass over each row once: norms, rope and gated activations."""
+"""The row-wise kernels: RMSNorm, rope and gated activations."""
 
 import torch
 import triton
@@ -7,14 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.contract import Activation
-from engine_triton._tiles import padded_size
+from engine_triton._tiles import next_power_of_2
 
-# A program takes as many rows as make up this many elements: 16 bytes a thread at 16 bits.
-_ELEMENTS = 1024
+# A program takes as many rows as make this many elements: 16 bytes a thread at 16 bits.
+_ELEMENTS_PER_PROGRAM = 1024
 
 
 def rows_per_program(columns: int) -> int:
-    return max(1, _ELEMENTS // columns)
+    return max(1, _ELEMENTS_PER_PROGRAM // columns)
 
 
 def _dense_rows(x: Tensor) -> Tensor:
@@ -42,14 +42,14 @@ def _rms_norm(
     columns = tl.arange(0, COLUMNS)[None, :]
     mask = (rows < count)[:, None] & (columns < WIDTH)
     x_rows = x + (rows // HEADS).to(tl.int64) * token_stride + rows % HEADS * head_stride
-    places = rows.to(tl.int64)[:, None] * WIDTH + columns
-    wide = tl.load(x_rows[:, None] + columns, mask, other=0.0).to(tl.float32)
+    offsets = rows.to(tl.int64)[:, None] * WIDTH + columns
+    values = tl.load(x_rows[:, None] + columns, mask, other=0.0).to(tl.float32)
     gain = tl.load(weight + columns, columns < WIDTH, other=0.0).to(tl.float32)
     if ADD:
-        wide += tl.load(residual + places, mask, other=0.0).to(tl.float32)
-        tl.store(total + places, wide.to(total.dtype.element_ty), mask)
-    normed = wide * tl.rsqrt(tl.sum(wide * wide, 1) / WIDTH + EPS)[:, None]
-    tl.store(out + places, (normed * gain).to(out.dtype.element_ty), mask)
+        values += tl.load(residual + offsets, mask, other=0.0).to(tl.float32)
+        tl.store(total + offsets, values.to(total.dtype.element_ty), mask)
+    normed = values * tl.rsqrt(tl.sum(values * values, 1) / WIDTH + EPS)[:, None]
+    tl.store(out + offsets, (normed * gain).to(out.dtype.element_ty), mask)
 
 
 def rms_norm(
@@ -62,7 +62,7 @@ def rms_norm(
     tokens, heads, _ = by_head.shape
     out = x.new_empty(x.shape)
     total = x if residual is None else torch.empty_like(out)
-    columns = padded_size(width)
+    columns = next_power_of_2(width)
     rows = rows_per_program(columns)
     _rms_norm[(-(-tokens * heads // rows),)](
         out,
@@ -95,16 +95,16 @@ def _rotate(
     token_stride,
     head_stride,
     HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
     HALF: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     tokens = (rows // HEADS).to(tl.int64)
     columns = tl.arange(0, COLUMNS)[None, :]
-    live = (tokens < count)[:, None]
-    mask = live & (columns < HALF)
+    row_mask = (tokens < count)[:, None]
+    mask = row_mask & (columns < HALF)
     source = x + (tokens * token_stride + rows % HEADS * head_stride)[:, None] + columns
-    target = out + rows.to(tl.int64)[:, None] * HEAD + columns
+    target = out + rows.to(tl.int64)[:, None] * HEAD_SIZE + columns
     angles = tokens[:, None] * (2 * HALF) + columns
     c = tl.load(cos + angles, mask, other=0.0).to(tl.float32)
     s = tl.load(sin + angles, mask, other=0.0).to(tl.float32)
@@ -112,8 +112,8 @@ def _rotate(
     second = tl.load(source + HALF, mask, other=0.0).to(tl.float32)
     tl.store(target, (first * c - second * s).to(out.dtype.element_ty), mask)
     tl.store(target + HALF, (second * c + first * s).to(out.dtype.element_ty), mask)
-    for rest in tl.static_range(2 * HALF, HEAD, COLUMNS):
-        unrotated = live & (columns < HEAD - rest)
+    for rest in tl.static_range(2 * HALF, HEAD_SIZE, COLUMNS):
+        unrotated = row_mask & (columns < HEAD_SIZE - rest)
         tl.store(target + rest, tl.load(source + rest, unrotated), unrotated)
 
 
@@ -132,17 +132,30 @@ def _rope(
     k_head_stride,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     first = tl.program_id(0) * ROWS
     rows = first + tl.arange(0, ROWS)
-    _rotate(q_out, q, cos, sin, rows, count, q_stride, q_head_stride, Q_HEADS, HEAD, HALF, COLUMNS)
+    _rotate(
+        q_out, q, cos, sin, rows, count, q_stride, q_head_stride, Q_HEADS, HEAD_SIZE, HALF, COLUMNS
+    )
     if first < count * K_HEADS:
         _rotate(
-            k_out, k, cos, sin, rows, count, k_stride, k_head_stride, K_HEADS, HEAD, HALF, COLUMNS
+            k_out,
+            k,
+            cos,
+            sin,
+            rows,
+            count,
+            k_stride,
+            k_head_stride,
+            K_HEADS,
+            HEAD_SIZE,
+            HALF,
+            COLUMNS,
         )
 
 
@@ -151,7 +164,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     tokens, q_heads, head_size = q.shape
     half = cos.shape[1] // 2
-    columns = padded_size(half)
+    columns = next_power_of_2(half)
     rows = rows_per_program(columns)
     _rope[(-(-tokens * max(q_heads, k.shape[1]) // rows),)](
         q_out,
@@ -165,7 +178,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
         *k.stride()[:2],
         Q_HEADS=q_heads,
         K_HEADS=k.shape[1],
-        HEAD=head_size,
+        HEAD_SIZE=head_size,
         HALF=half,
         ROWS=rows,
         COLUMNS=columns,
@@ -206,7 +219,7 @@ def gated_activation(x: Tensor, kind: Activation) -> Tensor:
     width = x.shape[-1] // 2
     out = x.new_empty(*x.shape[:-1], width)
     count = out.numel() // width
-    columns = min(padded_size(width), _ELEMENTS)
+    columns = min(next_power_of_2(width), _ELEMENTS_PER_PROGRAM)
     rows = rows_per_program(columns)
     _gated_activation[-(-count // rows), -(-width // columns)](
         out, x.contiguous(), count, KIND=kind, WIDTH=width, ROWS=rows, COLUMNS=columns

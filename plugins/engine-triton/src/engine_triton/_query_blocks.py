@@ -1,4 +1,4 @@
-"""Cuts a batch into the spans that the attention kernel takes, on the host."""
+"""Cuts a batch into the query blocks that the attention kernel takes, on the host."""
 
 from typing import NamedTuple
 
@@ -8,25 +8,26 @@ from torch import Tensor
 
 from engine.contract import Batch, Bucket
 
-LONGEST_SHORT_QUERY = 8
-"""A sequence with no more new tokens, as with drafts, takes the decode tile."""
+MAX_DECODE_QUERY_LEN = 8
+"""A sequence with at most this many new tokens, as with drafts, uses the decode tile."""
 
 
-class Spans(NamedTuple):
+class QueryBlocks(NamedTuple):
     """The work of one launch. In a graph, each number is a bound for all batches of the bucket."""
 
     table: Tensor
-    """A row for each span: its sequence, first token, number of tokens, first position, and the
-    tokens of the spans before it. A span of no tokens is padding."""
+    """A row for each query block: its sequence, first token, number of tokens, first position, and
+    the tokens of the query blocks before it. A row with no tokens is padding."""
     tokens: int
-    longest_span: int
-    longest_context: int
-    busy: int
-    """The spans that are not padding. In a graph: the fewest that hold its tokens."""
+    max_tokens: int
+    """Of one query block."""
+    max_context_len: int
+    active: int
+    """The rows that are not padding. In a graph: the fewest that hold its tokens."""
 
 
-def cut(batch: Batch, sequences: NDArray[np.intp], size: int) -> NDArray[np.int32]:
-    """`Spans.table` for those sequences' new tokens, `size` at a time."""
+def query_block_table(batch: Batch, sequences: NDArray[np.intp], size: int) -> NDArray[np.int32]:
+    """`QueryBlocks.table` for those sequences' new tokens, `size` at a time."""
     lengths = batch.query_lens
     counts = -(-lengths[sequences] // size)
     owners = np.repeat(sequences, counts)
@@ -47,7 +48,7 @@ def longest_first(table: NDArray[np.int32]) -> NDArray[np.int32]:
     return table[np.argsort(-table[:, 3])]
 
 
-def most_spans(bucket: Bucket, shortest_query: int, size: int) -> int:
-    """Of the sequences with at least that many new tokens. Each may end in a span of one token."""
-    sequences = min(bucket.sequences, bucket.tokens // shortest_query)
+def max_query_blocks(bucket: Bucket, min_query_len: int, size: int) -> int:
+    """For sequences of at least that many new tokens. Each may end in a one-token block."""
+    sequences = min(bucket.sequences, bucket.tokens // min_query_len)
     return sequences + (bucket.tokens - sequences) // size if sequences else 0

@@ -1,4 +1,4 @@
-"""The limits of Neuron's compiler, held against a traced graph in simulation."""
+"""The limits of Neuron's compiler, checked on a traced graph in simulation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from engine.contract import Unsupported
 
-# The chip computes in 32 bits at most, and its compiler narrows wider numbers without a word.
+# The chip computes in 32 bits at most, and its compiler silently narrows wider types.
 _TOO_WIDE = (torch.int64, torch.uint64, torch.float64, torch.complex64, torch.complex128)
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -17,12 +17,12 @@ def checking_backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable
     for node in graph.graph.nodes:
         result = node.meta.get("example_value")
         for value in result if isinstance(result, tuple | list) else [result]:
-            if fault := _fault(value):
-                raise Unsupported(f"A NeuronCore cannot run this graph: {node.name} {fault}.")
+            if violation := _violation(value):
+                raise Unsupported(f"A NeuronCore cannot run this graph: {node.name} {violation}.")
     return graph.forward
 
 
-def _fault(value: object) -> str | None:
+def _violation(value: object) -> str | None:
     if isinstance(value, _SYMBOLS):
         return "reads a tensor's value on the host"
     if isinstance(value, torch.Tensor):
