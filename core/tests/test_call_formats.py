@@ -205,7 +205,7 @@ HARD = tool(
 )
 
 
-def babbled(served, rng, **fields):
+def random_forced_output(served, rng, **fields):
     """What a model says that picks any token that the grammar allows, and likes to close tags."""
     answer = served.model.start(**served.flags, **fields)
     ((choice,),), tokenizer = (request.choices for request in answer.requests), served.tokenizer
@@ -225,7 +225,7 @@ def babbled(served, rng, **fields):
         if token is None:
             token, wanted = int(rng.choice(allowed)), []
         _advance(choice, [token], 1)
-    return answer.whole(answer.requests[0], choice.whole())
+    return answer.choice(answer.requests[0], choice.whole())
 
 
 @pytest.mark.parametrize(
@@ -235,7 +235,7 @@ def test_whatever_a_forced_call_says_fits_its_schema(served, seeds):
     named = {"type": "function", "function": {"name": "f"}}
     for seed in seeds:
         fields = {"tool_choice": named if seed % 2 else "required", "parallel_tool_calls": False}
-        choice = babbled(served, random.Random(seed), tools=HARD, **fields)
+        choice = random_forced_output(served, random.Random(seed), tools=HARD, **fields)
         assert choice["finish_reason"] == ("stop" if seed % 2 else "tool_calls"), choice
         ((name, arguments),) = calls_of(choice["message"])
         assert (name, choice["message"]["content"]) == ("f", None)
