@@ -9,7 +9,7 @@ from collections import Counter
 from statistics import mean
 
 from engine import LLM, SamplingParams
-from engine_openvino._compiler import Step
+from engine_openvino._compiler import CompiledStep
 from engine_openvino._device import Device
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,11 +17,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = {"1 sequence": (1, 1, 200), "16 sequences": (16, 1, 200), "prompt of 512": (1, 512, 1)}
 PARTS = {"FullyConnected": "Matrices", "PagedAttention": "Attention", "": "Other kernels"}
 
-calls: list[tuple[Step, float]] = []
-_call, _properties = Step.__call__, Device.properties.fget
+calls: list[tuple[CompiledStep, float]] = []
+_call, _properties = CompiledStep.__call__, Device.properties.fget
 
 
-def timed_call(step: Step, *inputs: object) -> object:
+def timed_call(step: CompiledStep, *inputs: object) -> object:
     start = time.perf_counter()
     result = _call(step, *inputs)
     calls.append((step, time.perf_counter() - start))
@@ -50,7 +50,7 @@ def profile(llm: LLM, requests: int, prompt_tokens: int, output_tokens: int) -> 
 
 
 def main() -> None:
-    Step.__call__ = timed_call
+    CompiledStep.__call__ = timed_call
     Device.properties = property(lambda device: {**_properties(device), "PERF_COUNT": "YES"})
     columns = ["Step", "Bits", "All", *PARTS.values(), "Around the kernels", "Our Python"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")

@@ -74,8 +74,8 @@ def test_attention_matches_reference(spec, dtype, tolerance, platform, configure
             )
             step(*inputs)
             assert sum(p.tensor.byte_size for p in cache) == BLOCKS * attention.block_bytes(spec)
-            for pages in cache:
-                pages.tensor.data[...] = np.nan
+            for part in cache:
+                part.tensor.data[...] = np.nan
         expected = reference.attend(
             spec, *map(torch.from_numpy, qkv), reference_cache, reference.plan(batch, None)
         )
@@ -175,10 +175,10 @@ def test_layers_of_one_graph(name, cache_dtype, tolerance, platform, configure, 
             step = compiled(config, graph, *inputs)
             step(*inputs)
             for spec, cache in zip(specs, caches, strict=True):
-                size = sum(pages.tensor.byte_size for pages in set(cache))
+                size = sum(part.tensor.byte_size for part in set(cache))
                 assert size == BLOCKS * attention.block_bytes(spec)
-                for pages in cache:
-                    pages.tensor.data.view(np.uint8)[...] = 255  # NaN
+                for part in cache:
+                    part.tensor.data.view(np.uint8)[...] = 255  # NaN
         spans = list(zip(np.flatnonzero(new), batch.past_lens, batch.context_lens, strict=True))
         expected = [
             np.concatenate(
@@ -197,6 +197,14 @@ def test_spans_that_touch_are_refused(platform, configure):
     batch = replace(sdk.scratch_batch([4], 32), attention_ends=np.array([2, 2, 4, 4], np.int32))
     with pytest.raises(EngineError, match="no token between"):
         attention.plan(batch, None)
+
+
+def test_a_mask_past_32_bit_offsets_is_refused(platform, configure):
+    layer = LayerSpec(heads=1, kv_heads=1, head_size=16, scale=1, window=8, bidirectional=True)
+    tokens = 46_341  # The first whose square is past 2**31.
+    batch = replace(sdk.scratch_batch([tokens], 32), attention_ends=np.full(tokens, tokens, "i4"))
+    with pytest.raises(EngineError, match="Lower --max-num-batched-tokens"):
+        platform.create_attention(configure(layers=(layer,))).plan(batch, None)
 
 
 def test_a_latent_layer_caches_only_its_keys(platform, configure):

@@ -69,7 +69,7 @@ def test_an_expert_that_was_not_chosen_adds_nothing(configure, compiled):
     np.testing.assert_allclose(result, shares[:, :1] * (x @ matrices[0].numpy().T), atol=1e-5)
 
 
-def test_a_row_of_nan_spoils_its_own_token_alone(configure, compiled):
+def test_a_row_of_nan_reaches_only_its_own_token(configure, compiled):
     x, shares = inputs(9, 16)
     step = compiled(configure(), mixture(random(EXPERTS, 8, 16)), x, shares)
     expected = step(x, shares).copy()

@@ -17,7 +17,7 @@ import pytest
 import engine_openvino
 from engine import sdk
 from engine.contract import EngineError, Feature, Host, LayerSpec, Status, Unsupported
-from engine_openvino._compiler import Step
+from engine_openvino._compiler import CompiledStep
 from engine_openvino._device import Device
 from engine_openvino._openvino import ov
 
@@ -257,7 +257,7 @@ def test_the_cache_is_bound_by_name_also_from_a_saved_graph(platform, configure,
     compiled = Mock(wraps=compiler.compile(None, inputs, None, tmp_path).compiled)
     compiled.inputs = [None] * 10
     request = compiled.create_infer_request.return_value = Mock(infer=Mock(return_value=[None]))
-    Step(compiled, stand_in_gpu(configure(device="GPU"), 10**9), 10)(*inputs)
+    CompiledStep(compiled, stand_in_gpu(configure(device="GPU"), 10**9), 10)(*inputs)
     # Of a request's setters, only `set_tensor(name, ...)` takes a RemoteTensor.
     bound = [call.args for call in request.set_tensor.call_args_list]
-    assert bound == [("pages.3", cache.keys.tensor), ("pages.4", cache.values.tensor)]
+    assert bound == [("kv_cache.3", cache.keys.tensor), ("kv_cache.4", cache.values.tensor)]

@@ -106,5 +106,5 @@ def test_a_recurrent_layer_matches_its_formula(spec, configure, compiled):
 
 def test_an_unknown_operator_is_an_error(configure):
     recur = _recurrence.PagedRecurrence(Device(configure()).core, [], ())
-    with pytest.raises(EngineError, match="another PagedNothing operator"):
+    with pytest.raises(EngineError, match="incompatible PagedNothing operator"):
         recur._operator("PagedNothing", [])

@@ -4,6 +4,7 @@ import logging
 import os
 import zlib
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -243,6 +244,27 @@ def test_a_cached_graph_takes_adapters_and_input_embeddings(configure, start):
         assert len(builds) == built
 
 
+def test_the_kv_cache_leaves_memory_for_the_lora_slots(configure, platform, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1 << 20))
+    plain = configure(layers=(), memory_utilization=1)
+    lora = LoraSpec(max_loras=2, max_rank=8)
+    spec = replace(plain.model, output_size=4, input_size=4, lora=lora)
+
+    def build(ops):
+        target = ops.lora_target("layer", 4, [4])
+
+        def run(inputs):
+            x = inputs.input_embeddings
+            y = ops.add_lora(x, x, target, inputs.lora_slots)
+            return ModelOutputs(logits=ops.take_rows(y, inputs.logit_rows))
+
+        return ModelStep(run)
+
+    with closing(platform.create_worker(replace(plain, model=spec))) as worker:
+        budget = worker.load(ModelSource(spec=spec, build=build, fingerprint=""))
+    assert budget.free_bytes == (1 << 20) - 4 * 2 * 8 * (4 + 4)
+
+
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
@@ -293,9 +315,9 @@ def test_a_missing_gpu_is_an_error(configure, start):
         start(configure(device="GPU"))
 
 
-def test_another_paged_attention_operator_is_an_error(configure, start, monkeypatch):
+def test_an_incompatible_paged_attention_operator_is_an_error(configure, start, monkeypatch):
     monkeypatch.setattr("engine_openvino._attention._LAST_INPUTS", {})
-    with pytest.raises(EngineError, match="another PagedAttention"):
+    with pytest.raises(EngineError, match="incompatible PagedAttention"):
         start(configure())
 
 

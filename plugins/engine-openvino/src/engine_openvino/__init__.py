@@ -36,7 +36,7 @@ class OpenVinoPlatform(PlatformInterface):
         return _capabilities.capabilities_for(_probe.cpu_of(probe), model, config)
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-        return _memory.refined(config, plain)
+        return _memory.refine_estimate(config, plain)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine_openvino._worker import OpenVinoWorker

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from engine.contract import AttentionBackend, Batch, Bucket, LayerSpec, WorkerConfig
 from engine_openvino import _bidirectional, _memory
 from engine_openvino._nodes import narrow, output, reshape
-from engine_openvino._openvino import Node, another_operator, opset, ov
+from engine_openvino._openvino import Node, incompatible_operator, opset, ov
 
 
 @dataclass(eq=False)
-class Pages:
+class CacheTensor:
     """A layer's keys or values. The compiled model decides their layout, and so allocates them."""
 
     num_blocks: int
@@ -22,7 +22,7 @@ class Pages:
 
 
 class Cache(NamedTuple):
-    """`Pages`, or the graph's parameters for them."""
+    """`CacheTensor`, or the graph's parameters for them."""
 
     keys: Any
     values: Any
@@ -42,7 +42,7 @@ class Meta(NamedTuple):
 
 
 def within_window(batch: Batch, window: int | None, block_size: int) -> Batch:
-    """Without the blocks before the window, which the kernel would read though core freed them."""
+    """Drops the blocks before the window: core has freed them, but the kernel would read them."""
     if window is None:
         return batch
     skipped = np.maximum(batch.past_lens + 1 - window, 0) // block_size
@@ -65,8 +65,11 @@ class PagedAttention(AttentionBackend[Node, Cache, Meta]):
         return _memory.block_bytes(layer, self._config)
 
     def allocate(self, layer: LayerSpec, num_blocks: int) -> Cache:
-        keys, values = (Pages(num_blocks, size) for size in _memory.page_bytes(layer, self._config))
-        return Cache(keys, keys if _memory.shares_pages(layer, self._config) else values)
+        keys, values = (
+            CacheTensor(num_blocks, size)
+            for size in _memory.key_and_value_bytes(layer, self._config)
+        )
+        return Cache(keys, keys if _memory.keys_are_values(layer, self._config) else values)
 
     def plan(self, batch: Batch, bucket: Bucket | None) -> Meta:
         context_lens = batch.context_lens
@@ -89,7 +92,7 @@ class PagedAttention(AttentionBackend[Node, Cache, Meta]):
         self, layer: LayerSpec, q: Node, k: Node, v: Node, sinks: Node, cache: Cache, meta: Meta
     ) -> Node:
         by_kv_head = sinks.get_data().reshape(layer.kv_heads, -1)
-        padded = np.pad(by_kv_head, [(0, 0), (0, self._spare_queries(layer))])
+        padded = np.pad(by_kv_head, [(0, 0), (0, self._padding_heads(layer))])
         return self._attend(layer, q, k, v, padded.reshape(1, -1, 1, 1), cache, meta)
 
     def _attend(
@@ -103,32 +106,32 @@ class PagedAttention(AttentionBackend[Node, Cache, Meta]):
         meta: Meta,
     ) -> Node:
         kv_heads, size = layer.kv_heads, layer.head_size
-        group, spare = layer.heads // kv_heads, self._spare_queries(layer)
-        if spare:
+        group, padding = layer.heads // kv_heads, self._padding_heads(layer)
+        if padding:
             q = opset.pad(
-                reshape(q, kv_heads, group * size), [0, 0, 0], [0, 0, spare * size], "constant"
+                reshape(q, kv_heads, group * size), [0, 0, 0], [0, 0, padding * size], "constant"
             )
-        q = reshape(q, (layer.heads + kv_heads * spare) * size)
+        q = reshape(q, (layer.heads + kv_heads * padding) * size)
         k = reshape(k, kv_heads * size)
         v = reshape(v, kv_heads * size) if layer.latent_size is None else k
         features = {"sinks": sinks}
         if layer.bidirectional:
             features |= meta.spans[self._span_windows.index(layer.window)]._asdict()
         x = _operator(layer, q, k, v, features, cache, meta)
-        if spare:
-            x = narrow(reshape(x, kv_heads, (group + spare) * size), 0, group * size)
+        if padding:
+            x = narrow(reshape(x, kv_heads, (group + padding) * size), 0, group * size)
         if layer.latent_size is not None:
             x = narrow(reshape(x, layer.heads, size), 0, layer.latent_size)
         return reshape(x, layer.heads * (layer.latent_size or size))
 
-    def _spare_queries(self, layer: LayerSpec) -> int:
-        """Query heads to add for each KV head.
+    def _padding_heads(self, layer: LayerSpec) -> int:
+        """Query heads of zeros to add for each KV head.
 
         Layers whose keys have one shape share a kernel, which is made for one number of heads.
         """
         shape = layer.kv_heads, layer.head_size
-        alike = (x for x in (layer, *self._layers) if (x.kv_heads, x.head_size) == shape)
-        return (max(x.heads for x in alike) - layer.heads) // layer.kv_heads
+        same_shape = (x for x in (layer, *self._layers) if (x.kv_heads, x.head_size) == shape)
+        return (max(x.heads for x in same_shape) - layer.heads) // layer.kv_heads
 
 
 def _operator(
@@ -160,7 +163,7 @@ def _operator(
     try:
         node = ov.op._PagedAttentionExtension(outputs)
     except (AttributeError, RuntimeError) as error:
-        raise another_operator("PagedAttention") from error
+        raise incompatible_operator("PagedAttention") from error
     info = node.get_rt_info()
     info["num_k_heads"] = info["num_v_heads"] = layer.kv_heads
     info["k_head_size"] = info["v_head_size"] = layer.head_size

@@ -100,8 +100,8 @@ def capabilities_for(cpu: Cpu, model: ModelSpec, config: Config) -> Capabilities
 
 
 def _x86(cpu: Cpu, model: ModelSpec, config: Config) -> Capabilities:
-    # A block's keys share a scale for each channel, so a draft rounds earlier ones anew.
-    # With a scale for each token, 8 bits still magnify the noise between kernels.
+    # A block's keys share a scale for each channel, so a draft token requantizes the others.
+    # With a scale for each token, 8 bits would still magnify differences between kernels.
     offered = replace(_X86, speculation=config.kv_cache_dtype != "int8")
     if cpu not in (Cpu.AVX512_BF16, Cpu.AMX):
         return offered

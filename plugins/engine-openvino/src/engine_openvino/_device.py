@@ -14,7 +14,7 @@ from engine_openvino._probe import Cpu, cpu_of
 _TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "u8"}
 # The activations that share a scale: OpenVINO's default, and so that of OpenVINO GenAI.
 _ACTIVATION_GROUP = 32
-# Where OpenVINO has kernels for that. On AMX it multiplies bfloat16 activations as they are.
+# The CPUs with kernels for dynamic quantization. AMX takes bfloat16 activations as they are.
 _ROUNDING_CPUS = {"f32": (Cpu.VNNI, Cpu.AVX512_BF16, Cpu.AMX), "bf16": (Cpu.AVX512_BF16,)}
 
 
@@ -53,14 +53,14 @@ class Device:
                 "OpenVINO finds no GPU. It needs an Intel GPU, its OpenCL driver and "
                 "access to /dev/dri. To run without one, use --platform-option device=CPU."
             )
-        if (asked := self._config.options["device"]) == "GPU":
+        if (requested := self._config.options["device"]) == "GPU":
             return max(self._gpus, key=self._is_discrete)
-        if asked not in self._gpus:
+        if requested not in self._gpus:
             raise EngineError(
-                f"OpenVINO finds no Intel GPU named {asked}. Give --platform-option device one "
+                f"OpenVINO finds no Intel GPU named {requested}. Give --platform-option device one "
                 f"of these: {self._listed(self._gpus)}."
             )
-        return asked
+        return requested
 
     @property
     def description(self) -> str:
@@ -85,9 +85,9 @@ class Device:
     def properties(self) -> dict[str, str]:
         return {
             "PERFORMANCE_HINT": "LATENCY",
-            # Pinned threads cannot make way for the server's, and are no faster.
+            # Pinned threads cannot move aside for the server's, and are no faster.
             "ENABLE_CPU_PINNING": "NO",
-            # Left alone, OpenVINO would choose all three by the device, and not say so.
+            # By default OpenVINO would silently choose all three by the device.
             "INFERENCE_PRECISION_HINT": self._activation_type,
             "KV_CACHE_PRECISION": self._cache_type,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(_ACTIVATION_GROUP * self._rounds_activations),
@@ -95,7 +95,7 @@ class Device:
 
     def compile(self, model: Any) -> Any:
         capabilities = self.core.get_property(self.name, "OPTIMIZATION_CAPABILITIES")
-        # OpenVINO would take float32 instead, and not say so.
+        # OpenVINO would silently fall back to float32.
         if self._activation_type == "bf16" and "BF16" not in capabilities:
             raise EngineError(
                 "OpenVINO finds no bfloat16 instructions on this CPU. Drop --dtype bfloat16, "
@@ -116,11 +116,22 @@ class Device:
         return context.create_tensor(element_type, ov.Shape(shape), {})
 
     def cache_bytes(
-        self, block_bytes: int, group_block_bytes: Sequence[int] = (), slot_bytes: int = 0
+        self,
+        block_bytes: int,
+        group_block_bytes: Sequence[int] = (),
+        slot_bytes: int = 0,
+        lora_bytes: int = 0,
     ) -> int:
-        """The memory left for the KV cache, once the weights are loaded."""
+        """The memory left for the KV cache, once the weights are loaded.
+
+        The LoRA slots are zero pages until adapters are loaded, so the system counts them as free.
+        """
         on_host = sdk.host_cache_bytes(
-            self._config, block_bytes, group_block_bytes=group_block_bytes, slot_bytes=slot_bytes
+            self._config,
+            block_bytes,
+            mapped_bytes=lora_bytes,
+            group_block_bytes=group_block_bytes,
+            slot_bytes=slot_bytes,
         )
         if not self._is_gpu:
             return on_host
@@ -140,7 +151,7 @@ class Device:
 
     @cached_property
     def _gpus(self) -> list[str]:
-        """Listing the devices loads each one's driver, so the CPU does without."""
+        """Listing the devices loads each one's driver, so a start on the CPU skips it."""
         # A lone GPU has no number in the list, which has other vendors' OpenCL devices too.
         names = ["GPU.0" if name == "GPU" else name for name in self.core.available_devices]
         return [

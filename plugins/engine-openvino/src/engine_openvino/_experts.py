@@ -29,15 +29,15 @@ class Routing(NamedTuple):
     """`[E]`: where each expert's rows end."""
 
 
-def place(weight: Weight, config: WorkerConfig) -> Experts:
-    bits = _memory.rounding_bits(weight.role, config)
+def matrices(weight: Weight, config: WorkerConfig) -> Experts:
+    bits = _memory.quantization_bits(weight.role, config)
     if runs := _weights.kept_runs(weight, bits):
         stored, (_, rows, width) = runs[0].format, weight.shape
         if len(_packed.same_format(runs)) > 1 or stored.permuted or stored.codes == "e2m1":
             return [_packed.matrix(own, width) for own in _packed.cut(runs, rows)]
         return _packed.unpacked(runs, weight.shape)
     if bits is not None:
-        return _weights.rounded(weight, bits)
+        return _weights.quantized(weight, bits)
     if config.dtype == "float32":
         return _weights.constant(weight.read().float())
     return _weights.int16_matrices(weight)
@@ -72,6 +72,6 @@ def combine(x: Node, routing: Routing) -> Node:
     (top_k,), (width,) = shape_of_row(routing.weights), shape_of_row(x)
     x = reshape(opset.gather(x, routing.rows, 0), top_k, width)
     weights = reshape(routing.weights, top_k, 1)
-    # A row that only fills up top-k may have overflowed, and 0 * inf is NaN.
+    # A row that only pads top-k may have overflowed, and 0 * inf is NaN.
     x = opset.select(opset.equal(weights, np.float32(0)), np.float32(0), x)
     return opset.reduce_sum(opset.multiply(x, weights), [1], keep_dims=False)

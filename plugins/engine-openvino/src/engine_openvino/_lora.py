@@ -59,7 +59,7 @@ def load(
                 continue
             if np.isfinite(part.b).all():
                 a[: len(part.a)], b[: len(part.a)] = part.a, part.b.T
-            else:  # Other slots' rows multiply `b` by 0, so the NaN goes where it is masked.
+            else:  # Other slots' rows multiply `b` by 0, so put NaN in `a`, which is masked.
                 a[...] = np.nan
 
 

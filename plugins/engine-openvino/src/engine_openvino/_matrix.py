@@ -1,4 +1,4 @@
-"""A matrix as runs of rows, each in a format of its own, and the two uses of one."""
+"""A matrix as runs of rows, each in its own format, for products and embedding lookups."""
 
 from typing import NamedTuple, TypeAlias
 

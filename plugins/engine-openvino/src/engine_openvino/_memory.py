@@ -1,4 +1,4 @@
-"""The bytes that weights and cache take, worked out without loading OpenVINO or torch."""
+"""The bytes that weights and cache take, estimated without loading OpenVINO or torch."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ _GROUP_SIZES = (64, 32, 16)
 _RUNTIME_BYTES = 640 << 20
 
 
-def rounding_bits(role: str | None, config: Config) -> int | None:
+def quantization_bits(role: str | None, config: Config) -> int | None:
     # A router is small, and an error in it changes which experts run.
     if config.quantization is None or role == "router":
         return None
@@ -27,8 +27,8 @@ def int4_group_size(width: int) -> int | None:
     return next((size for size in _GROUP_SIZES if width % size == 0), None)
 
 
-def page_bytes(layer: LayerSpec, config: WorkerConfig) -> tuple[int, int]:
-    """Of a block's keys, and of its values."""
+def key_and_value_bytes(layer: LayerSpec, config: WorkerConfig) -> tuple[int, int]:
+    """The bytes of one block's keys, and of its values."""
     dtype = config.kv_cache_dtype or config.dtype
     tokens, channels = config.capabilities.block_size, layer.head_size
     # At 8 bits a float32 scale and zero point go with each channel of keys and token of values.
@@ -37,17 +37,17 @@ def page_bytes(layer: LayerSpec, config: WorkerConfig) -> tuple[int, int]:
     return unit * (tokens + extra) * channels, unit * tokens * (channels + extra)
 
 
-def shares_pages(layer: LayerSpec, config: Config) -> bool:
+def keys_are_values(layer: LayerSpec, config: Config) -> bool:
     """A latent layer's keys serve as its values, except at 8 bits, where the layouts differ."""
     return layer.latent_size is not None and config.kv_cache_dtype != "int8"
 
 
 def block_bytes(layer: LayerSpec, config: WorkerConfig) -> int:
-    keys, values = page_bytes(layer, config)
-    return keys if shares_pages(layer, config) else keys + values
+    keys, values = key_and_value_bytes(layer, config)
+    return keys if keys_are_values(layer, config) else keys + values
 
 
-def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+def refine_estimate(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
     weight_bytes = second_copies = 0
     for weight, count in Counter(plain.weights).items():
         bits = _bits(weight, config)
@@ -63,23 +63,23 @@ def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
     if on_gpu(config):
         # Only OpenVINO can tell which GPU that is, and how much memory it has.
         return replace(estimate, on_host=False, device_bytes=None)
-    # AVX2's kernels pack most 16-bit matrices twice. That is not sure enough to refuse a model by.
+    # AVX2's kernels pack most 16-bit matrices twice. That is too uncertain to refuse a model for.
     return replace(estimate, working_bytes=plain.working_bytes + _RUNTIME_BYTES + second_copies)
 
 
 def _bits(weight: WeightSize, config: WorkerConfig) -> float:
-    """For each value, as `_weights` and `_experts` place it."""
+    """Bits for each value, as `_weights` and `_experts` store it."""
     if not weight.is_matrix or cpu_of(config.probe) is Cpu.SVE:
         return 32
-    rounded = rounding_bits(weight.role, config)
+    target_bits = quantization_bits(weight.role, config)
     if stored := weight.packed_bits:
-        # The format is not told. Its scales widen here, and codes of 5 or 6 bits take 8.
+        # Core does not give the format. Its scales widen here, and codes of 5 or 6 bits take 8.
         held = stored if stored <= 5 else max(stored, 8)
-        if rounded != 4 or held <= 5:
+        if target_bits != 4 or held <= 5:
             return held
-    if rounded == 4 and (group := int4_group_size(weight.shape[-1])):
+    if target_bits == 4 and (group := int4_group_size(weight.shape[-1])):
         return 4 + (32 + 4) / group
-    if rounded:
+    if target_bits:
         return 8 + 32 / weight.shape[-1]
     is_wide = config.model.stored_dtype == "float32" or weight.role == "experts"
     return 32 if config.dtype == "float32" and is_wide else 16

@@ -1,4 +1,4 @@
-"""Shapes of nodes, whose first axis alone is dynamic."""
+"""Shape operations on nodes. Only the first axis is dynamic."""
 
 from engine_openvino._openvino import Node, opset, ov
 

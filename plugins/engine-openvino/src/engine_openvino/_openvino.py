@@ -23,14 +23,14 @@ finally:
     else:
         os.environ["CI"] = _users_value
 
-__all__ = ["Node", "another_operator", "grouped_matmul", "opset", "ov", "search_sorted"]
+__all__ = ["Node", "grouped_matmul", "incompatible_operator", "opset", "ov", "search_sorted"]
 
 Node: TypeAlias = Any
 """A value in a graph: an `ov.Node` with one output, or an `ov.Output`."""
 
 
-def another_operator(name: str) -> EngineError:
+def incompatible_operator(name: str) -> EngineError:
     return EngineError(
-        f"OpenVINO {ov.get_version()} has another {name} operator than the one "
-        "that this plugin was written for. Run: pip install 'openvino==2026.5.*'"
+        f"OpenVINO {ov.get_version()} has an incompatible {name} operator. "
+        "Run: pip install 'openvino==2026.5.*'"
     )

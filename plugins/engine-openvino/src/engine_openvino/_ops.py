@@ -75,8 +75,8 @@ class GraphOps(Primitives):
         return opset.add(a, b)
 
     def scale(self, x: Node, factor: float) -> Node:
-        # OpenVINO folds a constant factor into the matrix before it, which it then holds in
-        # float32. It cannot know that there is at least one row.
+        # OpenVINO would fold a constant factor into the preceding matrix, and widen that to
+        # float32. `min(rows, 1)` is always 1, but is not a constant to its compiler.
         rows = opset.convert(opset.gather(opset.shape_of(x), 0, 0), np.float32)
         one = opset.minimum(rows, np.float32(1))
         return opset.multiply(x, opset.multiply(one, np.float32(factor)))
@@ -95,7 +95,7 @@ class GraphOps(Primitives):
         return _lora.add(y, x, target, slots)
 
     def expert_matrices(self, weight: Weight) -> Experts:
-        return _experts.place(weight, self._config)
+        return _experts.matrices(weight, self._config)
 
     def dispatch(self, x: Node, weights: Node, top_k: int) -> tuple[Node, Routing]:
         return _experts.dispatch(x, weights, top_k)
@@ -147,6 +147,6 @@ def _rotate(x: Node, cos: Node, sin: Node) -> Node:
     )
     x, *kept = split(x, [width, head_size - width]) if width < head_size else [x]
     first, second = split(x, [width // 2] * 2)
-    turned = opset.concat([opset.multiply(second, np.float32(-1)), first], -1)
-    x = opset.add(opset.multiply(x, cos), opset.multiply(turned, sin))
+    rotated_half = opset.concat([opset.multiply(second, np.float32(-1)), first], -1)
+    x = opset.add(opset.multiply(x, cos), opset.multiply(rotated_half, sin))
     return reshape(opset.concat([x, *kept], -1) if kept else x, heads, head_size)

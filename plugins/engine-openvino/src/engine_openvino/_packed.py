@@ -30,25 +30,25 @@ def bits(runs: Sequence[PackedRows]) -> int:
 
 def matrix(runs: Sequence[PackedRows], width: int) -> Matrix:
     result = []
-    for alike in same_format(runs):
-        order = alike[0].read(0, 1).input_order if alike[0].format.permuted else None
-        values = unpacked(alike, (sum(run.rows for run in alike), width))
+    for group in same_format(runs):
+        order = group[0].read(0, 1).input_order if group[0].format.permuted else None
+        values = unpacked(group, (sum(run.rows for run in group), width))
         result.append(Run(values, None if order is None else order.copy()))
     return result
 
 
 def same_format(runs: Sequence[PackedRows]) -> list[list[PackedRows]]:
-    """Neighbours that can be one constant. A permuted run stays alone."""
+    """Groups consecutive runs that can share a constant. A permuted run stays alone."""
 
     def key(index: int) -> object:
         stored = runs[index].format
         return index if stored.permuted else (stored.codes, stored.group_size, stored.shift)
 
-    return [[runs[index] for index in alike] for _, alike in groupby(range(len(runs)), key)]
+    return [[runs[index] for index in group] for _, group in groupby(range(len(runs)), key)]
 
 
 def cut(runs: Sequence[PackedRows], size: int) -> list[list[PackedRows]]:
-    """The runs of each `size` rows in turn."""
+    """Splits the runs into matrices of `size` rows."""
     pieces: list[list[PackedRows]] = [[] for _ in range(sum(run.rows for run in runs) // size)]
     row = 0
     for run in runs:
@@ -141,5 +141,5 @@ def _converted(values: PackedValues) -> tuple[NDArray[Any], ...]:
         return codes, scales, -offsets / scales
     if stored.codes == "e2m1":
         return codes, scales
-    # It wraps around to the two's complement.
+    # The subtraction wraps around to the two's complement.
     return codes - np.uint8(2 ** (_BITS[stored.codes] - 1)), scales

@@ -1,4 +1,4 @@
-"""The CPU's kind and any Intel GPUs, as the host's files tell them."""
+"""The CPU's kind and any Intel GPUs, read from the host's files."""
 
 import re
 from enum import StrEnum
@@ -46,7 +46,7 @@ def probe_host(host: Host) -> Probe:
         status=Status.READY,
         devices=(Device(name="CPU", architecture=cpu.value), *_gpus(host)),
         versions={package: host.packages[package] for package in _PACKAGES},
-        # On Arm all is float32, which takes twice the memory that `cpu` can do with.
+        # On Arm everything is float32, which takes twice the memory that `cpu` needs.
         priority=-1 if cpu is Cpu.SVE else 10,
     )
 
@@ -66,7 +66,7 @@ def _cpu(host: Host) -> Cpu | None:
 
 
 def _has_arm_wheel(host: Host) -> bool:
-    """It tells where /proc/cpuinfo is missing, or under an emulator is another CPU's."""
+    """For when /proc/cpuinfo is missing, or describes the host of an emulator."""
     library = "openvino/libs/*openvino_arm_cpu_plugin*"
     return any(Host(root=folder).glob(library) for folder in host.python_path)
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from engine.contract import Batch, ConvSpec, RecurrenceSpec
 from engine_openvino._nodes import output, shape_of_row
-from engine_openvino._openvino import Node, another_operator, opset, ov
+from engine_openvino._openvino import Node, incompatible_operator, opset, ov
 
-# The operators save the state after so many tokens, and after a sequence's last.
+# The operators save the state after each interval of tokens, and after a sequence's last.
 _NO_INTERVAL = 1 << 30
 
 
@@ -90,7 +90,7 @@ class PagedRecurrence:
             node.set_arguments(outputs)
             node.validate_and_infer_types()
         except RuntimeError as error:
-            raise another_operator(name) from error
+            raise incompatible_operator(name) from error
         return node.output(0)
 
 

@@ -17,26 +17,26 @@ _TYPES = {
     torch.bfloat16: ov.Type.bf16,
     torch.int8: ov.Type.i8,
 }
-# Rounding works on float32 copies, so it takes few enough rows at a time to stay in the cache.
+# Quantizing works on float32 copies, of few enough rows to stay in the CPU cache.
 _ROWS = 128
 
 
 def matrix(weight: Weight, config: WorkerConfig) -> Matrix:
-    bits = _memory.rounding_bits(weight.role, config)
+    bits = _memory.quantization_bits(weight.role, config)
     if runs := kept_runs(weight, bits):
         if weight.role == "embedding":
             runs = [_packed.as_integers(run) for run in runs]
         return _packed.matrix(runs, weight.shape[1])
-    return [Run(float_matrix(weight, config.dtype) if bits is None else rounded(weight, bits))]
+    return [Run(float_matrix(weight, config.dtype) if bits is None else quantized(weight, bits))]
 
 
 def kept_runs(weight: Weight, bits: int | None) -> Sequence[PackedRows]:
-    """Its packed form, unless it has none or is to be rounded to fewer bits."""
+    """Its packed form, unless it has none or is to be requantized to fewer bits."""
     runs = weight.packed or ()
     return () if runs and bits is not None and bits < _packed.bits(runs) else runs
 
 
-def rounded(weight: Weight, bits: int) -> Node:
+def quantized(weight: Weight, bits: int) -> Node:
     """At 4 bits, a matrix whose columns form no groups gets 8."""
     group = _memory.int4_group_size(weight.shape[-1])
     return _int4_matrix(weight, group) if bits == 4 and group else _int8_matrix(weight)
@@ -53,13 +53,13 @@ def float_matrix(weight: Weight, dtype: DType) -> Node:
         if values.isinf().any():
             raise EngineError(f"{weight.name} overflows float16. Use --dtype float32.")
     unpacked = opset.convert(constant(values), ov.Type.f32)
-    # The mark leaves the conversion to the kernels. Unmarked, it is folded into a wide copy.
+    # This attribute leaves the conversion to the kernels, so that no float32 copy is made.
     unpacked.get_rt_info()["decompression_0"] = ""
     return unpacked
 
 
 def int16_matrices(weight: Weight) -> tuple[Node, Node]:
-    """Two that add up to it: the high and low bytes of 16-bit integers, scaled row by row."""
+    """Two terms of a sum: the high and low bytes of 16-bit integers, with a scale for each row."""
     high, low, scale = _by_rows(_two_bytes, weight)
     return _scaled(high, 256 * scale), _scaled(low, scale)
 
@@ -89,9 +89,9 @@ def constant(values: torch.Tensor) -> Node:
 
 
 def _by_rows(
-    rounding: Callable[[torch.Tensor], tuple[torch.Tensor, ...]], weight: Weight
+    quantize: Callable[[torch.Tensor], tuple[torch.Tensor, ...]], weight: Weight
 ) -> list[torch.Tensor]:
-    chunks = (rounding(rows.float()) for rows in weight.read().flatten(0, -2).split(_ROWS))
+    chunks = (quantize(rows.float()) for rows in weight.read().flatten(0, -2).split(_ROWS))
     return [torch.cat(parts).unflatten(0, weight.shape[:-1]) for parts in zip(*chunks, strict=True)]
 
 

@@ -30,7 +30,7 @@ from engine.contract import (
 )
 from engine_openvino import _lora, _recurrence
 from engine_openvino._attention import within_window
-from engine_openvino._compiler import Step
+from engine_openvino._compiler import CompiledStep
 from engine_openvino._device import Device
 from engine_openvino._openvino import Node
 from engine_openvino._ops import GraphOps
@@ -65,11 +65,13 @@ class OpenVinoWorker(Worker):
         self._attention = attention
         self._compiler = compiler
         self._sampler = sdk.Sampler(sdk.TorchDevice(config))
-        self._step: Step | None = None
+        self._step: CompiledStep | None = None
         self._caches: tuple[Any, ...] = ()
         self._states: tuple[Any, ...] = ()
         self._zero_slot = 0
-        self._spans = list(dict.fromkeys((x.cache_group, x.window) for x in config.model.layers))
+        self._group_windows = list(
+            dict.fromkeys((x.cache_group, x.window) for x in config.model.layers)
+        )
         self._logits = torch.empty(0)
         self._torch_threads: int | None = None
 
@@ -92,12 +94,13 @@ class OpenVinoWorker(Worker):
         self._allocate([1] * len(group_bytes), num_slots=1)
         folder = sdk.compile_cache_dir(config, model, self._compiler)
         example = self._inputs(self._scratch_batch(1))
-        self._step = cast(Step, self._compiler.compile(graph, example, None, folder))
+        self._step = cast(CompiledStep, self._compiler.compile(graph, example, None, folder))
         for rows in _WARM_UP_ROWS:
             self.forward(self._scratch_batch(rows))
         slot_bytes = sum(map(_recurrence.slot_bytes, model.spec.states))
+        lora_bytes = sum(array.nbytes for array in self._step.variables.values())
         return CacheBudget(
-            free_bytes=device.cache_bytes(group_bytes[0], group_bytes[1:], slot_bytes),
+            free_bytes=device.cache_bytes(group_bytes[0], group_bytes[1:], slot_bytes, lora_bytes),
             block_bytes=group_bytes[0],
             group_block_bytes=tuple(group_bytes[1:]),
             slot_bytes=slot_bytes,
@@ -153,7 +156,7 @@ class OpenVinoWorker(Worker):
             token_ids = self._sampler.carry(torch.from_numpy(token_ids), batch.carried_rows).numpy()
         metas = tuple(
             self._attention.plan(within_window(batch.for_group(group), window, block_size), None)
-            for group, window in self._spans
+            for group, window in self._group_windows
         )
         return _Inputs(
             token_ids=token_ids,
@@ -174,8 +177,8 @@ class OpenVinoWorker(Worker):
         model, attention = self._config.model, self._attention
 
         def cache_and_meta(layer: int) -> tuple[Any, Any]:
-            span = model.layers[layer].cache_group, model.layers[layer].window
-            return nodes.caches[layer], nodes.metas[self._spans.index(span)]
+            key = model.layers[layer].cache_group, model.layers[layer].window
+            return nodes.caches[layer], nodes.metas[self._group_windows.index(key)]
 
         def attend(layer: int, q: Node, k: Node, v: Node) -> Node:
             return attention.attend(model.layers[layer], q, k, v, *cache_and_meta(layer))
@@ -200,7 +203,7 @@ class OpenVinoWorker(Worker):
     def _scratch_batch(self, rows: int) -> Batch:
         """One sequence, since the selective scan refuses two that write the same slot."""
         batch = sdk.scratch_batch([rows], self._config.capabilities.block_size, logit_rows=rows)
-        groups = max((group for group, _ in self._spans), default=0)
+        groups = max((group for group, _ in self._group_windows), default=0)
         slots = np.full(1, SCRATCH_BLOCK, np.int32)
         return replace(
             batch, group_tables=(batch.block_tables,) * groups, read_slots=slots, write_slots=slots

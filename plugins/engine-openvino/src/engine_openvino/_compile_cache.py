@@ -1,4 +1,4 @@
-"""Graphs and their weights on disk: whole or absent, checked before use, and few.
+"""The compile cache: graphs and their weights, with atomic writes, checksums and LRU eviction.
 
 What is kept is the input of `compile_model`, not its export. An export leaves out the head sizes
 of PagedAttention, so OpenVINO 2026.5 refuses to import it.
@@ -35,7 +35,7 @@ def load(core: Any, cache_dir: Path) -> Any:
     except (OSError, RuntimeError) as error:
         _log.warning("Building the model again, since %s is unusable: %s", entry, error)
         return None
-    # Notes the use, for pruning. A read-only cache serves all the same.
+    # Marks it as recently used. A read-only cache still works.
     with suppress(OSError):
         entry.touch()
     return model
@@ -52,11 +52,11 @@ def save(core: Any, model: Any, cache_dir: Path) -> Any:
         cache_dir.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(
             prefix=f"{_ENTRY}-", dir=cache_dir, ignore_cleanup_errors=True
-        ) as draft:
-            _write(model, Path(draft))
-            model = _read(core, Path(draft))
+        ) as partial:
+            _write(model, Path(partial))
+            model = _read(core, Path(partial))
             shutil.rmtree(entry, ignore_errors=True)
-            Path(draft).rename(entry)
+            Path(partial).rename(entry)
     except (OSError, RuntimeError) as error:
         _log.warning("The model is not cached, since %s cannot be written: %s", cache_dir, error)
     # Another process may be pruning too.
@@ -87,7 +87,7 @@ def _read(core: Any, folder: Path) -> Any:
 
 
 def _prune(root: Path) -> None:
-    """Drop the least recently used entries, and with them the drafts of killed processes."""
+    """Drops the least recently used entries, and partial ones that killed processes left."""
     entries = [path.parent for path in root.glob(f"{'[0-9a-f]' * 32}/{_ENTRY}*/{_WEIGHTS}")]
     for entry in sorted(entries, key=lambda path: path.stat().st_mtime_ns)[:-_KEPT_ENTRIES]:
         shutil.rmtree(entry)
