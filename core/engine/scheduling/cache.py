@@ -150,7 +150,7 @@ class Cache:
         return True
 
     def add_chunk(self, chunk: Chunk) -> bool:
-        """Cache the blocks that the chunk will fill. Returns whether any is of the prompt."""
+        """Hashes the blocks that the chunk will fill. Returns whether any is of the prompt."""
         sequence, size = chunk.sequence, self.block_size
         if self.slots:
             self.slots.choose(sequence)
