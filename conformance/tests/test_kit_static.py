@@ -156,6 +156,7 @@ FAULTS = {
     "monkey-patch": {
         "only when a model loads": ("engine.contract.Batch.query_lens", in_load("Batch.query_lens = None")),
         "through a variable": ("engine.contract.Host.read", in_parts("for c in [contract.Host]:\n    c.read = print")),
+        "a lazy export": ("engine.sdk.padded was", in_parts("for m in [sdk]:\n    m.padded = sdk.token_slots")),
         "a replaced module": ("engine.sdk", in_load("import sys; sys.modules['engine.sdk'] = acme_sdk")),
         "a file in core's package": ("into core's package", ("/engine/extra.txt", None, "")),
     },
@@ -273,7 +274,7 @@ def own_ops(*methods):
 def test_a_feature_or_a_name_of_1_1_needs_that_release(acme_wheel):
     features = declaring("overlap", "rope_positions", core="core>=1.0,<2")
     guarded = "try:\n    from engine.contract import LoraSpec\nexcept ImportError:\n    pass"
-    found = findings(acme_wheel(*features, in_load("sdk.ArrayWorker"), in_parts(guarded)))
+    found = findings(acme_wheel(*features, in_parts("sdk.ArrayWorker"), in_parts(guarded)))
     assert caught(found, "version-skew", "core ignores").found.endswith("s Feature.ROPE_POSITIONS")
     caught(found, "version-skew", "core 1.0 has no engine.sdk.ArrayWorker")
     assert len(found) == 2

@@ -42,7 +42,7 @@ class CoreWatch:
                 key
                 for key in before.keys() | now.keys()
                 if before.get(key, _MISSING) is not now.get(key, _MISSING)
-                and (key in before or not _added_by_core(key, now[key]))
+                and (key in before or not self._added_by_core(module, key, now[key]))
             }
             if sys.modules.get(name) is not module:
                 names.add(name)
@@ -55,6 +55,16 @@ class CoreWatch:
 
     def close(self) -> None:
         sys.meta_path.remove(self._hook)
+
+    def _added_by_core(self, package: ModuleType, key: str, value: Any) -> bool:
+        """A package gains each submodule as it is imported, and each lazy export at first use."""
+        if isinstance(value, ModuleType):
+            return value.__name__ == key
+        name = key.removeprefix(f"{package.__name__}.")
+        return name in getattr(package, "__all__", ()) and any(
+            members.get(f"{module}.{name}", _MISSING) is value
+            for module, (_, members) in self._modules.items()
+        )
 
     def _remember(self, module: ModuleType) -> None:
         self._modules[module.__name__] = module, dict(_members(module))
@@ -77,8 +87,3 @@ def _members(owner: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _public_name(name: str) -> str:
     return re.sub(r"^(engine\.\w+)\._[a-z]\w*\.", r"\1.", name)
-
-
-def _added_by_core(key: str, value: Any) -> bool:
-    """An imported submodule becomes an attribute of its package."""
-    return isinstance(value, ModuleType) and value.__name__ == key
