@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from engine import sdk
 from engine.contract import (
     Bucket,
     Capabilities,
@@ -22,8 +23,6 @@ _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 _MAX_DEVICE_BYTES = 64 << 30
 # An allowance for the driver, CANN and HCCL.
 _RUNTIME_BYTES = 4 << 30
-# Of the logits, as `sdk.TorchWorker` allocates for its sampler when it measures a step.
-_SAMPLER_COPIES = 6
 _FEATURES = frozenset(
     {
         Feature.OVERLAP,
@@ -69,9 +68,8 @@ def capabilities(model: ModelSpec, config: Config) -> Capabilities:
 
 
 def refine_estimate(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-    width = config.model.output_size or config.model.vocab_size
-    sampler = _SAMPLER_COPIES * config.max_logit_rows * width * 4
-    estimate = replace(plain, working_bytes=plain.working_bytes + sampler + _RUNTIME_BYTES)
+    working_bytes = plain.working_bytes + sdk.sampler_bytes(config) + _RUNTIME_BYTES
+    estimate = replace(plain, working_bytes=working_bytes)
     if config.probe.devices[0].architecture not in ("910b", "910_93"):
         return estimate
     caveat = (

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from engine import sdk
 from engine.contract import LayerSpec, MemoryEstimate, WorkerConfig
 from engine_triton._formats import scratch_bytes, weight_bytes
 
@@ -9,8 +10,6 @@ from engine_triton._formats import scratch_bytes, weight_bytes
 _GRAPH_BYTES = 16 << 20
 # Allowances for kernels and BLAS, and as much again for collectives.
 _LIBRARY_BYTES = 512 << 20
-# Of the logits, as `sdk.TorchWorker` allocates for its sampler when it measures a step.
-_SAMPLER_COPIES = 6
 MAX_SPLIT_BYTES = 128 << 20
 """Attention splits contexts no further once the programs' partial results take this much."""
 
@@ -42,8 +41,6 @@ def refine_estimate(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstima
     )
     if config.simulate:
         return plain
-    model = config.model
-    logit_bytes = config.max_logit_rows * (model.output_size or model.vocab_size) * 4
-    step = plain.working_bytes + _SAMPLER_COPIES * logit_bytes
+    step = plain.working_bytes + sdk.sampler_bytes(config)
     libraries = _LIBRARY_BYTES * min(config.world_size, 2)
     return replace(plain, working_bytes=step + graph_bytes(config, step) + libraries)
