@@ -77,12 +77,13 @@ def _parse_file(path: str, add_flags: AddFlags) -> argparse.Namespace:
 
 def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
-        root = yaml.compose(Path(path).expanduser().read_bytes(), _Loader)
+        # Given a file and not its bytes, PyYAML's errors quote no line, which may hold an API key.
+        with Path(path).expanduser().open("rb") as file:
+            root = yaml.compose(file, _Loader)
     except OSError as error:
         raise ConfigError(f"Cannot read --config {path}: {error.strerror}.") from error
     except (yaml.YAMLError, RecursionError) as error:
-        # PyYAML's message quotes the line, which may hold an API key. Leave that part out.
-        cause = " ".join(line.strip() for line in str(error).splitlines() if line[:4].strip())
+        cause = " ".join(str(error).split())
         raise ConfigError(f"{path} is not valid YAML in UTF-8: {cause}") from error
     if root is None or _is_null(root):
         return []
