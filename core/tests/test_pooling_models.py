@@ -299,6 +299,7 @@ def test_a_decoder_generates_unless_something_says_otherwise(tiny_model, tmp_pat
     # Release 1.0 generated from these.
     for with_head in ({}, {"architectures": None}, headless | {"tie_word_embeddings": True}):
         assert defined(folder, with_head).pooler is None
+    assert defined(folder, {"classifier_from_token": ["n", "y"]}).pooler is None
 
     def find(self, name):
         if name == "modules.json":

@@ -54,13 +54,9 @@ def pools(
         raise ConfigError("This model pools only if it is converted. Drop --convert none.")
     # Release 1.0 generated from any decoder with a head, so a modules.json alone does not decide.
     by_default = only_pools or (has_modules and not has_lm_head)
-    if not (pooling := by_default or asked or conversion.runner == "pooling"):
-        for name, given in (
-            ("--pooler-config", conversion.pooler_config),
-            ("classifier_from_token", getattr(config, "classifier_from_token", None)),
-        ):
-            if given:
-                raise ConfigError(f"{name} is for a model that pools. Add --runner pooling.")
+    pooling = by_default or asked or conversion.runner == "pooling"
+    if conversion.pooler_config and not pooling:
+        raise ConfigError("--pooler-config is for a model that pools. Add --runner pooling.")
     if pooling and files.failure:
         raise ModelError(files.failure)
     return pooling
