@@ -89,8 +89,8 @@ def best_of(platforms: Sequence[ProbedPlatform]) -> Decision:
     if blocked and not accelerators:
         return Decision(
             None,
-            f"{', '.join(blocked)} cannot be used, and the engine does not drop to the CPU by "
-            "itself. To run there all the same, give --platform cpu",
+            f"{', '.join(blocked)} cannot be used, and the engine does not fall back to the CPU "
+            "by itself. To run there anyway, give --platform cpu",
         )
     best = max(accelerators or ready, key=_preference)
     why = f"the best of those that are ready ({', '.join(probed.name for probed in ready)})"
