@@ -271,6 +271,10 @@ def own_ops(*methods):
     )
 
 
+def test_using_a_lazy_export_is_no_patch(acme_wheel):
+    assert findings(acme_wheel(in_parts("sdk.token_slots, sdk.Accelerator"))) == []
+
+
 def test_a_feature_or_a_name_of_1_1_needs_that_release(acme_wheel):
     features = declaring("overlap", "rope_positions", core="core>=1.0,<2")
     guarded = "try:\n    from engine.contract import LoraSpec\nexcept ImportError:\n    pass"

@@ -42,14 +42,15 @@ class CoreWatch:
                 key
                 for key in before.keys() | now.keys()
                 if before.get(key, _MISSING) is not now.get(key, _MISSING)
-                and (key in before or not self._added_by_core(module, key, now[key]))
             }
             if sys.modules.get(name) is not module:
                 names.add(name)
             changes += [
                 Change(_public_name(key), now.get(key), is_new=key in now and key not in before)
                 for key in names
+                # Of a name that changed, the members are not listed too.
                 if key.rpartition(".")[0] not in names
+                and (key in before or not self._added_by_core(module, key, now.get(key)))
             ]
         return sorted(changes, key=lambda change: change.name)
 
