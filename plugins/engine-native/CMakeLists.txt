@@ -19,15 +19,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
 # Where several files hold a copy of one inline function, the linker keeps the first. So the files
-# stand in rising order of the instructions that they may use.
+# are listed in rising order of the instructions that they may use.
 add_library(
   kernels OBJECT
   csrc/attention.cpp
-  csrc/bands.cpp
   csrc/dispatch.cpp
   csrc/linear.cpp
   csrc/lora.cpp
   csrc/matrix.cpp
+  csrc/micro_batch.cpp
   csrc/operations/layers.cpp
   csrc/operations/primitives.cpp
   csrc/operations/products.cpp
@@ -36,7 +36,7 @@ add_library(
   csrc/program.cpp
   csrc/recurrent.cpp
   csrc/routing.cpp
-  csrc/step.cpp
+  csrc/stack_part.cpp
   csrc/thread_pool.cpp
   csrc/isa/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
@@ -51,7 +51,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
 endif()
 target_include_directories(kernels PUBLIC csrc)
 target_link_libraries(kernels PUBLIC Threads::Threads)
-# Without contraction a token's result is the same in a tile of any size.
+# Without FMA contraction a token's result is the same in a tile of any size.
 target_compile_options(kernels PUBLIC -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno
                                       -fno-trapping-math -fopenmp-simd)
 # Off in a user's pip install, whose compiler may know newer warnings.

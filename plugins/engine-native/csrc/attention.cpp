@@ -6,13 +6,14 @@
 namespace native {
 namespace {
 
-// The queries that share one pass over a segment's keys and values, while those are in the cache.
+// The queries that share one pass over a segment's keys and values, while those are in the CPU
+// cache.
 constexpr int kQueriesInBlock = 64;
-// Contexts are split among the threads too if a task is more than this part of a thread's share.
+// Split-KV, as in flash decoding, is used if there would be fewer tasks than this for each thread.
 constexpr int kTasksPerThread = 4;
-// A split needs a partial result for each segment. It takes as many blocks at a time as this many
-// floats hold, and at least one.
-constexpr std::size_t kMostPartialFloats = 8 << 20;
+// A split needs a partial result for each segment. Query blocks are taken in rounds whose results
+// fit this many floats, and at least one in a round.
+constexpr std::size_t kMaxPartialFloats = 8 << 20;
 // The queries whose partial results one task merges.
 constexpr int kQueriesInMerge = 8;
 
@@ -28,33 +29,34 @@ struct QueryBlock {
   int segments() const { return end_segment - first_segment; }
 };
 
-// What a thread's scratch memory holds. Each part has room for the largest block. After them come
-// a segment's values, if the layer is latent.
+// What a thread's scratch memory holds. Each part is sized for the largest query block. After them
+// come a segment's values, if the layer is latent.
 enum ScratchPart : std::uint8_t { kTotals, kPackedQueries, kPartials, kScratchParts };
 
 class Attention {
  public:
-  Attention(Backend& backend, const PagedLayer& paged, const Step& step, Rows queries,
+  Attention(Backend& backend, const PagedLayer& paged, const MicroBatch& ubatch, Rows queries,
             const float* sinks, Rows out)
       : backend_(backend),
         kernels_(backend.kernels),
         paged_(paged),
         layer_(paged.layer),
-        step_(step),
+        ubatch_(ubatch),
         group_(layer_.heads / layer_.kv_heads),
         key_layout_{.columns = layer_.head_size, .type = layer_.cache_type},
         queries_(queries),
         sinks_(sinks),
         out_(out) {
-    // A whole number of tiles, whatever the group. Head by head, so that a thread finds the blocks
-    // that sequences share in its cache.
+    // A whole number of tiles, whatever the group. Head by head, so that a thread finds shared
+    // prefix blocks in its CPU cache.
     const int tile = kernels_.float_tile_tokens;
-    const int most = round_up(ceil_div(kQueriesInBlock, group_), tile / std::gcd(tile, group_));
+    const int max_tokens =
+        round_up(ceil_div(kQueriesInBlock, group_), tile / std::gcd(tile, group_));
     const std::size_t query_floats = std::max(layer_.partial_floats(), layer_.padded_head_size());
     for (int kv_head = 0; kv_head < layer_.kv_heads; ++kv_head) {
-      for (const Sequence& sequence : step.sequences) {
-        for (int first = 0; first < sequence.tokens; first += most) {
-          const int tokens = std::min(most, sequence.tokens - first);
+      for (const Sequence& sequence : ubatch.sequences) {
+        for (int first = 0; first < sequence.tokens; first += max_tokens) {
+          const int tokens = std::min(max_tokens, sequence.tokens - first);
           const Visible seen = visible_to(sequence, sequence.first_token + first, tokens);
           blocks_.push_back({.sequence = &sequence,
                              .kv_head = kv_head,
@@ -72,7 +74,7 @@ class Attention {
   }
 
   void run(Scratch& partials) {
-    if (!split_pays()) {
+    if (!should_split()) {
       return backend_.pool.run(static_cast<int>(blocks_.size()), [&](int index, int thread) {
         const Rows totals = scratch(thread, kTotals);
         accumulate(blocks_[index], totals, thread);
@@ -82,27 +84,27 @@ class Attention {
     for (auto first = blocks_.begin(); first != blocks_.end();) {
       auto end = first + 1;
       std::size_t floats = floats_if_split(*first);
-      for (; end != blocks_.end() && floats + floats_if_split(*end) <= kMostPartialFloats; ++end) {
+      for (; end != blocks_.end() && floats + floats_if_split(*end) <= kMaxPartialFloats; ++end) {
         floats += floats_if_split(*end);
       }
-      const std::size_t room = std::bit_ceil(std::max(floats, kMostPartialFloats));
-      run_split({first, end}, partials.reserve<float>(room));
+      const std::size_t capacity = std::bit_ceil(std::max(floats, kMaxPartialFloats));
+      run_split({first, end}, partials.reserve<float>(capacity));
       first = end;
     }
   }
 
  private:
-  // Of a partial result for each of its queries.
+  // The size of one partial result for each query.
   std::size_t floats_of(const QueryBlock& block) const {
     return static_cast<std::size_t>(block.tokens) * group_ * layer_.partial_floats();
   }
 
-  // Of those for each of its segments. It is also a measure of the block's work.
+  // The same for all its segments, which also measures the block's work.
   std::size_t floats_if_split(const QueryBlock& block) const {
     return floats_of(block) * block.segments();
   }
 
-  bool split_pays() const {
+  bool should_split() const {
     std::size_t total = 0;
     std::size_t largest = 0;
     for (const QueryBlock& block : blocks_) {
@@ -154,13 +156,13 @@ class Attention {
     packed.tokens = block.tokens * group_;
     packed.data = reinterpret_cast<std::byte*>(scratch(thread, kPackedQueries).data);
     for (int query = 0; query < packed.tokens; ++query) {
-      kernels_.pack_input(place_of(block, query, queries_, layer_.head_size), key_layout_, packed,
+      kernels_.pack_input(head_row(block, query, queries_, layer_.head_size), key_layout_, packed,
                           query);
       totals[query][layer_.sum_index()] = 0;
     }
 
     const Sequence& sequence = *block.sequence;
-    const PagedHead head = paged_.head(step_, sequence, block.kv_head);
+    const PagedHead head = paged_.head(ubatch_, sequence, block.kv_head);
     const Visible seen = visible_to(sequence, block.first_token, block.tokens);
     const Rows partials = scratch(thread, kPartials);
     for (int segment = block.first_segment; segment < block.end_segment; ++segment) {
@@ -168,7 +170,7 @@ class Attention {
           layer_.is_latent() ? latent_values(head, segment, seen, thread) : nullptr;
       for (int first = 0; first < packed.tokens; first += packed.tile_tokens) {
         const int count = packed.tokens_in_tile(first);
-        Visible visible[kMostTileTokens];
+        Visible visible[kMaxTileTokens];
         for (int i = 0; i < count; ++i) {
           visible[i] = visible_to(sequence, block.first_token + ((first + i) / group_), 1);
         }
@@ -202,24 +204,24 @@ class Attention {
         sum += std::exp(sinks_[head_of(block, query)] - totals[query][layer_.largest_index()]);
       }
       const int size = layer_.value_size();
-      kernels_.scale(totals[query], 1 / sum, size, place_of(block, query, out_, size));
+      kernels_.scale(totals[query], 1 / sum, size, head_row(block, query, out_, size));
     }
   }
 
-  // What any of so many tokens sees.
+  // The positions that at least one of these tokens attends to.
   Visible visible_to(const Sequence& sequence, int first_token, int tokens) const {
     const int position = sequence.past + first_token - sequence.first_token;
     const int first = layer_.window != 0 ? std::max(0, position + 1 - layer_.window) : 0;
-    const Indices ends = step_.batch.attention_ends;
+    const Indices ends = ubatch_.batch.attention_ends;
     if (!layer_.bidirectional || ends.empty()) return {.first = first, .end = position + tokens};
-    return {.first = first, .end = ends[step_.first_token + first_token + tokens - 1]};
+    return {.first = first, .end = ends[ubatch_.first_token + first_token + tokens - 1]};
   }
 
   int head_of(const QueryBlock& block, int query) const {
     return (block.kv_head * group_) + (query % group_);
   }
 
-  float* place_of(const QueryBlock& block, int query, Rows rows, int head_size) const {
+  float* head_row(const QueryBlock& block, int query, Rows rows, int head_size) const {
     return rows[block.first_token + (query / group_)] + (head_of(block, query) * head_size);
   }
 
@@ -232,7 +234,7 @@ class Attention {
   const Kernels& kernels_;
   const PagedLayer& paged_;
   const AttentionLayer& layer_;
-  const Step& step_;
+  const MicroBatch& ubatch_;
   int group_;
   Layout key_layout_;
   Rows queries_;
@@ -245,20 +247,20 @@ class Attention {
 
 }  // namespace
 
-void write_kv(const Kernels& kernels, const PagedLayer& paged, const Step& step, int token,
+void write_kv(const Kernels& kernels, const PagedLayer& paged, const MicroBatch& ubatch, int token,
               const float* keys, const float* values) {
-  const Sequence& sequence = step.sequences[step.sequence_of_token[token]];
+  const Sequence& sequence = ubatch.sequences[ubatch.sequence_of_token[token]];
   const int index = token - sequence.first_token;
   for (int kv_head = 0; kv_head < paged.layer.kv_heads; ++kv_head) {
     const int offset = kv_head * paged.layer.head_size;
-    kernels.write_kv(paged.layer, paged.head(step, sequence, kv_head), sequence.past + index,
+    kernels.write_kv(paged.layer, paged.head(ubatch, sequence, kv_head), sequence.past + index,
                      index + 1 == sequence.tokens, keys + offset, values + offset);
   }
 }
 
-void attend(Backend& backend, const PagedLayer& paged, const Step& step, Rows queries,
+void attend(Backend& backend, const PagedLayer& paged, const MicroBatch& ubatch, Rows queries,
             const float* sinks, Rows out, Scratch& partials) {
-  Attention(backend, paged, step, queries, sinks, out).run(partials);
+  Attention(backend, paged, ubatch, queries, sinks, out).run(partials);
 }
 
 }  // namespace native

@@ -16,7 +16,7 @@ struct Backend {
   const Kernels& kernels;
   // Whether activations may be rounded to the type of the weights, keys or values that they meet.
   bool round_activations;
-  // Whether they may be rounded to InputType::int8_bounded, which is coarser and faster.
+  // Whether they may be quantized to InputType::int8_bounded, which is coarser and faster.
   bool bound_sums = false;
   ThreadPool pool;
   // One for each thread.
@@ -24,7 +24,7 @@ struct Backend {
 
   PackedInput input_for(const Layout& layout) const {
     PackedInput input = kernels.input_for(layout, round_activations);
-    const bool can_bound = kernels.sums_in_shorts && layout.codes == Codes::uint8;
+    const bool can_bound = kernels.accumulates_in_int16 && layout.codes == Codes::uint8;
     if (bound_sums && can_bound && input.type == InputType::int8) {
       input.type = InputType::int8_bounded;
     }

@@ -167,7 +167,7 @@ void bind_matrices(nb::module_& scope) {
   nb::class_<FusedMatrix>(scope, "FusedMatrix").def(nb::init<std::vector<Matrix>>());
 }
 
-// An array that the layout has no place for is empty.
+// An array that the layout does not use is empty.
 void pack_stored(Backend& backend, const Bytes& codes, const Floats& scales, const Floats& shifts,
                  const Floats& super_scales, const Floats& super_offsets, const Layout& layout,
                  const Array<std::uint8_t>& out) {
@@ -242,7 +242,7 @@ void bind_lora(nb::module_& scope) {
       .def("load", load_lora, ReleaseGil());
 }
 
-// Arrays that the program keeps pointers into are never converted, since a copy would not last.
+// Arrays that the program keeps pointers into are never converted, since a copy would be freed.
 void bind_operations(nb::class_<Program>& program) {
   program.def("embedding", &Program::embedding)
       .def(

@@ -20,30 +20,31 @@ constexpr int bits_of(Codes codes) {
   return codes == uint6 ? 6 : 8;
 }
 
-// An unsigned integer is its own level. FP4 is multiplied as one too: its values are halves.
+// A level is the unsigned integer that the kernels multiply. An integer code is its own level. FP4
+// is looked up here: twice its value, plus 12.
 constexpr std::array<std::uint8_t, 16> kLevelOfE2m1{12, 13, 14, 15, 16, 18, 20, 24,
                                                     12, 11, 10, 9,  8,  6,  4,  0};
 
-// The level that stands for 0. FP8 has no levels.
+// The zero point of symmetric codes. FP8 has no levels.
 constexpr int middle_level(Codes codes) {
   if (codes == Codes::e4m3) return 0;
   return codes == Codes::e2m1 ? kLevelOfE2m1[0] : 1 << (bits_of(codes) - 1);
 }
 
-// What two neighbouring levels differ by.
+// The difference in value between consecutive levels.
 constexpr float level_step(Codes codes) { return codes == Codes::e2m1 ? 0.5F : 1.0F; }
 
-// A quad is four columns of a row, each in one byte of a 32-bit word. A panel's codes are a run of
-// slots with one word for each row. Two quads share a slot for their low four bits. The fifth and
-// sixth bits of as many quads as fit are in one slot, ahead of those quads' own.
-struct QuadPlace {
+// A quad is four columns of a row, each in one byte of a 32-bit word. A panel's codes are an array
+// of slots, each with one word for each row. Two quads share a slot for their low four bits. The
+// fifth and sixth bits of as many quads as fit are in one slot, ahead of those quads' own.
+struct QuadPosition {
   int slot = 0;
   int shift = 0;
   int high_slot = 0;
   int high_shift = 0;
 };
 
-constexpr QuadPlace place_of_quad(int bits, int quad) {
+constexpr QuadPosition quad_position(int bits, int quad) {
   if (bits == 8) return {.slot = quad};
   if (bits == 4) return {.slot = quad / 2, .shift = 4 * (quad % 2)};
   const int sharing = 8 / (bits - 4);
@@ -64,10 +65,10 @@ constexpr int size_of(ScaleType type) {
   return type == ScaleType::float16 || type == ScaleType::bfloat16 ? 2 : 1;
 }
 
-// FP8's bits, in the place of float32's, stand for a value that is smaller by this factor.
+// Corrects the exponent bias once FP8's bits are shifted into a float32.
 constexpr float kE4m3Factor = 0x1p120F;
 
-// Its one NaN is not told apart.
+// FP8's NaN gets no special handling.
 inline float from_e4m3(std::uint8_t bits) {
   return std::bit_cast<float>(((bits & 0x80U) << 24) | ((bits & 0x7fU) << 20)) * kE4m3Factor;
 }

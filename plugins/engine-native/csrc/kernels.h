@@ -1,7 +1,8 @@
 // What each instruction set provides. Kernels know nothing of threads or models.
 //
 // A token's result never depends on the other tokens of a call, down to the last bit. The one
-// exception is a value that is not finite, which may spoil earlier tokens of its own sequence.
+// exception is a value that is not finite, which may turn earlier tokens of its own sequence into
+// NaN.
 #pragma once
 
 #include <algorithm>
@@ -20,38 +21,38 @@ enum class Unary : std::uint8_t { sigmoid, softplus, exp, log, rsqrt };
 enum class Binary : std::uint8_t { add, multiply, divide, minimum, maximum };
 enum class Recurrence : std::uint8_t { gated_delta_rule, selective_scan };
 
-// What activations are converted to before they meet a matrix.
+// What activations are converted to for a matrix product.
 enum class InputType : std::uint8_t { float32, bfloat16, int8, int8_halves, int8_bounded };
 
-// A chunk of one token's activations or, with `int8_halves`, half of one. One or two such runs are
-// a group, which shares a scale.
+// A chunk of one token's activations or, with `int8_halves`, half of one. One or two such blocks
+// are a group, which shares a scale.
 template <int kColumns>
-struct Int8Run {
+struct Int8Block {
   std::int8_t levels[kColumns];
-  // The rest is set in a group's first run.
+  // The rest is set in a group's first block.
   float scale;
-  // What a sum of products starts from, to cancel the weights' zero level.
+  // The accumulator's initial value, which cancels the weights' zero level.
   std::int32_t start;
-  // Of the group's values, for the weights' zero points or offsets.
+  // The sum of the group's values, for the weights' zero points or offsets.
   float sum;
 };
 
 constexpr int chunk_bytes(InputType type) {
-  if (type == InputType::int8 || type == InputType::int8_bounded) return sizeof(Int8Run<kChunk>);
-  if (type == InputType::int8_halves) return 2 * sizeof(Int8Run<kHalfChunk>);
+  if (type == InputType::int8 || type == InputType::int8_bounded) return sizeof(Int8Block<kChunk>);
+  if (type == InputType::int8_halves) return 2 * sizeof(Int8Block<kHalfChunk>);
   return type == InputType::float32 ? 4 * kChunk : 2 * kChunk;
 }
 
-// With InputType::int8_bounded, the products of 8-bit weights in two neighbouring columns, and
-// in the two that are this far on, are added in 16 bits. With weights of up to 255, the positive
-// levels of those four activations may then add up to 128, and so may the negative ones. Their
-// scale sees to that. It costs under a bit, and the exact way takes half as long again.
-constexpr int kSummedApart = 8;
+// With InputType::int8_bounded, the products of 8-bit weights in two neighbouring columns, and in
+// the two that are this many columns later, accumulate in 16 bits. With weights of up to 255, the
+// positive levels of those four activations may then add up to 128, and so may the negative ones.
+// Their scale is chosen to ensure that. It costs up to two bits, and saves a third of the time.
+constexpr int kPairDistance = 8;
 // Rounding adds up to a half to each of the four.
-constexpr int kMostSummedLevels = 126;
+constexpr int kMaxSummedLevels = 126;
 
 // No instruction set has larger tiles.
-constexpr int kMostTileTokens = 16;
+constexpr int kMaxTileTokens = 16;
 
 // Activations as the left factor of a product. Tokens are taken in tiles, as many as the registers
 // hold sums for, and a tile is laid out as `[chunk][token][kChunk columns]`.
@@ -78,7 +79,7 @@ struct PackedInput {
   }
 };
 
-// What `multiply_panel` needs for a quantized panel: room for its scales and offsets, and for its
+// What `multiply_panel` needs for a quantized panel: space for its scales and offsets, and for its
 // weights unless the input is of integers.
 inline std::size_t scratch_floats(const Layout& layout, const PackedInput& input) {
   if (!layout.quantized()) return 0;
@@ -123,7 +124,7 @@ struct AttentionLayer {
   int padded_head_size() const { return round_up(head_size, kChunk); }
   int padded_value_size() const { return round_up(value_size(), kChunk); }
 
-  // Of one head in one block.
+  // Sizes for one head in one block.
   std::size_t channel_bytes() const { return std::size_t{kBlockTokens} * size_of(cache_type); }
   std::size_t keys_bytes() const { return channel_bytes() * padded_head_size(); }
   std::size_t values_bytes() const { return channel_bytes() * padded_value_size(); }
@@ -138,14 +139,14 @@ struct AttentionLayer {
 
 // One KV head of one sequence.
 struct PagedHead {
-  std::byte* start;  // The head's place in block 0.
+  std::byte* start;  // The head's address in block 0.
   std::size_t block_bytes;
   std::span<const std::int32_t> block_table;
 
   std::byte* block(int index) const { return start + (block_table[index] * block_bytes); }
 };
 
-// The positions that a query sees.
+// The positions that a query attends to.
 struct Visible {
   int first;
   int end;
@@ -179,7 +180,7 @@ struct Kernels {
   // Whether it takes InputType::bfloat16, which goes with bfloat16 weights, keys and values.
   bool multiplies_bfloat16 = false;
   // Whether it takes InputType::int8_bounded, which goes with 8-bit codes.
-  bool sums_in_shorts = false;
+  bool accumulates_in_int16 = false;
 
   // Writes one token of `input`. `layout` is that of the matrix which it is for.
   void (*pack_input)(const float* values, const Layout& layout, const PackedInput& input,
@@ -189,7 +190,7 @@ struct Kernels {
   void (*multiply_panel)(const Matrix& matrix, int panel, const PackedInput& input,
                          const float* bias, Rows out, float* scratch) = nullptr;
   // `out[row] += x[row] @ matrix.T` for each of the rows, in the columns of those panels.
-  void (*add_thin_product)(const ThinMatrix& matrix, int first_panel, int end_panel,
+  void (*add_lora_product)(const LoraPanels& matrix, int first_panel, int end_panel,
                            std::span<const int> rows, Rows x, Rows out) = nullptr;
 
   // `is_last` says that the next position is not being written.
@@ -247,7 +248,7 @@ struct Kernels {
   }
 };
 
-// Those that this CPU can run, the fastest first.
+// The kernels that this CPU can run, the fastest first.
 const std::vector<Kernels>& supported_kernels();
 
 }  // namespace native

@@ -3,14 +3,16 @@
 namespace native {
 namespace {
 
-// The activations that a thread runs past panel after panel. They should stay in its L2 cache.
+// The activations that a thread multiplies by one panel after another. They should stay in its L2
+// cache.
 constexpr std::size_t kBlockBytes = 384 << 10;
 // With fewer tokens than this, reading the weights again would cost more than the cache saves.
-constexpr int kLeastBlockTokens = 96;
+constexpr int kMinBlockTokens = 96;
 
 int block_tokens(const PackedInput& input) {
-  const int most = std::max(kLeastBlockTokens, static_cast<int>(kBlockBytes / input.token_bytes()));
-  return round_up(ceil_div(input.tokens, ceil_div(input.tokens, most)), input.tile_tokens);
+  const int max_tokens =
+      std::max(kMinBlockTokens, static_cast<int>(kBlockBytes / input.token_bytes()));
+  return round_up(ceil_div(input.tokens, ceil_div(input.tokens, max_tokens)), input.tile_tokens);
 }
 
 // Some tokens of a product. It has a task for each panel.

@@ -6,12 +6,12 @@
 namespace native {
 namespace {
 
-// The weights that make a task worth handing to a thread.
+// The fewest weights that make a task worth handing to a thread.
 constexpr int kTaskWeights = 16 << 10;
 
 // Some panels of a product, for the rows of one group. It adds to `out`.
 struct Task {
-  const ThinMatrix* matrix;
+  const LoraPanels* matrix;
   int first_panel;
   int end_panel;
   const LoraGroup* group;
@@ -19,13 +19,13 @@ struct Task {
   Rows out;
 };
 
-void add_tasks(std::vector<Task>& tasks, const ThinMatrix& matrix, const LoraGroup& group, Rows x,
+void add_tasks(std::vector<Task>& tasks, const LoraPanels& matrix, const LoraGroup& group, Rows x,
                Rows out) {
-  const int together = ceil_div(kTaskWeights, matrix.columns * matrix.panel_rows);
-  for (int first = 0; first < matrix.panels(); first += together) {
+  const int panels_per_task = ceil_div(kTaskWeights, matrix.columns * matrix.panel_rows);
+  for (int first = 0; first < matrix.panels(); first += panels_per_task) {
     tasks.push_back({.matrix = &matrix,
                      .first_panel = first,
-                     .end_panel = std::min(matrix.panels(), first + together),
+                     .end_panel = std::min(matrix.panels(), first + panels_per_task),
                      .group = &group,
                      .x = x,
                      .out = out});
@@ -35,13 +35,13 @@ void add_tasks(std::vector<Task>& tasks, const ThinMatrix& matrix, const LoraGro
 void run(Backend& backend, const std::vector<Task>& tasks) {
   backend.pool.run(static_cast<int>(tasks.size()), [&](int index, int /*thread*/) {
     const Task& task = tasks[index];
-    backend.kernels.add_thin_product(*task.matrix, task.first_panel, task.end_panel,
+    backend.kernels.add_lora_product(*task.matrix, task.first_panel, task.end_panel,
                                      task.group->rows, task.x, task.out);
   });
 }
 
 // `values` are `count` rows, which become the matrix's from `first` on.
-void write_rows(const ThinMatrix& matrix, int first, int count, const float* values) {
+void write_rows(const LoraPanels& matrix, int first, int count, const float* values) {
   for (int row = first; row < first + count; ++row) {
     std::byte* panel = matrix.panel(row / matrix.panel_rows);
     const int lane = row % matrix.panel_rows;
@@ -59,7 +59,7 @@ LoraTarget::LoraTarget(int inputs, std::vector<int> outputs, FloatType type, int
 
 void LoraTarget::load(Backend& backend, int slot, std::span<const LoraMatrices> parts) {
   const auto shaped = [&](int rows, int columns) {
-    return ThinMatrix{
+    return LoraPanels{
         .rows = rows, .columns = columns, .panel_rows = backend.kernels.panel_rows, .type = type_};
   };
   Adapter& adapter = adapters_.at(slot) = Adapter{};

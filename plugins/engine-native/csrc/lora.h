@@ -1,11 +1,11 @@
-// Low-rank adapters of one linear layer, several in one step.
+// The LoRA adapters of one linear layer. A batch may mix several.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "backend.h"
-#include "step.h"
+#include "micro_batch.h"
 
 namespace native {
 
@@ -29,20 +29,20 @@ class LoraTarget {
 
   // Copies an entry for each part, or empties the slot if there is none.
   void load(Backend& backend, int slot, std::span<const LoraMatrices> parts);
-  // Adds to those rows of `y` that the groups name. `shrunk` is scratch memory.
+  // Adds to those rows of `y` that the groups name. `shrunk` is scratch memory for `x @ a.T`.
   void add(Backend& backend, std::span<const LoraGroup> groups, Rows x, Rows y,
            Scratch& shrunk) const;
 
  private:
   struct Part {
-    ThinMatrix b;
+    LoraPanels b;
     int first_rank;
     int first_output;
   };
 
   // All parts' `a` are one matrix, which fills its panels better.
   struct Adapter {
-    ThinMatrix a;
+    LoraPanels a;
     std::vector<Part> parts;
     Scratch memory;
   };

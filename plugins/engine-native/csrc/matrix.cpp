@@ -25,14 +25,14 @@ void read_floats(const Layout& layout, const std::byte* panel, int lane, float* 
   }
 }
 
-// Where one row's numbers for a group are within a panel's header.
-struct HeaderPlace {
+// Where one row's scale and shift for a group are in a panel's header.
+struct HeaderOffsets {
   std::size_t super_scale;
   std::size_t super_offset;
   std::size_t scale;
   std::size_t shift;
 
-  HeaderPlace(const Layout& layout, int lane, int group) {
+  HeaderOffsets(const Layout& layout, int lane, int group) {
     const int super = layout.super_group != 0 ? group * layout.group / layout.super_group : 0;
     const std::size_t earlier = super * layout.super_group_bytes();
     const std::size_t own = earlier + layout.super_group_bytes() + (group * layout.group_bytes());
@@ -46,7 +46,7 @@ struct HeaderPlace {
 
 void write_header(const Layout layout, std::byte* panel, int lane, const QuantizedRows& values) {
   for (int group = 0, end = layout.groups(); group < end; ++group) {
-    const HeaderPlace at(layout, lane, group);
+    const HeaderOffsets at(layout, lane, group);
     store_scale(panel + at.scale, layout.scale_type, values.scales[group]);
     if (layout.shift == Shift::offsets) {
       store_scale(panel + at.shift, layout.scale_type, values.shifts[group]);
@@ -71,7 +71,7 @@ void write_codes(const Layout layout, std::byte* words, const std::uint8_t* code
   };
   for (int quad = 0, end = layout.groups() * layout.group / 4; quad < end; ++quad) {
     const auto four = load<std::uint32_t>(codes + (4 * quad));
-    const QuadPlace at = place_of_quad(kBits, quad);
+    const QuadPosition at = quad_position(kBits, quad);
     add_bits(at.slot, kBits == 8 ? four : (four & in_each_byte(0x0f)) << at.shift);
     if (kBits == 5 || kBits == 6) {
       add_bits(at.high_slot, ((four >> 4) & in_each_byte(0x0f)) << at.high_shift);
@@ -84,7 +84,7 @@ std::uint32_t read_quad(const Layout& layout, const std::byte* words, int quad) 
     return load<std::uint32_t>(words + (4 * slot * layout.panel_rows));
   };
   const int bits = bits_of(layout.codes);
-  const QuadPlace at = place_of_quad(bits, quad);
+  const QuadPosition at = quad_position(bits, quad);
   if (bits == 8) return word(at.slot);
   const std::uint32_t high =
       (word(at.high_slot) >> at.high_shift) & in_each_byte((1 << (bits - 4)) - 1);
@@ -96,7 +96,7 @@ void read_quantized(const Matrix& matrix, const std::byte* panel, int lane, floa
   const std::int32_t* order = matrix.input_order();
   const std::byte* words = panel + layout.header_bytes() + (4 * lane);
   for (int group = 0; group < layout.groups(); ++group) {
-    const HeaderPlace at(layout, lane, group);
+    const HeaderOffsets at(layout, lane, group);
     const auto factor = [&](std::size_t place) {
       return layout.super_group != 0 ? load_float(panel + place, layout.type) : 1.0F;
     };

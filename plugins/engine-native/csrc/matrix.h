@@ -1,4 +1,4 @@
-// How a weight matrix lies in memory.
+// The memory layout of a weight matrix.
 //
 // Rows are interleaved in panels, so that each lane of a vector owns one output and no sum crosses
 // lanes. Within a panel, a row's next few columns stand together, as many as fill 32 bits or, of
@@ -19,18 +19,18 @@
 
 namespace native {
 
-// Kernels take columns this many at a time. Columns are padded with zeros to a multiple of it.
+// Kernels take this many columns at a time. Columns are padded with zeros to a multiple of it.
 constexpr int kChunk = 32;
 constexpr int kHalfChunk = kChunk / 2;
 
-// Zero points are stored as int8, less the middle level. Offsets have the type of the scales.
+// Zero points are stored as int8, minus the middle level. Offsets have the type of the scales.
 enum class Shift : std::uint8_t { symmetric, zero_points, offsets };
 
 struct Layout {
   int rows = 0;
   int columns = 0;
   int panel_rows = 0;
-  // Of the weights or, if they are quantized, of the super groups' factors.
+  // The type of the weights or, if they are quantized, of the super groups' factors.
   FloatType type = FloatType::float32;
 
   Codes codes = Codes::none;
@@ -111,7 +111,7 @@ struct FusedMatrix {
 // Matrices of one shape: one for each expert, or for each head.
 using Stack = std::vector<FusedMatrix>;
 
-// Where a float is within its panel. The KV cache is made of such panels too.
+// A float's byte offset within its panel. The KV cache is made of such panels too.
 constexpr int float_offset(FloatType type, int panel_rows, int row, int column) {
   if (type == FloatType::bfloat16) return 2 * ((column / 2 * panel_rows + row) * 2 + column % 2);
   return size_of(type) * (column * panel_rows + row);
@@ -119,7 +119,7 @@ constexpr int float_offset(FloatType type, int panel_rows, int row, int column) 
 
 // Panels of floats whose columns are padded only to a pair, since an adapter's rank is often less
 // than a chunk.
-struct ThinMatrix {
+struct LoraPanels {
   int rows = 0;
   int columns = 0;
   int panel_rows = 1;
@@ -135,7 +135,7 @@ struct ThinMatrix {
 };
 
 // Quantized rows, one after another, as in `engine.contract.PackedValues`. A row has a code for
-// each column of its groups. What the layout has no place for is not read.
+// each column of its groups. Arrays that the layout does not use are not read.
 struct QuantizedRows {
   const std::uint8_t* codes = nullptr;
   const float* scales = nullptr;
@@ -152,7 +152,7 @@ void write_float_row(const Layout& layout, std::byte* data, int row, const float
 void write_quantized_row(const Layout& layout, std::byte* data, int row,
                          const QuantizedRows& values);
 
-// In the order of the inputs.
+// Dequantizes one row, and undoes any permutation of its columns.
 void read_row(const Matrix& matrix, int row, float* values);
 void read_row(const FusedMatrix& matrix, int row, float* values);
 

@@ -10,15 +10,15 @@ namespace native {
 namespace {
 
 // Unlike std::nearbyint, this is vectorized on every CPU. It holds for magnitudes below 2^22.
-float nearest(float value) { return (value + 0x1.8p23F) - 0x1.8p23F; }
+float round_to_integer(float value) { return (value + 0x1.8p23F) - 0x1.8p23F; }
 
 float clamped(float value, float low, float high) {
   const float at_least = value > low ? value : low;  // NaN becomes `low`.
   return at_least < high ? at_least : high;
 }
 
-// The value of the largest magnitude, with its sign. NaN wins.
-float extreme(std::span<const float> values) {
+// The value of the largest magnitude, with its sign. NaN propagates.
+float signed_absmax(std::span<const float> values) {
   std::int32_t largest = 0;
   for (const float value : values) {
     largest = std::max(largest, std::bit_cast<std::int32_t>(std::fabs(value)));
@@ -30,17 +30,17 @@ float extreme(std::span<const float> values) {
 // With 16 levels, the scale that just covers the range is seldom the best. This tries some that
 // put the extreme value near the lowest level, each refitted by least squares.
 float int4_scale(std::span<const float> values) {
-  const float top = extreme(values);
+  const float top = signed_absmax(values);
   if (top == 0 || !std::isfinite(top)) return top;
   float best_scale = top / -8;
   float best_fit = 0;
-  for (const float reach : {7.0F, 7.4F, 7.7F, 8.0F, 8.3F, 8.6F, 9.0F}) {
-    const float inverse = -reach / top;
+  for (const float max_level : {7.0F, 7.4F, 7.7F, 8.0F, 8.3F, 8.6F, 9.0F}) {
+    const float inverse = -max_level / top;
     float product = 0;
     float square = 0;
 #pragma omp simd reduction(+ : product, square)
     for (std::size_t i = 0; i < values.size(); ++i) {  // NOLINT(modernize-loop-convert)
-      const float level = nearest(clamped(values[i] * inverse, -8, 7));
+      const float level = round_to_integer(clamped(values[i] * inverse, -8, 7));
       // Errors in large weights cost a model more than errors in small ones.
       const float importance = values[i] * values[i];
       product += importance * level * values[i];
@@ -62,12 +62,13 @@ float as_stored(float value, ScaleType type) {
 
 // Fills in the levels, and returns their scale.
 float quantize_group(const Layout& layout, std::span<const float> values, std::uint8_t* levels) {
-  const float exact = layout.codes == Codes::uint4 ? int4_scale(values) : extreme(values) / 127;
+  const float exact =
+      layout.codes == Codes::uint4 ? int4_scale(values) : signed_absmax(values) / 127;
   const float scale = as_stored(exact, layout.scale_type);
   const float inverse = scale == 0 ? 0 : 1 / scale;
   const auto middle = static_cast<float>(layout.zero_level());
   for (const float value : values) {
-    const float level = nearest(clamped(value * inverse, -middle, middle - 1)) + middle;
+    const float level = round_to_integer(clamped(value * inverse, -middle, middle - 1)) + middle;
     *levels++ = static_cast<std::uint8_t>(level);
   }
   return scale;

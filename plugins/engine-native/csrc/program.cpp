@@ -7,12 +7,12 @@ namespace native {
 namespace {
 
 // Few enough for the buffers to stay in the caches, and enough to pay for reading the weights.
-constexpr int kStepTokens = 256;
-// An expert sees only a small share of a step's tokens.
-constexpr int kStepTokensWithExperts = 1024;
+constexpr int kMicroBatchTokens = 256;
+// An expert sees only a small share of a micro-batch's tokens.
+constexpr int kMicroBatchTokensWithExperts = 1024;
 
-void require(bool holds, const char* otherwise) {
-  if (!holds) throw std::invalid_argument(otherwise);
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
 }
 
 bool all_below(Indices values, std::size_t limit) {
@@ -32,14 +32,14 @@ Program::Program(Backend& backend, int max_logit_rows, int max_top_k, int max_sp
       kernels_(backend.kernels),
       max_logit_rows_(max_logit_rows),
       max_top_k_(max_top_k),
-      step_tokens_(max_top_k == 0 ? kStepTokens : kStepTokensWithExperts),
-      most_step_tokens_(step_tokens_ + max_span),
-      routing_(most_step_tokens_, max_top_k) {}
+      ubatch_tokens_(max_top_k == 0 ? kMicroBatchTokens : kMicroBatchTokensWithExperts),
+      max_ubatch_tokens_(ubatch_tokens_ + max_span),
+      routing_(max_ubatch_tokens_, max_top_k) {}
 
 void Program::add_buffer(int width, Axis axis) {
   const int stride = row_stride(width);
   buffers_.push_back({.axis = axis, .stride = stride, .memory = {}});
-  const std::size_t capacity = axis == Axis::logit_rows ? max_logit_rows_ : most_rows(axis);
+  const std::size_t capacity = axis == Axis::logit_rows ? max_logit_rows_ : max_rows(axis);
   buffers_.back().memory.reserve<float>(capacity * stride);
 }
 
@@ -59,18 +59,18 @@ void Program::set_slots(int state, std::span<float> memory) { states_.at(state).
 
 void Program::run(const Batch& batch) {
   check(batch);
-  const bool is_causal = most_step_tokens_ == step_tokens_;
+  const bool is_causal = max_ubatch_tokens_ == ubatch_tokens_;
   int first = 0;
-  for (const int end : step_ends(batch, step_tokens_, kMostTileTokens, is_causal)) {
-    require(end - first <= most_step_tokens_, "Too many tokens of a sequence see each other.");
-    const Step step(batch, std::exchange(first, end), end);
+  for (const int end : micro_batch_ends(batch, ubatch_tokens_, kMaxTileTokens, is_causal)) {
+    require(end - first <= max_ubatch_tokens_, "A bidirectional span is longer than the limit.");
+    const MicroBatch ubatch(batch, std::exchange(first, end), end);
     for (const Stage& stage : stages_) {
-      if (count_of(stage.origin, step) == 0) continue;
-      const int count = count_of(stage.axis, step);
+      if (count_of(stage.origin, ubatch) == 0) continue;
+      const int count = count_of(stage.axis, ubatch);
       backend_.for_each_row(stage.row_operations.empty() ? 0 : count, [&](int row) {
-        for (const RowOperation& operation : stage.row_operations) operation(step, row);
+        for (const RowOperation& operation : stage.row_operations) operation(ubatch, row);
       });
-      if (stage.last) stage.last(step);
+      if (stage.batch_operation) stage.batch_operation(ubatch);
     }
   }
 }
@@ -80,17 +80,17 @@ Rows Program::all_rows(View view) const {
   return {.data = buffer.memory.as<float>() + view.offset, .stride = buffer.stride};
 }
 
-int Program::count_of(Axis axis, const Step& step) const {
+int Program::count_of(Axis axis, const MicroBatch& ubatch) const {
   if (axis == Axis::pairs) return routing_.rows();
-  return axis == Axis::tokens ? step.tokens : static_cast<int>(step.logit_tokens.size());
+  return axis == Axis::tokens ? ubatch.tokens : static_cast<int>(ubatch.logit_tokens.size());
 }
 
-std::size_t Program::most_rows(Axis axis) const {
-  return static_cast<std::size_t>(most_step_tokens_) * (axis == Axis::pairs ? max_top_k_ : 1);
+std::size_t Program::max_rows(Axis axis) const {
+  return static_cast<std::size_t>(max_ubatch_tokens_) * (axis == Axis::pairs ? max_top_k_ : 1);
 }
 
 Program::Stage& Program::open_stage(Axis axis) {
-  if (stages_.empty() || stages_.back().last || stages_.back().axis != axis) {
+  if (stages_.empty() || stages_.back().batch_operation || stages_.back().axis != axis) {
     stages_.emplace_back().axis = axis;
     stages_.back().origin = axis == Axis::pairs ? routed_axis_ : axis;
   }
@@ -101,9 +101,9 @@ void Program::for_each_row(View view, RowOperation operation) {
   open_stage(axis_of(view)).row_operations.push_back(std::move(operation));
 }
 
-Rows Program::rows(View view, const Step& step) const {
+Rows Program::rows(View view, const MicroBatch& ubatch) const {
   Rows found = all_rows(view);
-  if (buffers_[view.buffer].axis == Axis::logit_rows) found.data = found[step.earlier_logit_rows];
+  if (buffers_[view.buffer].axis == Axis::logit_rows) found.data = found[ubatch.earlier_logit_rows];
   return found;
 }
 
@@ -152,7 +152,7 @@ void Program::check_attention_ends(const Batch& batch) {
     require(std::ranges::is_sorted(own) &&
                 std::ranges::all_of(own, [&](int end) { return end >= ++seen; }) &&
                 own.back() == seen,
-            "An attention end falls, hides its own token, or is past its sequence.");
+            "An attention end decreases, excludes its own token, or is past its sequence.");
   }
 }
 
@@ -174,10 +174,11 @@ void Program::check_blocks(const Batch& batch) const {
   for (std::size_t group = 0; group < blocks.size(); ++group) {
     const Indices tables = batch.block_tables[group];
     require(all_below(tables, blocks[group]), "A block is outside the KV cache.");
-    const auto room = static_cast<int>(tables.size() / sequences * kBlockTokens);
+    const auto capacity = static_cast<int>(tables.size() / sequences * kBlockTokens);
     for (std::size_t index = 0; index < sequences; ++index) {
       const int count = batch.query_start[index + 1] - batch.query_start[index];
-      require(batch.past_lens[index] <= room - count, "A sequence is longer than its block table.");
+      require(batch.past_lens[index] <= capacity - count,
+              "A sequence is longer than its block table.");
     }
   }
 }

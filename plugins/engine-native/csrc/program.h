@@ -1,8 +1,9 @@
 // A model's step, as a list of stages that is built once and replayed for each batch.
 //
 // Operations that work row by row are fused: a thread takes a token through all that follow each
-// other, up to packing it for the next matrix, while the row is in its cache. A batch runs a few
-// hundred tokens at a time, so memory does not grow with the batch, and buffers stay in the caches.
+// other, up to packing it for the next matrix, while the row is in its cache. A batch runs in
+// micro-batches of a few hundred tokens, so memory does not grow with the batch, and buffers stay
+// in the caches.
 #pragma once
 
 #include <functional>
@@ -11,11 +12,11 @@
 
 #include "attention.h"
 #include "backend.h"
-#include "bands.h"
 #include "lora.h"
+#include "micro_batch.h"
 #include "recurrent.h"
 #include "routing.h"
-#include "step.h"
+#include "stack_part.h"
 
 namespace native {
 
@@ -36,7 +37,7 @@ struct View {
   int width = 0;
 };
 
-// How the second operand of `binary` lines up with the first, which is taken in runs.
+// How the second operand of `binary` lines up with the first, which is taken in runs of columns.
 struct Broadcast {
   int run = 0;
   // From the operand's values for one run to those for the next.
@@ -45,13 +46,13 @@ struct Broadcast {
   bool repeats = false;
 };
 
-// The operations are those of `engine.contract`, and stand in the folder `operations`. Each writes
-// to `out`: a buffer of its own or, for a norm or an elementwise operation, its first input.
+// The operations are those of `engine.contract`, and are defined in the folder `operations`. Each
+// writes to `out`: a buffer of its own or, for a norm or an elementwise operation, its first input.
 // Weights and LoRA targets stay the caller's, and must outlive the program.
 class Program {
  public:
   // `max_top_k` is the most experts that a token chooses in a layer: 0 if the model has none.
-  // `max_span` is the most tokens that must run together, since they see each other.
+  // `max_span` is the longest bidirectional span, whose tokens must share a micro-batch.
   Program(Backend& backend, int max_logit_rows, int max_top_k, int max_span = 0);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
@@ -65,7 +66,7 @@ class Program {
   void table_rows(View out, Index index, std::span<const float> table);
   void input_embeddings(View out);
   void logit_rows(View out, View x);
-  // Of each run of `weight.size()` columns.
+  // Normalizes each run of `weight.size()` columns.
   void rms_norm(View out, View x, std::span<const float> weight, float eps);
   void layer_norm(View out, View x, const float* weight, const float* bias, float eps);
   void rope(View out, View x, View cos, View sin, int head_size);
@@ -75,7 +76,7 @@ class Program {
   void scale(View out, View x, float factor);
   void softcap(View out, View x, float cap);
 
-  // Those with a `run` work on each run of so many columns of `x`, such as a head.
+  // Those with a `run` work on each run of that many columns of `x`, such as a head.
   void narrow(View out, View x, int run, int start);
   void concat(View out, View a, View b, int runs);
   void unary(View out, View x, Unary kind);
@@ -89,7 +90,7 @@ class Program {
   void linear(View out, View x, const FusedMatrix& matrix, const float* bias);
   void add_lora(View out, View y, View x, const LoraTarget& target);
   void head_linear(View out, View x, const Stack& matrices);
-  // Chooses each token's experts, and gives their weights. The three below go by the last `route`.
+  // Chooses each token's experts, and gives their weights. The next three use the last `route`.
   void route(View out, View weights);
   void dispatch(View out, View x);
   // `x` has a row for each pair, or else for each token, which saves the copy that `dispatch`
@@ -107,11 +108,11 @@ class Program {
 
   // Throws std::invalid_argument for a batch that would reach outside a table or the cache.
   void run(const Batch& batch);
-  // Of a view of logit rows, these are the whole of the last batch's.
+  // For a view of logit rows: those of the whole last batch, not of one micro-batch.
   Rows all_rows(View view) const;
 
  private:
-  using RowOperation = std::function<void(const Step&, int row)>;
+  using RowOperation = std::function<void(const MicroBatch&, int row)>;
 
   static constexpr std::size_t kNoLimit = std::numeric_limits<std::int32_t>::max();
 
@@ -132,19 +133,19 @@ class Program {
     // For pairs, the rows that were routed. Otherwise `axis`.
     Axis origin = Axis::tokens;
     std::vector<RowOperation> row_operations;
-    std::function<void(const Step&)> last;
+    std::function<void(const MicroBatch&)> batch_operation;
   };
 
-  int count_of(Axis axis, const Step& step) const;
-  // In one step.
-  std::size_t most_rows(Axis axis) const;
+  int count_of(Axis axis, const MicroBatch& ubatch) const;
+  // In one micro-batch.
+  std::size_t max_rows(Axis axis) const;
   Stage& open_stage(Axis axis);
   void for_each_row(View view, RowOperation operation);
-  Rows rows(View view, const Step& step) const;
+  Rows rows(View view, const MicroBatch& ubatch) const;
   Axis axis_of(View view) const { return buffers_.at(view.buffer).axis; }
   void limit_index(Index index, std::size_t rows);
-  // Room for the left factor of a product with that many rows. All products share it.
-  void reserve_input(const Band& band, std::size_t rows);
+  // Memory for the left factor of a product with that many rows. All products share it.
+  void reserve_input(const StackPart& stack_part, std::size_t rows);
   TokenRange packed_rows(int first, int count) const;
   void check(const Batch& batch) const;
   static void check_attention_ends(const Batch& batch);
@@ -156,12 +157,12 @@ class Program {
   const Kernels& kernels_;
   int max_logit_rows_;
   int max_top_k_;
-  int step_tokens_;
-  int most_step_tokens_;
+  int ubatch_tokens_;
+  int max_ubatch_tokens_;
   Routing routing_;
   // While the program is built: the rows of the last `route`.
   Axis routed_axis_ = Axis::tokens;
-  // In the order in which they are read.
+  // In the order of use, for prefetching.
   std::vector<Matrix> matrices_;
   std::vector<Buffer> buffers_;
   std::vector<Stage> stages_;

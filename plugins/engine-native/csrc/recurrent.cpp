@@ -8,12 +8,13 @@ constexpr int kConvChannels = 512;
 
 }  // namespace
 
-void causal_conv(Backend& backend, const ConvLayer& layer, float* slots, const Step& step, Rows x,
-                 const float* weight, const float* bias, Rows out) {
+void causal_conv(Backend& backend, const ConvLayer& layer, float* slots, const MicroBatch& ubatch,
+                 Rows x, const float* weight, const float* bias, Rows out) {
   const int kept = layer.kernel_size - 1;
   const int slices = ceil_div(layer.channels, kConvChannels);
-  backend.pool.run(static_cast<int>(step.sequences.size()) * slices, [&](int task, int /*thread*/) {
-    const Sequence& sequence = step.sequences[task / slices];
+  backend.pool.run(static_cast<int>(ubatch.sequences.size()) * slices, [&](int task,
+                                                                           int /*thread*/) {
+    const Sequence& sequence = ubatch.sequences[task / slices];
     const int first = task % slices * kConvChannels;
     const int size = std::min(kConvChannels, layer.channels - first);
     const auto state_in = [&](int slot) {
@@ -44,11 +45,12 @@ void causal_conv(Backend& backend, const ConvLayer& layer, float* slots, const S
   });
 }
 
-void recur(Backend& backend, const RecurrenceLayer& layer, float* slots, const Step& step,
+void recur(Backend& backend, const RecurrenceLayer& layer, float* slots, const MicroBatch& ubatch,
            const RecurrenceInputs& inputs, Rows out) {
   const int strips = layer.heads * layer.strips_in_head();
-  backend.pool.run(static_cast<int>(step.sequences.size()) * strips, [&](int task, int /*thread*/) {
-    const Sequence& sequence = step.sequences[task / strips];
+  backend.pool.run(static_cast<int>(ubatch.sequences.size()) * strips, [&](int task,
+                                                                           int /*thread*/) {
+    const Sequence& sequence = ubatch.sequences[task / strips];
     const int index = task % strips;
     const int head = index / layer.strips_in_head();
     const int column = index % layer.strips_in_head() * kStripColumns;

@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "backend.h"
-#include "step.h"
+#include "micro_batch.h"
 
 namespace native {
 
@@ -32,11 +32,11 @@ struct RecurrenceLayer {
 using StateLayer = std::variant<ConvLayer, RecurrenceLayer>;
 
 // `weight` is `[kernel_size][channels]`. `bias` may be null.
-void causal_conv(Backend& backend, const ConvLayer& layer, float* slots, const Step& step, Rows x,
-                 const float* weight, const float* bias, Rows out);
+void causal_conv(Backend& backend, const ConvLayer& layer, float* slots, const MicroBatch& ubatch,
+                 Rows x, const float* weight, const float* bias, Rows out);
 
-// `inputs` are those of the step's first token, and of all heads.
-void recur(Backend& backend, const RecurrenceLayer& layer, float* slots, const Step& step,
+// `inputs` are those of the micro-batch's first token, and of all heads.
+void recur(Backend& backend, const RecurrenceLayer& layer, float* slots, const MicroBatch& ubatch,
            const RecurrenceInputs& inputs, Rows out);
 
 }  // namespace native

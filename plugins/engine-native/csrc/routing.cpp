@@ -5,11 +5,11 @@
 
 namespace native {
 
-Routing::Routing(int most_tokens, int most_choices)
-    : most_choices_(most_choices), choices_(static_cast<std::size_t>(most_tokens) * most_choices) {}
+Routing::Routing(int max_tokens, int max_choices)
+    : max_choices_(max_choices), choices_(static_cast<std::size_t>(max_tokens) * max_choices) {}
 
 void Routing::choose(int token, std::span<const float> weights, std::span<float> chosen) {
-  const auto choices = std::span(choices_).subspan(token * most_choices_, most_choices_);
+  const auto choices = std::span(choices_).subspan(token * max_choices_, max_choices_);
   std::ranges::fill(choices, Choice{});
   std::size_t count = 0;
   for (int expert = 0; expert < std::ssize(weights); ++expert) {
@@ -18,13 +18,13 @@ void Routing::choose(int token, std::span<const float> weights, std::span<float>
       choices[count].expert = expert;
       chosen[count++] = weights[expert];
     } else if (std::isnan(weights[expert])) {
-      chosen[0] = weights[expert];  // The token is spoiled, wherever its NaN stands.
+      chosen[0] = weights[expert];  // Propagates NaN from any expert.
     }
   }
 }
 
 void Routing::sort(int tokens, int experts) {
-  const auto choices = std::span(choices_).first(tokens * most_choices_);
+  const auto choices = std::span(choices_).first(tokens * max_choices_);
   std::vector<int> tokens_of_expert(experts);
   for (Choice& choice : choices) {
     // For now, the row within its group.
@@ -47,7 +47,7 @@ void Routing::sort(int tokens, int experts) {
     if (choice.expert == kNone) continue;
     const int group = group_of_expert[choice.expert];
     choice.row += groups_[group].first_row;
-    pairs_[choice.row] = {.token = index / most_choices_, .group = group};
+    pairs_[choice.row] = {.token = index / max_choices_, .group = group};
   }
 }
 

@@ -1,5 +1,5 @@
-// Which experts the tokens of a step chose. A pair of a token and an expert is a row, and the rows
-// are sorted by expert, so that each chosen expert is read once and no other at all.
+// Which experts the tokens of a micro-batch chose. A pair of a token and an expert is a row, and
+// the rows are sorted by expert, so that each chosen expert is read once and no other at all.
 #pragma once
 
 #include <span>
@@ -18,10 +18,10 @@ class Routing {
     int rows;
   };
 
-  Routing(int most_tokens, int most_choices);
+  Routing(int max_tokens, int max_choices);
 
-  // Notes the experts whose weights are not zero, and copies those weights to `chosen`. Threads may
-  // do so for different tokens at once.
+  // Records the experts whose weights are not zero, and copies those weights to `chosen`. Threads
+  // may do so for different tokens at once.
   void choose(int token, std::span<const float> weights, std::span<float> chosen);
   // Lays the rows out, once all tokens have chosen.
   void sort(int tokens, int experts);
@@ -31,7 +31,7 @@ class Routing {
   const Group& group_of(int row) const { return groups_[pairs_[row].group]; }
   int token_of(int row) const { return pairs_[row].token; }
   // kNone if the token made fewer choices.
-  int row_of(int token, int choice) const { return choices_[(token * most_choices_) + choice].row; }
+  int row_of(int token, int choice) const { return choices_[(token * max_choices_) + choice].row; }
 
  private:
   struct Choice {
@@ -44,7 +44,7 @@ class Routing {
     int group;
   };
 
-  int most_choices_;
+  int max_choices_;
   std::vector<Choice> choices_;
   std::vector<Pair> pairs_;
   std::vector<Group> groups_;

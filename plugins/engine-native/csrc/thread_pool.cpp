@@ -24,7 +24,7 @@ constexpr int kSpinsBetweenClockReads = 32;
 // No more than an L2 cache holds.
 constexpr std::size_t kReadAheadBytes = 384 << 10;
 
-void relax() {
+void cpu_relax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -39,18 +39,18 @@ void futex(std::atomic<int>& word, int operation, int value) {
 
 }  // namespace
 
-// One thread's way through the start of its share of some memory.
+// Prefetches the start of one thread's share of some memory.
 class ThreadPool::ReadAhead {
  public:
   ReadAhead(int thread, int threads) : thread_(thread), threads_(threads) {}
 
-  void aim_at(std::span<const std::byte> memory) {
+  void set_target(std::span<const std::byte> memory) {
     if (std::exchange(start_, memory.data()) == memory.data()) return;
     const auto share = memory.subspan(memory.size() / threads_ * thread_);
     left_ = share.first(std::min(share.size(), kReadAheadBytes));
   }
 
-  // Whether there was one left.
+  // False once nothing is left.
   bool fetch_line() {
     if (left_.size() < 64) return false;
     __builtin_prefetch(left_.data(), 0, 2);
@@ -71,7 +71,7 @@ void ThreadPool::Waiters::wait_until(const Condition& holds) {
   const auto deadline = Clock::now() + kSpinTime;
   do {
     for (int spin = 0; spin < kSpinsBetweenClockReads; ++spin) {
-      relax();
+      cpu_relax();
       if (holds()) return;
     }
   } while (Clock::now() < deadline);
@@ -91,7 +91,7 @@ void ThreadPool::Waiters::wake() {
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
-      threads_.emplace_back([this, thread] { serve(thread); });
+      threads_.emplace_back([this, thread] { worker_loop(thread); });
     }
   } catch (...) {
     stop();
@@ -132,7 +132,7 @@ void ThreadPool::run(int count, const void* context, Call call) {
   while (unfinished_ != 0) caller_.wait_until([&] { return unfinished_ == 0; });
 }
 
-void ThreadPool::serve(int thread) {
+void ThreadPool::worker_loop(int thread) {
   pthread_setname_np(pthread_self(), "engine-native");
   const auto has_work = [&] {
     const Range own = shares_[thread].tasks;
@@ -161,7 +161,7 @@ void ThreadPool::work(int thread, ReadAhead& read_ahead) {
       const int index = distance == 0 ? rest.next++ : --rest.end;
       if (!share.tasks.compare_exchange_weak(range, rest)) continue;
       // Only now is `call` sure to be this loop's: it cannot end while the task is unfinished.
-      read_ahead.aim_at(share.upcoming);
+      read_ahead.set_target(share.upcoming);
       share.call(share.context, index, thread);
       ++finished;
       range = share.tasks;

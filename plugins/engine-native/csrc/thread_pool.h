@@ -1,7 +1,7 @@
-// Threads that live on, and share the tasks of one loop at a time.
+// A work-stealing pool that runs one parallel loop at a time.
 //
 // A loop ends when its tasks are done, not when every thread has arrived. So a thread that is
-// asleep, or has lost its core to another process, holds nobody up: the others take its share.
+// asleep, or has lost its core to another process, delays nothing: the others steal its tasks.
 #pragma once
 
 #include <atomic>
@@ -68,7 +68,7 @@ class ThreadPool {
   class ReadAhead;
 
   void run(int count, const void* context, Call call);
-  void serve(int thread);
+  void worker_loop(int thread);
   void work(int thread, ReadAhead& read_ahead);
   void stop();
 

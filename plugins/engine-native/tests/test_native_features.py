@@ -174,7 +174,7 @@ def test_results_are_right_and_the_same_alone_and_from_the_cache(
         np.testing.assert_array_equal(np.concatenate(alone), together)
 
 
-def test_the_cache_leaves_room_for_full_slots(tmp_path, monkeypatch):
+def test_the_cache_leaves_memory_for_full_slots(tmp_path, monkeypatch):
     monkeypatch.setattr("engine.sdk._host_memory._available_bytes", lambda held: (1 << 20) - held)
 
     def free_bytes(max_loras):

@@ -1,4 +1,4 @@
-"""Builds and runs tests/csrc, which holds each instruction set's kernels to the reference."""
+"""Runs tests/csrc, which compares each instruction set's kernels with the reference."""
 
 import platform
 import shutil

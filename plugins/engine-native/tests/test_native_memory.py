@@ -40,12 +40,12 @@ def test_weights_that_stay_in_memory_are_not_counted_twice(llama, tmp_path, monk
 
 
 def test_a_first_start_leaves_its_weights_resident(tmp_path):
-    from engine_native import _store
+    from engine_native import _compile_cache
 
     def write(file):
         file.write(bytes(8 << 20))
         return {}
 
-    _plan, _weights = _store.load_or_create(tmp_path / "entry", write)
+    _plan, _weights = _compile_cache.load_or_create(tmp_path / "entry", write)
     maps = [item for item in psutil.Process().memory_maps() if str(tmp_path) in item.path]
     assert sum(item.rss for item in maps) >= 8 << 20

@@ -106,12 +106,12 @@ def models(tmp_path_factory):
 @pytest.fixture
 def store_as(tmp_path, monkeypatch):
     """Has the next start find every matrix but the routers in these formats."""
-    from engine_native import _stored
+    from engine_native import _quantized
     from engine_native._graph import Role
     from engine_native._packing import Packer
 
     write = Packer.write
-    monkeypatch.setattr(_stored, "_SLICE_CODES", 128 * 64)
+    monkeypatch.setattr(_quantized, "_SLICE_CODES", 128 * 64)
 
     def store(names, keep_packed=True, **options):
         def substitute(self, parameters, file):
@@ -138,7 +138,7 @@ def scores(model, others=(), **settings):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_keeps_its_size_and_its_values(models, store_as, name):
-    from engine_native import _store
+    from engine_native import _compile_cache
 
     store_as([name], keep_packed=False)
     expected = scores(models["llama"], dtype="float32")
@@ -146,7 +146,9 @@ def test_a_format_keeps_its_size_and_its_values(models, store_as, name):
     assert scores(models["llama"], dtype="float32") == pytest.approx(expected, abs=1e-4)
 
     (entry,) = cache.glob("native/*/*")
-    largest = max(x["end"] - x["start"] for x in _store.load(entry)[0]["parameters"] if len(x) > 2)
+    largest = max(
+        x["end"] - x["start"] for x in _compile_cache.load(entry)[0]["parameters"] if len(x) > 2
+    )
     assert largest * 8 / (2 * 256 * 128) <= 1.06 * STORED_BITS.get(name, 4.5)
 
 
@@ -190,5 +192,5 @@ def test_only_fewer_bits_round_again(tmp_path, name, quantization, rounds_again)
 
 def test_an_input_order_that_points_outside_is_refused(models, store_as):
     store_as(["GPTQ"], change=lambda x: replace(x, input_order=x.input_order + 1))
-    with pytest.raises(EngineError, match="does not take each of its inputs once"):
+    with pytest.raises(EngineError, match="is not a permutation"):
         scores(models["llama"])

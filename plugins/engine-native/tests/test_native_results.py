@@ -84,11 +84,11 @@ def test_quantization_is_near_and_float32_leaves_activations_alone(
 
 
 def test_int4_keeps_the_vocabulary_and_routers_at_8_bits(tmp_path):
-    from engine_native import _store
+    from engine_native import _compile_cache
 
     prompt_scores(save_family(tmp_path / "model", "mixtral"), quantization="int4")
     (entry,) = tmp_path.glob("cache/native/*/*")
-    places = _store.load(entry)[0]["parameters"]
+    places = _compile_cache.load(entry)[0]["parameters"]
     layouts = [layout for place in places for layout in place.get("layouts", ())]
     assert sorted(x["rows"] for x in layouts if x["codes"] == "uint8") == [4, 4, 260, 260]
     assert {x["codes"] for x in layouts} == {"uint4", "uint8"}

@@ -76,10 +76,10 @@ def test_the_four_most_recently_used_entries_are_kept(llama, tmp_path):
     assert len(entries(tmp_path)) == 4 and favourite.stat().st_ino == written
 
 
-def test_starts_at_one_time_pack_once_and_replace_a_killed_ones_draft(tmp_path):
-    from engine_native import _store
+def test_starts_at_one_time_pack_once_and_replace_a_partial_file(tmp_path):
+    from engine_native import _compile_cache
 
-    (tmp_path / "draft").write_bytes(bytes(100))
+    (tmp_path / "partial").write_bytes(bytes(100))
     packed = []
 
     def write(file):
@@ -88,7 +88,9 @@ def test_starts_at_one_time_pack_once_and_replace_a_killed_ones_draft(tmp_path):
         return {"calls": []}
 
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda _: _store.load_or_create(tmp_path / "key", write), range(4)))
+        found = list(
+            pool.map(lambda _: _compile_cache.load_or_create(tmp_path / "key", write), range(4))
+        )
     assert [(plan, bytes(weights)) for plan, weights in found] == [({"calls": []}, b"weights")] * 4
     assert len(packed) == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["key", "lock"]

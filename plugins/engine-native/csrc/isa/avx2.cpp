@@ -11,7 +11,7 @@ constexpr int kPanelVectors = 2;
 constexpr int kFloatTile = 4;
 constexpr int kIntTile = 4;
 constexpr bool kCentersInt8 = true;
-constexpr bool kSumsInShorts = true;
+constexpr bool kAccumulatesInInt16 = true;
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = std::int32_t __attribute__((vector_size(32)));
@@ -41,7 +41,7 @@ __m256i raw(Words words) { return std::bit_cast<__m256i>(words); }
 
 Ints add_pairs(Ints sum, __m256i pairs) {
   sum += std::bit_cast<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-  // Or GCC would reorder the additions, and keep all products on the stack until the last.
+  // Otherwise GCC would reorder the additions, and keep all products on the stack until the last.
   asm("" : "+x"(sum));
   return sum;
 }

@@ -13,7 +13,7 @@ constexpr int kPanelVectors = 2;
 constexpr int kFloatTile = 8;
 constexpr int kIntTile = 8;
 constexpr bool kCentersInt8 = false;
-constexpr bool kSumsInShorts = false;
+constexpr bool kAccumulatesInInt16 = false;
 
 using Floats = float __attribute__((vector_size(64)));
 using Ints = std::int32_t __attribute__((vector_size(64)));

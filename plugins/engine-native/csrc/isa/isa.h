@@ -3,15 +3,15 @@
 //
 //   kLanes, and the vectors Floats, Ints and Words of that many 32-bit lanes
 //   kPanelVectors          the vectors that one column of a panel fills
-//   kFloatTile, kIntTile   the tokens whose sums fit the registers
+//   kFloatTile, kIntTile   the tokens whose accumulators fit the registers
 //   fma, load_float16      a * b + c; kLanes float16 values as floats
 //   narrow_to_float16      the reverse
 //   load_int8              kLanes signed bytes as integers
-//   narrow_to_int8         the reverse, for the vectors of half a chunk of integers that fit
+//   narrow_to_int8         the reverse, for kHalfChunk integers that are in range
 //   Int8Weights, dot_int8  4 levels in each lane, times 4 activations
 //   kCentersInt8           whether dot_int8 subtracts the middle level itself
 //   dot_narrow             two sets of 4 levels below 64 in each lane, times 4 activations each
-//   kSumsInShorts          whether it adds in 16 bits, and so is faster than dot_int8 twice
+//   kAccumulatesInInt16    whether it adds in 16 bits, and so is faster than dot_int8 twice
 //   look_up                each byte, which is below 16, replaced by that entry of a table
 //   dot_bfloat16           only if NATIVE_HAS_BFLOAT16_DOT is defined
 //

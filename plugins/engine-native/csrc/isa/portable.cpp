@@ -9,7 +9,7 @@ constexpr int kPanelVectors = 4;
 constexpr int kFloatTile = 2;
 constexpr int kIntTile = 2;
 constexpr bool kCentersInt8 = false;
-constexpr bool kSumsInShorts = false;
+constexpr bool kAccumulatesInInt16 = false;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = std::int32_t __attribute__((vector_size(16)));

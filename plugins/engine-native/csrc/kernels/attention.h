@@ -15,22 +15,22 @@ template <FloatType kType>
 void write_kv_as(const AttentionLayer& layer, std::byte* keys, int token, bool is_last,
                  const float* key, const float* value) {
   constexpr int kSize = size_of(kType);
-  constexpr int kKeysTogether = kType == FloatType::bfloat16 ? 2 : 1;
-  // Values are read in pairs of tokens, and a stale NaN would survive its weight of zero.
+  constexpr int kKeysPerCopy = kType == FloatType::bfloat16 ? 2 : 1;
+  // Values are read in pairs of tokens, and a stale NaN times a weight of zero is still NaN.
   const bool clears_next = is_last && token % 2 == 0;
   const int head_size = layer.head_size;
   const int channels = layer.padded_head_size();
   std::byte* key_panel = keys + (token / kPanelRows * kPanelRows * channels * kSize);
   std::byte* values = keys + layer.keys_bytes();
   for (int first = 0; first < channels; first += kLanes) {
-    const Span at{.first = first, .count = head_size - first};
+    const VectorSlice at{.first = first, .count = head_size - first};
     std::byte narrowed[kVectorBytes];
     const auto write_key = [&](int row) {
       std::byte* to = key_panel + float_offset(kType, kPanelRows, row, first);
       NATIVE_UNROLL
-      for (int i = 0; i < kLanes; i += kKeysTogether) {
+      for (int i = 0; i < kLanes; i += kKeysPerCopy) {
         std::memcpy(to + float_offset(kType, kPanelRows, 0, i), narrowed + (i * kSize),
-                    kKeysTogether * kSize);
+                    kKeysPerCopy * kSize);
       }
     };
     narrow<kType>(at.read(key), narrowed);
@@ -67,7 +67,7 @@ void write_kv(const AttentionLayer& layer, const PagedHead& head, int position, 
 }
 
 // The blocks of one segment that a tile of queries sees. Positions count from the first of them.
-struct SeenBlocks {
+struct VisibleBlocks {
   const std::byte* keys[kSegmentBlocks];
   const std::byte* values[kSegmentBlocks];
   int count;
@@ -82,7 +82,7 @@ struct alignas(64) TileScores {
 };
 
 template <class Product, int kQueries>
-__attribute__((noinline)) void score_keys(const AttentionLayer& layer, const SeenBlocks& blocks,
+__attribute__((noinline)) void score_keys(const AttentionLayer& layer, const VisibleBlocks& blocks,
                                           const std::byte* queries, float* scores) {
   const int chunks = layer.padded_head_size() / kChunk;
   for (int block = 0; block < blocks.count; ++block, scores += kQueries * kBlockTokens) {
@@ -106,8 +106,8 @@ __attribute__((noinline)) void score_keys(const AttentionLayer& layer, const See
   }
 }
 
-// Turns one query's scores into weights, and notes the largest score and the weights' sum.
-// `stride` is the positions from one of its blocks to the next.
+// Turns one query's scores into weights, and stores the largest score and the weights' sum.
+// `stride` is the distance in floats between its blocks.
 template <InputType kInput>
 void softmax(float* scores, int stride, int blocks, Visible visible, float softcap,
              std::byte* weights, float* largest_and_sum) {
@@ -145,8 +145,9 @@ void softmax(float* scores, int stride, int blocks, Visible visible, float softc
 }
 
 template <class Product, int kQueries>
-__attribute__((noinline)) void weigh_values(const AttentionLayer& layer, const SeenBlocks& blocks,
-                                            const std::byte* weights, Rows out) {
+__attribute__((noinline)) void accumulate_values(const AttentionLayer& layer,
+                                                 const VisibleBlocks& blocks,
+                                                 const std::byte* weights, Rows out) {
   std::size_t offset = 0;
   for (int channel = 0; channel < layer.padded_value_size(); channel += kPanelRows) {
     Sums<kQueries> sums = {};
@@ -175,7 +176,7 @@ void attend_segment(const AttentionLayer& layer, const PagedHead& head, int segm
                     const Visible* visible, Rows partials) {
   const int count = queries.tokens;
   const int first_block = std::max(segment * kSegmentBlocks, visible[0].first / kBlockTokens);
-  SeenBlocks blocks;
+  VisibleBlocks blocks;
   blocks.first_position = first_block * kBlockTokens;
   blocks.end =
       std::min((segment + 1) * kSegmentTokens, visible[count - 1].end) - blocks.first_position;
@@ -199,8 +200,9 @@ void attend_segment(const AttentionLayer& layer, const PagedHead& head, int segm
                               own, layer.softcap, tile.weights + (q * chunk_bytes(Product::input)),
                               partials[q] + layer.largest_index());
     }
-    with_constant<kFloatTile>(
-        count, [&](auto n) { weigh_values<Product, n>(layer, blocks, tile.weights, partials); });
+    with_constant<kFloatTile>(count, [&](auto n) {
+      accumulate_values<Product, n>(layer, blocks, tile.weights, partials);
+    });
   });
 }
 
@@ -210,13 +212,14 @@ void merge_partial(const AttentionLayer& layer, const float* partial, float* tot
   const int sum = layer.sum_index();
   if (partial[sum] == 0) return;
   if (total[sum] == 0) {
-    for_each_vector(layer.partial_floats(), [&](Span at) { at.write(total, at.read(partial)); });
+    for_each_vector(layer.partial_floats(),
+                    [&](VectorSlice at) { at.write(total, at.read(partial)); });
     return;
   }
   const float largest = std::max(partial[top], total[top]);
   const Floats kept = exp(splat(total[top] - largest));
   const Floats added = exp(splat(partial[top] - largest));
-  for_each_vector(layer.padded_value_size(), [&](Span at) {
+  for_each_vector(layer.padded_value_size(), [&](VectorSlice at) {
     at.write(total, fma(at.read(total), kept, at.read(partial) * added));
   });
   total[top] = largest;

@@ -16,15 +16,15 @@ struct InputRow {
     if (order != nullptr) [[unlikely]] {
       return gather(values, order + column, columns - column);
     }
-    return Span{.first = column, .count = columns - column}.read(values);
+    return VectorSlice{.first = column, .count = columns - column}.read(values);
   }
 
-  // So many columns side by side: where they are, or else in `spare`.
-  NATIVE_INLINE const float* run(int first, int count, float* spare) const {
+  // `count` contiguous columns: in place, or else copied to `buffer`.
+  NATIVE_INLINE const float* contiguous(int first, int count, float* buffer) const {
     if (order == nullptr && first + count <= columns) return values + first;
     for (int column = 0; column < count; column += kLanes)
-      store(spare + column, at(first + column));
-    return spare;
+      store(buffer + column, at(first + column));
+    return buffer;
   }
 
   __attribute__((noinline)) static Floats gather(const float* from, const std::int32_t* indices,
@@ -36,10 +36,11 @@ struct InputRow {
   }
 };
 
-// Magnitudes are compared as integers, so that NaN wins and spoils the result as it should.
+// Magnitudes are compared as integers, so that NaN is the largest and propagates.
 NATIVE_INLINE Ints magnitudes(Floats x) { return std::bit_cast<Ints>(abs(x)); }
 
-// The larger of the positive and of the negative sum, for each four values that kSummedApart names.
+// The larger of the positive and of the negative sum, for each four values that kPairDistance
+// names.
 NATIVE_INLINE Ints summed_magnitudes(Floats x, Floats further) {
   const auto with_neighbour = [](Floats sums) {
     return magnitudes(sums + swap_lanes<1>(sums, std::make_integer_sequence<int, kLanes>{}));
@@ -48,26 +49,26 @@ NATIVE_INLINE Ints summed_magnitudes(Floats x, Floats further) {
              with_neighbour(min(Floats{}, x) + min(Floats{}, further)));
 }
 
-// Rounds each group of kRuns runs. `stride` is from a run to the token's next.
-template <int kColumns, int kRuns, bool kBoundsSums = false>
-void quantize_row(const InputRow row, int end, int uncancelled_level, Int8Run<kColumns>* runs,
+// Quantizes each group of kBlocks blocks. `stride` is from a block to the token's next.
+template <int kColumns, int kBlocks, bool kBoundsSums = false>
+void quantize_row(const InputRow row, int end, int uncancelled_level, Int8Block<kColumns>* blocks,
                   int stride) {
   constexpr int kHalfChunkVectors = kHalfChunk / kLanes;
-  constexpr int kRunVectors = kColumns / kLanes;
-  constexpr int kVectors = kRuns * kRunVectors;
-  constexpr int kGroup = kRuns * kColumns;
-  constexpr float kTop = kBoundsSums ? kMostSummedLevels : 127;
-  static_assert(!kBoundsSums || kLanes == kSummedApart);
+  constexpr int kBlockVectors = kColumns / kLanes;
+  constexpr int kVectors = kBlocks * kBlockVectors;
+  constexpr int kGroup = kBlocks * kColumns;
+  constexpr float kTop = kBoundsSums ? kMaxSummedLevels : 127;
+  static_assert(!kBoundsSums || kLanes == kPairDistance);
   // The scales of several groups come first, so that no group waits for its division.
-  constexpr int kTogether = 8;
-  for (int first = 0; first < end; first += kTogether * kGroup) {
-    const int groups = std::min(kTogether, ceil_div(end - first, kGroup));
-    float spare[kTogether * kGroup];
-    const float* values = row.run(first, groups * kGroup, spare);
+  constexpr int kGroupsPerPass = 8;
+  for (int first = 0; first < end; first += kGroupsPerPass * kGroup) {
+    const int groups = std::min(kGroupsPerPass, ceil_div(end - first, kGroup));
+    float buffer[kGroupsPerPass * kGroup];
+    const float* values = row.contiguous(first, groups * kGroup, buffer);
     const auto at = [&](int group, int v) {
       return load<Floats>(values + (group * kGroup) + (v * kLanes));
     };
-    float inverses[kTogether];
+    float inverses[kGroupsPerPass];
     for (int group = 0; group < groups; ++group) {
       Ints largest = magnitudes(splat(1e-30F));
       NATIVE_UNROLL
@@ -80,23 +81,24 @@ void quantize_row(const InputRow row, int end, int uncancelled_level, Int8Run<kC
       }
       const auto magnitude = std::bit_cast<float>(reduce_max(largest)[0]);
       inverses[group] = kTop / magnitude;
-      runs[group * kRuns * stride].scale = magnitude * (1 / kTop);
+      blocks[group * kBlocks * stride].scale = magnitude * (1 / kTop);
     }
-    for (int group = 0; group < groups; ++group, runs += kRuns * stride) {
+    for (int group = 0; group < groups; ++group, blocks += kBlocks * stride) {
       Words sums{};
       NATIVE_UNROLL
       for (int v = 0; v < kVectors; v += kHalfChunkVectors) {
         Ints levels[kHalfChunkVectors];
         NATIVE_UNROLL
         for (int i = 0; i < kHalfChunkVectors; ++i) {
-          levels[i] = nearest(at(group, v + i) * inverses[group]);
+          levels[i] = round_to_int(at(group, v + i) * inverses[group]);
           sums += std::bit_cast<Words>(levels[i]);
         }
-        narrow_to_int8(levels, runs[v / kRunVectors * stride].levels + (v % kRunVectors * kLanes));
+        narrow_to_int8(levels,
+                       blocks[v / kBlockVectors * stride].levels + (v % kBlockVectors * kLanes));
       }
       const auto sum = static_cast<std::int16_t>(reduce_sum(sums)[0]);
-      runs->start = -uncancelled_level * sum;
-      runs->sum = runs->scale * static_cast<float>(sum);
+      blocks->start = -uncancelled_level * sum;
+      blocks->sum = blocks->scale * static_cast<float>(sum);
     }
   }
 }
@@ -111,14 +113,14 @@ NATIVE_INLINE void store_input(InputType type, Floats values, std::byte* chunk, 
 
 void pack_input(const float* values, const Layout& layout, const PackedInput& input, int token) {
   const InputType type = input.type;
-  const int place = token % input.tile_tokens;
-  const int stride = input.tokens_in_tile(token - place);
+  const int index = token % input.tile_tokens;
+  const int stride = input.tokens_in_tile(token - index);
   const int end = input.chunks * kChunk;
   const InputRow row{.values = values, .order = input.order, .columns = layout.columns};
-  std::byte* tile = input.tile(token - place);
+  std::byte* tile = input.tile(token - index);
 
   if (!input.is_integer()) {
-    std::byte* to = tile + (place * chunk_bytes(type));
+    std::byte* to = tile + (index * chunk_bytes(type));
     for (int column = 0; column < end; column += kChunk, to += stride * chunk_bytes(type)) {
       NATIVE_UNROLL
       for (int v = 0; v < kChunkVectors; ++v) {
@@ -131,15 +133,15 @@ void pack_input(const float* values, const Layout& layout, const PackedInput& in
   const bool centered = kCentersInt8 && !bounded && layout.codes == Codes::uint8;
   const int level = layout.zero_level() - (centered ? middle_level(Codes::uint8) : 0);
   if (type == InputType::int8_halves) {
-    auto* runs = reinterpret_cast<Int8Run<kHalfChunk>*>(tile) + place;
-    return quantize_row<kHalfChunk, 1>(row, end, level, runs, stride);
+    auto* blocks = reinterpret_cast<Int8Block<kHalfChunk>*>(tile) + index;
+    return quantize_row<kHalfChunk, 1>(row, end, level, blocks, stride);
   }
   with_constant<2>(layout.input_group() / kChunk, [&](auto count) {
-    auto* runs = reinterpret_cast<Int8Run<kChunk>*>(tile) + place;
+    auto* blocks = reinterpret_cast<Int8Block<kChunk>*>(tile) + index;
     if (bounded) {
-      return quantize_row<kChunk, count, kSumsInShorts>(row, end, level, runs, stride);
+      return quantize_row<kChunk, count, kAccumulatesInInt16>(row, end, level, blocks, stride);
     }
-    quantize_row<kChunk, count>(row, end, level, runs, stride);
+    quantize_row<kChunk, count>(row, end, level, blocks, stride);
   });
 }
 

@@ -1,4 +1,5 @@
-// The products of LoRA. They are too thin to pay for packing their input, so they read it in place.
+// LoRA's shrink and expand products. Packing their input would cost more than it saves, so they
+// read it in place.
 #pragma once
 
 #include "kernels/tiles.h"
@@ -7,7 +8,7 @@ namespace native {
 namespace {
 
 template <FloatType kType, int kTokens>
-__attribute__((noinline)) void thin_tile(const ThinMatrix& matrix, int first_panel, int end_panel,
+__attribute__((noinline)) void lora_tile(const LoraPanels& matrix, int first_panel, int end_panel,
                                          const int* rows, Rows x, Rows out) {
   constexpr int kPairBytes = 2 * kPanelRows * size_of(kType);
   const float* from[kTokens];
@@ -46,19 +47,19 @@ __attribute__((noinline)) void thin_tile(const ThinMatrix& matrix, int first_pan
       float* to = out[rows[t]] + row;
       NATIVE_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        Span{.first = v * kLanes, .count = left - (v * kLanes)}.add(to, sums[t][v]);
+        VectorSlice{.first = v * kLanes, .count = left - (v * kLanes)}.add(to, sums[t][v]);
       }
     }
   }
 }
 
-void add_thin_product(const ThinMatrix& matrix, int first_panel, int end_panel,
+void add_lora_product(const LoraPanels& matrix, int first_panel, int end_panel,
                       std::span<const int> rows, Rows x, Rows out) {
   const int count = static_cast<int>(rows.size());
   with_float_product(matrix.type, InputType::float32, [&]<class Product>(Product) {
     for (int first = 0; first < count; first += kFloatTile) {
       with_constant<kFloatTile>(std::min(kFloatTile, count - first), [&](auto tokens) {
-        thin_tile<Product::weight, tokens>(matrix, first_panel, end_panel, &rows[first], x, out);
+        lora_tile<Product::weight, tokens>(matrix, first_panel, end_panel, &rows[first], x, out);
       });
     }
   });

@@ -12,7 +12,7 @@ struct TileOutput {
   const float* bias;
   int rows;
 
-  // Asked for as a tile begins, so that its stores do not hold up the next tile.
+  // Called as a tile begins, so that its stores do not stall the next tile.
   void prefetch(int tokens) const {
     for (int t = 0; t < tokens; ++t) {
       for (int row = 0; row < kPanelRows; row += 16) __builtin_prefetch(out[t] + row, 1);
@@ -24,7 +24,7 @@ struct TileOutput {
     const Rows to = out;
     NATIVE_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
-      const Span at{.first = v * kLanes, .count = rows - (v * kLanes)};
+      const VectorSlice at{.first = v * kLanes, .count = rows - (v * kLanes)};
       const Floats offset = bias != nullptr ? at.read(bias) : Floats{};
       NATIVE_UNROLL
       for (int t = 0; t < kTokens; ++t) at.write(to[t], sums[t][v] + offset);
@@ -48,19 +48,19 @@ template <Codes kCodes, int kColumns, int kTokens, bool kBounded = false>
 __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byte* codes,
                                             PanelScales scales, const std::byte* input,
                                             Prefetcher prefetcher, const TileOutput& output) {
-  const auto* x = reinterpret_cast<const Int8Run<kColumns>*>(input);
-  const int runs = kColumns == kChunk ? layout.input_group() / kChunk : 1;
+  const auto* x = reinterpret_cast<const Int8Block<kColumns>*>(input);
+  const int blocks = kColumns == kChunk ? layout.input_group() / kChunk : 1;
   Sums<kTokens> totals = {};
   for (int column = 0; column < layout.columns; scales.next_group()) {
-    for (const int end = column + layout.group; column < end; column += runs * kColumns) {
-      const Int8Run<kColumns>* head = x;
+    for (const int end = column + layout.group; column < end; column += blocks * kColumns) {
+      const Int8Block<kColumns>* head = x;
       Sums<kTokens, Ints> sums;
       NATIVE_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         NATIVE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) sums[t][v] = head[t].start + Ints{};
       }
-      int left = runs;
+      int left = blocks;
       do {
         multiply_levels<kCodes, kColumns, kTokens, kBounded>(sums, codes, x, prefetcher);
         codes += code_bytes<kCodes, kColumns>();
@@ -99,7 +99,8 @@ IntegerTile integer_tile_for(int count) {
 
 IntegerTile integer_tile_for(Codes codes, InputType type, int count) {
   using enum Codes;
-  if (type == InputType::int8_bounded) return integer_tile_for<uint8, kChunk, kSumsInShorts>(count);
+  if (type == InputType::int8_bounded)
+    return integer_tile_for<uint8, kChunk, kAccumulatesInInt16>(count);
   switch (codes) {
     case uint4: return integer_tile_for<uint4, kChunk>(count);
     case uint5: return integer_tile_for<uint5, kChunk>(count);
@@ -111,12 +112,12 @@ IntegerTile integer_tile_for(Codes codes, InputType type, int count) {
   }
 }
 
-// Keeps memory busy all along: each pass over a panel fetches its share of what comes next.
-class PanelFetch {
+// Keeps the memory bus busy: each pass over a panel prefetches its share of what comes next.
+class PanelPrefetcher {
  public:
   // The passes read `bytes` in all. A single one stays a little ahead of itself. Several share the
   // next panel.
-  PanelFetch(const std::byte* panel, std::size_t panel_bytes, std::size_t bytes)
+  PanelPrefetcher(const std::byte* panel, std::size_t panel_bytes, std::size_t bytes)
       : next_(panel, bytes == panel_bytes ? kPrefetchDistance : panel_bytes,
               static_cast<int>(((64 * panel_bytes) + bytes - 1) / bytes)) {}
 
@@ -142,8 +143,8 @@ void multiply_panel(const Matrix& matrix, int panel, const PackedInput& input, c
   const std::size_t tile_bytes =
       dequantizes ? sizeof(float) * input.chunks * kChunk * kPanelRows : body_bytes;
   const int tiles = ceil_div(input.tokens, input.tile_tokens);
-  PanelFetch fetch(stored, panel_bytes,
-                   (dequantizes ? panel_bytes : header_bytes) + (tiles * tile_bytes));
+  PanelPrefetcher fetch(stored, panel_bytes,
+                        (dequantizes ? panel_bytes : header_bytes) + (tiles * tile_bytes));
 
   const std::byte* weights = stored + header_bytes;
   PanelScales scales{};

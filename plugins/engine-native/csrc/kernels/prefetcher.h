@@ -1,4 +1,4 @@
-// Fetches other memory into the L2 cache as an inner loop goes along.
+// Prefetches into the L2 cache from within an inner loop.
 #pragma once
 
 #include "kernels/vectors.h"
@@ -6,7 +6,7 @@
 namespace native {
 namespace {
 
-// How far ahead a single tile, which is bound by memory, asks for its weights.
+// How far ahead a single tile, which is bound by memory, prefetches its weights.
 constexpr std::size_t kPrefetchDistance = 4096;
 
 struct Prefetcher {

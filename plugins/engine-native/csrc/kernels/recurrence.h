@@ -11,24 +11,24 @@ constexpr int kStripVectors = kStripColumns / kLanes;
 constexpr int kStripRowBytes = 4 * kStripColumns;
 
 // One pass over the state for each token: it updates a row, and adds that to the token's result
-// and to what the next token's key recalls.
+// and to the next token's `k @ S`.
 template <bool kDeltaRule>
 void recur_as(const StateStrip& strip, const RecurrenceInputs& inputs, int tokens, Rows out) {
   const int key_size = strip.key_size;
   const float* before = strip.before;
   float* after = strip.after;
   const auto span_of = [&](int v) {
-    return Span{.first = v * kLanes, .count = strip.columns - (v * kLanes)};
+    return VectorSlice{.first = v * kLanes, .count = strip.columns - (v * kLanes)};
   };
 
-  Floats recalled[kStripVectors] = {};
+  Floats kv_memory[kStripVectors] = {};
   if constexpr (kDeltaRule) {
     for (int row = 0; row < key_size; ++row) {
       const Floats key = splat(inputs.k[0][row]);
       NATIVE_UNROLL
       for (int v = 0; v < kStripVectors; ++v) {
         const auto state = load<Floats>(before + (row * kStripColumns) + (v * kLanes));
-        recalled[v] = fma(key, state, recalled[v]);
+        kv_memory[v] = fma(key, state, kv_memory[v]);
       }
     }
   }
@@ -43,8 +43,8 @@ void recur_as(const StateStrip& strip, const RecurrenceInputs& inputs, int token
     Floats result[kStripVectors] = {};
     NATIVE_UNROLL
     for (int v = 0; v < kStripVectors; ++v) {
-      added[v] = fma(-decay, recalled[v], span_of(v).read(inputs.v[token])) * *inputs.rate[token];
-      recalled[v] = Floats{};
+      added[v] = fma(-decay, kv_memory[v], span_of(v).read(inputs.v[token])) * *inputs.rate[token];
+      kv_memory[v] = Floats{};
     }
     // The thread's next task is most likely the next strip.
     Prefetcher next(reinterpret_cast<const std::byte*>(strip.before), key_size * kStripRowBytes,
@@ -60,7 +60,7 @@ void recur_as(const StateStrip& strip, const RecurrenceInputs& inputs, int token
         const Floats state = fma(key, added[v], load<Floats>(before + at) * decay);
         store(after + at, state);
         result[v] = fma(query, state, result[v]);
-        if constexpr (kDeltaRule) recalled[v] = fma(next_key, state, recalled[v]);
+        if constexpr (kDeltaRule) kv_memory[v] = fma(next_key, state, kv_memory[v]);
       }
     }
     NATIVE_UNROLL

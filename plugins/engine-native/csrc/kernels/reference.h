@@ -1,4 +1,4 @@
-// What each kernel computes, in plain loops and double precision. The tests hold the kernels to it.
+// What each kernel computes, in plain loops and double precision. The tests compare against it.
 #pragma once
 
 #include <algorithm>
@@ -30,11 +30,11 @@ Row generate(std::size_t size, Function at) {
   return row;
 }
 
-// What the products that are added in 16 bits with that of `x[i]` may reach: see kSummedApart.
+// A bound on the 16-bit sum that the product of `x[i]` goes into: see kPairDistance.
 inline float summed_magnitude(Values x, std::size_t i) {
   const auto sum = [&](float sign) {
     const auto at = [&](std::size_t j) { return j < x.size() ? std::max(0.0F, sign * x[j]) : 0; };
-    return (at(i) + at(i ^ kSummedApart)) + (at(i ^ 1) + at(i ^ 1 ^ kSummedApart));
+    return (at(i) + at(i ^ kPairDistance)) + (at(i ^ 1) + at(i ^ 1 ^ kPairDistance));
   };
   return std::max(sum(1), sum(-1));
 }
@@ -42,7 +42,7 @@ inline float summed_magnitude(Values x, std::size_t i) {
 // pack_input: the values that a product really multiplies by. `group` of them share a scale.
 inline Row rounded_input(Values x, InputType type, std::size_t group) {
   const bool bounds_sums = type == InputType::int8_bounded;
-  const float top = bounds_sums ? kMostSummedLevels : 127;
+  const float top = bounds_sums ? kMaxSummedLevels : 127;
   return generate(x.size(), [&](std::size_t i) {
     if (type == InputType::float32) return x[i];
     if (type == InputType::bfloat16) return from_bfloat16(to_bfloat16(x[i]));
@@ -92,7 +92,7 @@ inline Row linear(Values x, const std::vector<Row>& matrix, Values bias = {}) {
   });
 }
 
-// add_thin_product, twice: what an adapter adds to one part.
+// add_lora_product, twice: what an adapter adds to one part.
 inline Row lora(Values x, const std::vector<Row>& a, const std::vector<Row>& b) {
   return linear(linear(x, a), b);
 }
@@ -189,9 +189,9 @@ inline Row recur(Recurrence kind, std::vector<Row>& state, Values q, Values k, V
   return generate(v.size(), [&](std::size_t channel) {
     Row& own = state[channel];
     own = generate(k.size(), [&](std::size_t i) { return own[i] * std::exp(log_decay); });
-    const double recalled = kind == Recurrence::gated_delta_rule ? dot(k, own) : 0;
-    own = generate(k.size(),
-                   [&](std::size_t i) { return own[i] + (k[i] * rate * (v[channel] - recalled)); });
+    const double kv_memory = kind == Recurrence::gated_delta_rule ? dot(k, own) : 0;
+    own = generate(
+        k.size(), [&](std::size_t i) { return own[i] + (k[i] * rate * (v[channel] - kv_memory)); });
     return dot(q, own);
   });
 }

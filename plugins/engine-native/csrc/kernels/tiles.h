@@ -95,14 +95,14 @@ NATIVE_INLINE void multiply_floats(Sums<kTokens>& sums, const std::byte* weights
   }
 }
 
-// Adds the products of levels over one run of columns.
+// Adds the products of levels over one block of columns.
 template <Codes kCodes, int kColumns, int kTokens, bool kBounded>
 NATIVE_INLINE void multiply_levels(Sums<kTokens, Ints>& sums, const std::byte* codes,
-                                   const Int8Run<kColumns>* x, Prefetcher& prefetcher) {
+                                   const Int8Block<kColumns>* x, Prefetcher& prefetcher) {
   if constexpr (kCodes == Codes::uint8 && !kBounded) {
     NATIVE_UNROLL_BY(4)
-    for (int column = 0; column < kColumns; column += 4, codes += kStepBytes) {
-      prefetcher.advance<kStepBytes>();
+    for (int column = 0; column < kColumns; column += 4, codes += kSlotBytes) {
+      prefetcher.advance<kSlotBytes>();
       Int8Weights w[kPanelVectors];
       NATIVE_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
@@ -118,23 +118,23 @@ NATIVE_INLINE void multiply_levels(Sums<kTokens, Ints>& sums, const std::byte* c
       }
     }
   } else {
-    constexpr int kApart = kBounded ? kSummedApart / 4 : 1;
-    if constexpr (bits_of(kCodes) > 4 && !kBounded) prefetcher.advance<kStepBytes>();
+    constexpr int kQuadDistance = kBounded ? kPairDistance / 4 : 1;
+    if constexpr (bits_of(kCodes) > 4 && !kBounded) prefetcher.advance<kSlotBytes>();
     NATIVE_UNROLL
     for (int quad = 0; quad < kColumns / 4; ++quad) {
-      if ((quad & kApart) != 0) continue;
-      prefetcher.advance<(kBounded ? 2 : 1) * kStepBytes>();
+      if ((quad & kQuadDistance) != 0) continue;
+      prefetcher.advance<(kBounded ? 2 : 1) * kSlotBytes>();
       Words first[kPanelVectors];
       Words second[kPanelVectors];
       NATIVE_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         first[v] = load_levels<kCodes>(codes, quad, v);
-        second[v] = load_levels<kCodes>(codes, quad + kApart, v);
+        second[v] = load_levels<kCodes>(codes, quad + kQuadDistance, v);
       }
       NATIVE_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         const Words x_first = splat_word(x[t].levels + (4 * quad));
-        const Words x_second = splat_word(x[t].levels + (4 * (quad + kApart)));
+        const Words x_second = splat_word(x[t].levels + (4 * (quad + kQuadDistance)));
         NATIVE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
           sums[t][v] = dot_narrow(sums[t][v], first[v], x_first, second[v], x_second);

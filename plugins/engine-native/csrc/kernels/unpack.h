@@ -7,8 +7,8 @@
 namespace native {
 namespace {
 
-// Every step of an inner loop reads this many bytes of a panel: one slot of its codes.
-constexpr int kStepBytes = kPanelVectors * kVectorBytes;
+// One slot of a panel's codes, which an inner loop reads in each iteration.
+constexpr int kSlotBytes = kPanelVectors * kVectorBytes;
 
 template <Codes kCodes, int kColumns>
 constexpr int code_bytes() {
@@ -48,10 +48,10 @@ struct PanelScales {
 template <ScaleType kType>
 void widen_header(const Layout layout, const std::byte* header, Prefetcher prefetcher, float* out) {
   const int groups = layout.groups();
-  const int together = layout.groups_in_super();
+  const int groups_in_super = layout.groups_in_super();
   const std::size_t group_bytes = layout.group_bytes();
   const std::byte* fetched_for = header;
-  for (int first = 0; first < groups; first += together) {
+  for (int first = 0; first < groups; first += groups_in_super) {
     Floats scale_factor[kPanelVectors];
     Floats offset_factor[kPanelVectors];
     NATIVE_UNROLL
@@ -67,7 +67,7 @@ void widen_header(const Layout layout, const std::byte* header, Prefetcher prefe
     }
     header += layout.super_group_bytes();
 
-    for (int group = first; group < std::min(groups, first + together); ++group) {
+    for (int group = first; group < std::min(groups, first + groups_in_super); ++group) {
       const std::byte* shifts = header + (kPanelRows * size_of(kType));
       NATIVE_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
@@ -107,9 +107,9 @@ template <Codes kCodes>
 NATIVE_INLINE Words load_levels(const std::byte* codes, int quad, int vector) {
   constexpr int kBits = bits_of(kCodes);
   const auto words = [&](int slot) {
-    return load<Words>(codes + (slot * kStepBytes) + (vector * kVectorBytes));
+    return load<Words>(codes + (slot * kSlotBytes) + (vector * kVectorBytes));
   };
-  const QuadPlace at = place_of_quad(kBits, quad);
+  const QuadPosition at = quad_position(kBits, quad);
   if constexpr (kBits == 8) return words(at.slot);
   const Words low = (words(at.slot) >> at.shift) & in_each_byte(0x0f);
   if constexpr (kCodes == Codes::e2m1) return look_up(kLevelOfE2m1.data(), low);

@@ -75,7 +75,7 @@ NATIVE_INLINE Ints lane_numbers() {
 // Adding this to a float below 2^22 leaves the nearest integer in the low bits.
 constexpr float kRoundingOffset = 0x1.8p23F;
 
-NATIVE_INLINE Ints nearest(Floats x) {
+NATIVE_INLINE Ints round_to_int(Floats x) {
   return std::bit_cast<Ints>(std::bit_cast<Words>(x + kRoundingOffset) -
                              std::bit_cast<std::uint32_t>(kRoundingOffset));
 }
@@ -122,9 +122,9 @@ NATIVE_INLINE Floats load_floats(const std::byte* from, FloatType type) {
   return std::bit_cast<Floats>(__builtin_convertvector(load<Halves>(from), Words) << 16);
 }
 
-// The place of one vector in a row. At the row's end it may be partly outside, where it reads
+// One vector's position in a row. At the row's end it may be partly outside, where it reads
 // zeros.
-struct Span {
+struct VectorSlice {
   int first;
   int count;
 
@@ -151,7 +151,7 @@ struct Span {
     }
   }
 
-  // Apart, so that whole vectors never pass through the stack.
+  // Not inlined, so that whole vectors never pass through the stack.
   __attribute__((noinline)) static void store_part(float* to, Floats values, int lanes) {
     std::memcpy(to, &values, sizeof(float) * lanes);
   }
@@ -164,17 +164,18 @@ struct Span {
 template <class Body>
 NATIVE_INLINE void for_each_vector(int size, Body body) {
   int first = 0;
-  for (; first + kLanes <= size; first += kLanes) body(Span{.first = first, .count = kLanes});
-  if (first < size) body(Span{.first = first, .count = size - first});
+  for (; first + kLanes <= size; first += kLanes)
+    body(VectorSlice{.first = first, .count = kLanes});
+  if (first < size) body(VectorSlice{.first = first, .count = size - first});
 }
 
-// Calls `body` with a count from 1 to kMost as a constant.
-template <int kMost, class Body>
+// Calls `body` with a count from 1 to kMax as a compile-time constant.
+template <int kMax, class Body>
 NATIVE_INLINE void with_constant(int count, Body body) {
-  if (count == kMost) {
-    body(std::integral_constant<int, kMost>{});
-  } else if constexpr (kMost > 1) {
-    with_constant<kMost - 1>(count, body);
+  if (count == kMax) {
+    body(std::integral_constant<int, kMax>{});
+  } else if constexpr (kMax > 1) {
+    with_constant<kMax - 1>(count, body);
   }
 }
 

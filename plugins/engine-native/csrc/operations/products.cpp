@@ -4,8 +4,8 @@
 
 namespace native {
 
-void Program::reserve_input(const Band& band, std::size_t rows) {
-  packed_input_.reserve<std::byte>(rows * band.token_bytes());
+void Program::reserve_input(const StackPart& stack_part, std::size_t rows) {
+  packed_input_.reserve<std::byte>(rows * stack_part.token_bytes());
 }
 
 TokenRange Program::packed_rows(int first, int count) const {
@@ -14,17 +14,19 @@ TokenRange Program::packed_rows(int first, int count) const {
 
 void Program::linear(View out, View x, const FusedMatrix& matrix, const float* bias) {
   const Axis axis = axis_of(x);
-  const auto tokens = [=, this](const Step& step) { return packed_rows(0, count_of(axis, step)); };
-  for (const Band& band : Band::of(backend_, {matrix})) {
-    reserve_input(band, most_rows(axis));
-    for_each_row(x, [=, this](const Step& step, int row) {
-      band.pack(0, tokens(step), row, rows(x, step)[row]);
+  const auto tokens = [=, this](const MicroBatch& ubatch) {
+    return packed_rows(0, count_of(axis, ubatch));
+  };
+  for (const StackPart& stack_part : StackPart::of(backend_, {matrix})) {
+    reserve_input(stack_part, max_rows(axis));
+    for_each_row(x, [=, this](const MicroBatch& ubatch, int row) {
+      stack_part.pack(0, tokens(ubatch), row, rows(x, ubatch)[row]);
     });
-    matrices_.push_back(band.part(0));
-    stages_.back().last = [=, this, next = matrices_.size()](const Step& step) {
+    matrices_.push_back(stack_part.part(0));
+    stages_.back().batch_operation = [=, this, next = matrices_.size()](const MicroBatch& ubatch) {
       const Matrix& upcoming = matrices_[next % matrices_.size()];
       backend_.pool.read_ahead({upcoming.data, upcoming.layout.bytes()});
-      const Product product = band.product(0, tokens(step), bias, rows(out, step));
+      const Product product = stack_part.product(0, tokens(ubatch), bias, rows(out, ubatch));
       multiply(backend_, {&product, 1});
     };
   }
@@ -34,32 +36,32 @@ void Program::add_lora(View out, View y, View x, const LoraTarget& target) {
   lora_slots_ = std::min<std::size_t>(lora_slots_, target.slots());
   if (out.buffer != y.buffer) narrow(out, y, y.width, 0);
   const Axis axis = axis_of(out);
-  open_stage(axis).last = [=, this, &target](const Step& step) {
-    target.add(backend_, axis == Axis::tokens ? step.adapted_tokens : step.adapted_logit_rows,
-               rows(x, step), rows(out, step), lora_shrunk_);
+  open_stage(axis).batch_operation = [=, this, &target](const MicroBatch& ubatch) {
+    target.add(backend_, axis == Axis::tokens ? ubatch.lora_token_groups : ubatch.lora_logit_groups,
+               rows(x, ubatch), rows(out, ubatch), lora_shrunk_);
   };
 }
 
 void Program::head_linear(View out, View x, const Stack& matrices) {
   const Axis axis = axis_of(x);
   const int heads = static_cast<int>(matrices.size());
-  const auto tokens = [=, this](const Step& step, int head) {
-    const int count = count_of(axis, step);
+  const auto tokens = [=, this](const MicroBatch& ubatch, int head) {
+    const int count = count_of(axis, ubatch);
     return packed_rows(head * count, count);
   };
-  for (const Band& band : Band::of(backend_, matrices)) {
-    reserve_input(band, heads * most_rows(axis));
-    for_each_row(x, [=, this](const Step& step, int row) {
-      const float* from = rows(x, step)[row];
+  for (const StackPart& stack_part : StackPart::of(backend_, matrices)) {
+    reserve_input(stack_part, heads * max_rows(axis));
+    for_each_row(x, [=, this](const MicroBatch& ubatch, int row) {
+      const float* from = rows(x, ubatch)[row];
       for (int head = 0; head < heads; ++head) {
-        band.pack(head, tokens(step, head), row, from + (head * x.width / heads));
+        stack_part.pack(head, tokens(ubatch, head), row, from + (head * x.width / heads));
       }
     });
-    stages_.back().last = [=, this](const Step& step) {
+    stages_.back().batch_operation = [=, this](const MicroBatch& ubatch) {
       std::vector<Product> products(heads);
       for (int head = 0; head < heads; ++head) {
-        products[head] = band.product(head, tokens(step, head), nullptr,
-                                      rows(out, step).from(0, head * out.width / heads));
+        products[head] = stack_part.product(head, tokens(ubatch, head), nullptr,
+                                            rows(out, ubatch).from(0, head * out.width / heads));
       }
       multiply(backend_, products);
     };
@@ -68,37 +70,37 @@ void Program::head_linear(View out, View x, const Stack& matrices) {
 
 void Program::route(View out, View weights) {
   routed_axis_ = axis_of(weights);
-  for_each_row(out, [=, this](const Step& step, int token) {
-    routing_.choose(token, std::span(rows(weights, step)[token], weights.width),
-                    std::span(rows(out, step)[token], out.width));
+  for_each_row(out, [=, this](const MicroBatch& ubatch, int token) {
+    routing_.choose(token, std::span(rows(weights, ubatch)[token], weights.width),
+                    std::span(rows(out, ubatch)[token], out.width));
   });
-  stages_.back().last = [=, this](const Step& step) {
-    routing_.sort(count_of(axis_of(weights), step), weights.width);
+  stages_.back().batch_operation = [=, this](const MicroBatch& ubatch) {
+    routing_.sort(count_of(axis_of(weights), ubatch), weights.width);
   };
 }
 
 void Program::dispatch(View out, View x) {
-  for_each_row(out, [=, this](const Step& step, int row) {
-    std::copy_n(rows(x, step)[routing_.token_of(row)], out.width, rows(out, step)[row]);
+  for_each_row(out, [=, this](const MicroBatch& ubatch, int row) {
+    std::copy_n(rows(x, ubatch)[routing_.token_of(row)], out.width, rows(out, ubatch)[row]);
   });
 }
 
 void Program::expert_linear(View out, View x, const Stack& matrices, const float* biases) {
   const bool is_dispatched = axis_of(x) == Axis::pairs;
-  for (const Band& band : Band::of(backend_, matrices)) {
-    reserve_input(band, most_rows(Axis::pairs));
-    for_each_row(out, [=, this](const Step& step, int row) {
+  for (const StackPart& stack_part : StackPart::of(backend_, matrices)) {
+    reserve_input(stack_part, max_rows(Axis::pairs));
+    for_each_row(out, [=, this](const MicroBatch& ubatch, int row) {
       const auto [expert, first_row, count] = routing_.group_of(row);
-      band.pack(expert, packed_rows(first_row, count), row - first_row,
-                rows(x, step)[is_dispatched ? row : routing_.token_of(row)]);
+      stack_part.pack(expert, packed_rows(first_row, count), row - first_row,
+                      rows(x, ubatch)[is_dispatched ? row : routing_.token_of(row)]);
     });
-    stages_.back().last = [=, this](const Step& step) {
+    stages_.back().batch_operation = [=, this](const MicroBatch& ubatch) {
       std::vector<Product> products;
       products.reserve(routing_.groups().size());
       for (const auto [expert, first_row, count] : routing_.groups()) {
         const float* bias = biases != nullptr ? biases + (expert * out.width) : nullptr;
-        products.push_back(band.product(expert, packed_rows(first_row, count), bias,
-                                        rows(out, step).from(first_row, 0)));
+        products.push_back(stack_part.product(expert, packed_rows(first_row, count), bias,
+                                              rows(out, ubatch).from(first_row, 0)));
       }
       multiply(backend_, products);
     };
@@ -106,14 +108,14 @@ void Program::expert_linear(View out, View x, const Stack& matrices, const float
 }
 
 void Program::combine(View out, View x, View chosen_weights) {
-  for_each_row(out, [=, this](const Step& step, int token) {
-    const float* weights = rows(chosen_weights, step)[token];
-    float* total = rows(out, step)[token];
+  for_each_row(out, [=, this](const MicroBatch& ubatch, int token) {
+    const float* weights = rows(chosen_weights, ubatch)[token];
+    float* total = rows(out, ubatch)[token];
     std::fill_n(total, out.width, 0.0F);
     for (int choice = 0; choice < chosen_weights.width; ++choice) {
       const int row = routing_.row_of(token, choice);
       if (row == Routing::kNone) break;
-      kernels_.add_scaled(total, rows(x, step)[row], weights[choice], out.width, total);
+      kernels_.add_scaled(total, rows(x, ubatch)[row], weights[choice], out.width, total);
     }
   });
 }

@@ -30,7 +30,7 @@ __all__ = ["NativePlatform", "engine_platform"]
 
 # kBlockTokens of csrc/kernels.h
 _BLOCK_SIZE = 32
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 _ISAS = ("auto", "avx512_bf16", "avx512", "avx2", "neon", "portable")
 _FEATURES = frozenset(
     {
@@ -51,7 +51,7 @@ _FEATURES = frozenset(
         Feature.LORA,
     }
 )
-# The kernels take so many columns at a time: see `Layout` in csrc/matrix.h.
+# Groups are whole chunks or half chunks of columns: see `Layout` in csrc/matrix.h.
 _PACKED = (
     PackedSupport(
         codes=("uint4", "uint5", "uint8"), group_multiple=32, offsets=True, permuted=True
@@ -65,7 +65,7 @@ class NativePlatform(PlatformInterface):
     options = MappingProxyType(
         {
             "isa": Option(default="auto", help="The instruction set.", choices=_ISAS),
-            "threads": Option(default="auto", help="The threads that compute."),
+            "threads": Option(default="auto", help="The number of compute threads."),
         }
     )
 
@@ -78,9 +78,9 @@ class NativePlatform(PlatformInterface):
 
     def capabilities(self, probe: Probe, model: ModelSpec, config: Config) -> Capabilities:
         threads = config.options["threads"]
-        if threads != "auto" and threads not in map(str, range(1, _MOST_THREADS + 1)):
+        if threads != "auto" and threads not in map(str, range(1, _MAX_THREADS + 1)):
             raise Unsupported(
-                f"--platform-option threads must be auto or from 1 to {_MOST_THREADS}, "
+                f"--platform-option threads must be auto or from 1 to {_MAX_THREADS}, "
                 f"not {threads!r}."
             )
         dtypes: tuple[DType, ...] = ("float16", "bfloat16", "float32")
@@ -96,7 +96,7 @@ class NativePlatform(PlatformInterface):
         )
 
     def refine_memory_estimate(self, config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
-        return _estimate.refined(config, plain)
+        return _estimate.refine_estimate(config, plain)
 
     def create_worker(self, config: WorkerConfig) -> Worker:
         from engine_native._worker import NativeWorker

@@ -60,7 +60,7 @@ class PagedAttention(AttentionBackend[Value, NDArray[np.uint8] | int, Meta]):
             and k.width == layer.kv_heads * layer.head_size
             and v.width == layer.kv_heads * value_size <= k.width
             and (sinks is None or sinks.weight.shape == (layer.heads,)),
-            "attention with other shapes than its layer's",
+            "attention whose shapes do not match its layer",
         )
         # Latent values are read from the keys' cache, so nothing needs to compute them.
         values = k if layer.latent_size else v
@@ -68,7 +68,7 @@ class PagedAttention(AttentionBackend[Value, NDArray[np.uint8] | int, Meta]):
 
 
 def kernel_layer(layer: LayerSpec, config: WorkerConfig) -> _kernels.AttentionLayer:
-    # A window past the context is none, and may not fit 32 bits.
+    # A window as long as the context has no effect, and may not fit 32 bits.
     window = layer.window if layer.window and layer.window < config.max_model_len else 0
     return _kernels.AttentionLayer(
         heads=layer.heads,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from engine.contract import Bucket, Compiler, Host, Unsupported, WorkerConfig
-from engine_native import _kernels, _precision, _store
+from engine_native import _compile_cache, _kernels, _precision
 from engine_native._lowering import Plan, lower
 from engine_native._program import CompiledStep
 from engine_native._threads import thread_count
@@ -42,7 +42,7 @@ class NativeCompiler(Compiler):
             plan["parameters"] = packer.write(parameters, file)
             return plan
 
-        plan, weights = _store.load_or_create(cache_dir, write)
+        plan, weights = _compile_cache.load_or_create(cache_dir, write)
         backend = _kernels.Backend(isa, threads, _precision.rounds_activations(config, plan))
         backend.bound_sums = _precision.bounds_sums(config)
         precision = _precision.describe(config, plan, backend)
@@ -50,22 +50,22 @@ class NativeCompiler(Compiler):
         return CompiledStep(config, backend, plan, weights)
 
     def fingerprint(self) -> str:
-        # The code decides the plan and the layouts, also between two releases.
+        # The code's hash, since plans and layouts can change while the version stays the same.
         files = [Path(_kernels.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in files))
         return f"{self._isa()} {digest.hexdigest()}"
 
     def _isa(self) -> str:
-        asked, supported = self._config.options["isa"], _kernels.supported_isas()
-        if asked not in ("auto", *supported):
+        requested, supported = self._config.options["isa"], _kernels.supported_isas()
+        if requested not in ("auto", *supported):
             raise Unsupported(
-                f"This CPU cannot run --platform-option isa={asked}. "
+                f"This CPU cannot run --platform-option isa={requested}. "
                 f"Drop it, or use one of: {', '.join(supported)}."
             )
-        return supported[0] if asked == "auto" else asked
+        return supported[0] if requested == "auto" else requested
 
     def _threads(self) -> int:
-        asked = self._config.options["threads"]
-        if asked != "auto":
-            return int(asked)
+        requested = self._config.options["threads"]
+        if requested != "auto":
+            return int(requested)
         return thread_count(Host(environ=os.environ), os.sched_getaffinity(0))

@@ -1,4 +1,4 @@
-"""What the packed weights and a step will take, without loading the kernels."""
+"""The memory estimate, and the sizes that it shares with the packer. It loads no kernels."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ INT4_GROUP = 32
 _RUNTIME_BYTES = 110 << 20
 
 
-def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
+def refine_estimate(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
     weights = Counter(item for item in plain.weights if not _is_lora(item, config)).items()
     bits = sum(math.prod(item.shape) * _bits(item, config) * count for item, count in weights)
     # Adapters belong to one process, and are not in the file that replicas share.
@@ -28,7 +28,7 @@ def refined(config: WorkerConfig, plain: MemoryEstimate) -> MemoryEstimate:
 
 
 def max_span(config: WorkerConfig) -> int:
-    """The most tokens that see each other, and so go through a layer together."""
+    """The longest bidirectional span, whose tokens must share a micro-batch."""
     if not any(layer.bidirectional for layer in config.model.layers):
         return 0
     return min(config.max_model_len, config.max_num_batched_tokens)

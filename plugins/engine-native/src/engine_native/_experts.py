@@ -15,13 +15,13 @@ class Routing(NamedTuple):
 
 class RecordingExperts:
     _routing: Routing | None = None
-    """A program has room for one at a time."""
+    """A program holds one routing at a time."""
 
     def expert_matrices(self, weight: Weight) -> Parameter:
         return Parameter(weight, Role.MATRIX)
 
     def dispatch(self, x: Value, weights: Value, top_k: int) -> tuple[Value, Routing]:
-        require(x.node.axis is weights.node.axis is not Axis.pairs, "a dispatch of other rows")
+        require(x.node.axis is weights.node.axis is not Axis.pairs, "a dispatch of mismatched rows")
         require(0 < top_k <= weights.width, f"{top_k} of {weights.width} experts")
         self._routing = Routing(record("route", top_k, weights), weights.width)
         return record_on(Axis.pairs, "dispatch", x.width, x), self._routing
@@ -36,7 +36,7 @@ class RecordingExperts:
             and (bias is None or bias.weight.shape == (experts, rows)),
             f"{matrices.weight.name} for {routing.experts} experts on {x.width} columns",
         )
-        # The kernel can pick the tokens' rows itself, and then they are never copied.
+        # The kernel gathers the tokens' rows itself, which saves a copy.
         if x.node.op == "dispatch" and x.width == x.node.width:
             (x,) = x.node.arguments
         return record_on(Axis.pairs, "expert_linear", rows, x, matrices, bias)

@@ -1,4 +1,4 @@
-"""A model's step as data: what the ops record, in place of computing."""
+"""The graph that the ops record instead of computing."""
 
 import itertools
 from dataclasses import dataclass, field, replace
@@ -82,18 +82,18 @@ def record_like(x: Value, op: str, *arguments: object) -> Value:
 
 
 def record_on(axis: Axis, op: str, width: int, *arguments: Any) -> Value:
-    """A node with other rows than its inputs'."""
+    """A node whose rows differ from those of its inputs."""
     return Value(Node(op, width, axis, arguments), 0, width)
 
 
-def require(holds: bool, otherwise: str) -> None:
+def require(condition: bool, what: str) -> None:
     """The kernels trust their shapes, so those are checked as they are recorded."""
-    if not holds:
-        raise Unsupported(f"The native platform cannot run {otherwise}. Use --platform cpu.")
+    if not condition:
+        raise Unsupported(f"The native platform cannot run {what}. Use --platform cpu.")
 
 
-def nodes_behind(result: Value) -> list[Node]:
-    """All that the result depends on, in the order in which the model asked for them."""
+def dependencies(result: Value) -> list[Node]:
+    """The nodes that the result depends on, in the order in which they were recorded."""
     found, unvisited = {result.node}, [result.node]
     while unvisited:
         new = set(unvisited.pop().inputs) - found

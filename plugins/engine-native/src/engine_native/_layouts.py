@@ -1,4 +1,4 @@
-"""A matrix's layout as a plan records it, and the kernels' matrices for a place in the file."""
+"""A matrix's layout as JSON for the plan, and the kernels' matrices that are built from that."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,8 +24,8 @@ def kernel_layout(layout: Layout) -> _kernels.Layout:
     return _kernels.Layout(**(layout | enums))
 
 
-def described(matrices: list[list[Layout]]) -> dict[str, Any]:
-    """Of matrices whose parts lie end to end. Hundreds of experts share a layout or two."""
+def describe_matrices(matrices: list[list[Layout]]) -> dict[str, Any]:
+    """Lists each distinct layout once, since hundreds of experts share one or two."""
     layouts: list[Layout] = []
     for parts in matrices:
         for layout in parts:

@@ -33,7 +33,7 @@ class RecordingLora:
         require(
             (x.width, y.width) == (target.inputs, sum(target.outputs))
             and slots.axis is x.node.axis,
-            f"an adapter of {target.name} on other rows or widths than its own",
+            f"an adapter of {target.name} on mismatched rows or widths",
         )
         return record_like(y, "add_lora", x, target)
 
@@ -44,7 +44,7 @@ class Adapters:
     def __init__(self, config: WorkerConfig, backend: _kernels.Backend) -> None:
         self._config, self._backend = config, backend
         self._targets: dict[str, _kernels.LoraTarget] = {}
-        self.most_bytes = 0
+        self.max_bytes = 0
         """With every slot full."""
 
     def target(self, name: str, inputs: int, outputs: list[int]) -> _kernels.LoraTarget:
@@ -54,7 +54,7 @@ class Adapters:
             kind = _kernels.FloatType[self._config.dtype]
             self._targets[name] = _kernels.LoraTarget(inputs, outputs, kind, spec.max_loras + 1)
             weights = spec.max_loras * spec.max_rank * (len(outputs) * inputs + sum(outputs))
-            self.most_bytes += weights * lora_item_bytes(self._config)
+            self.max_bytes += weights * lora_item_bytes(self._config)
         return self._targets[name]
 
     def load(self, slot: int, adapter: Mapping[str, Sequence[LoraMatrices | None]]) -> None:

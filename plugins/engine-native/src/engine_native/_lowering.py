@@ -4,14 +4,14 @@ from collections import defaultdict
 from enum import Enum
 from typing import Any, NotRequired, TypedDict
 
-from engine_native._graph import Broadcast, Node, Parameter, Value, nodes_behind, require
+from engine_native._graph import Broadcast, Node, Parameter, Value, dependencies, require
 from engine_native._kernels import Axis
 from engine_native._lora import Target
 
 Argument = list[Any]
 """A kind, and then its fields: `view`, `parameter`, `broadcast`, `target`, `plain` or an enum."""
 
-# These may overwrite their first argument, a value whose row is in the cache just then.
+# These may overwrite their first argument, whose row is still in the CPU cache.
 _IN_PLACE = {
     *("activation", "add", "gated_activation", "layer_norm", "rms_norm", "scale", "softcap"),
     *("binary", "binary_constant", "binary_number", "softmax", "unary", "add_lora"),
@@ -32,12 +32,12 @@ class Plan(TypedDict):
 
 def lower(result: Value) -> tuple[Plan, list[Parameter]]:
     """The parameters come in the order of their first use."""
-    require(result.node.axis is Axis.logit_rows, "a model that gives other than the logit rows")
-    nodes = nodes_behind(result)
+    require(result.node.axis is Axis.logit_rows, "a model whose output is not at the logit rows")
+    nodes = dependencies(result)
     buffer_of, buffers = _assign_buffers(nodes)
     parameters: dict[Parameter, int] = {}
 
-    def encoded(argument: object) -> Argument:
+    def encode(argument: object) -> Argument:
         if isinstance(argument, Value):
             return ["view", buffer_of[argument.node], argument.offset, argument.width]
         if isinstance(argument, Parameter):
@@ -51,13 +51,11 @@ def lower(result: Value) -> tuple[Plan, list[Parameter]]:
         return ["plain", argument]
 
     calls = [
-        (node.op, [encoded(x) for x in (Value(node, 0, node.width), *node.arguments)])
+        (node.op, [encode(x) for x in (Value(node, 0, node.width), *node.arguments)])
         for node in nodes
     ]
     top_k = max((node.width for node in nodes if node.op == "route"), default=0)
-    plan = Plan(
-        buffers=buffers, calls=calls, result=encoded(result), max_top_k=top_k, parameters=[]
-    )
+    plan = Plan(buffers=buffers, calls=calls, result=encode(result), max_top_k=top_k, parameters=[])
     return plan, list(parameters)
 
 
@@ -84,7 +82,7 @@ def _assign_buffers(nodes: list[Node]) -> tuple[dict[Node, int], list[tuple[int,
 
 
 def _may_overwrite_first(node: Node) -> bool:
-    """Not if it has yet to read other columns of the same buffer."""
+    """An op may not if it also reads other columns of that buffer."""
     if node.op not in _IN_PLACE:
         return False
     first: Value = node.arguments[0]

@@ -41,7 +41,7 @@ class RecordingOps(RecordingPrimitives, RecordingExperts, RecordingLora):
         return replace(record("head_linear", heads * rows, x, matrices), head_size=rows)
 
     def rms_norm(self, x: Value, weight: Parameter, eps: float) -> Value:
-        require(weight.weight.shape == (x.last_axis,), "a norm of another width")
+        require(weight.weight.shape == (x.last_axis,), "a norm whose weight has a different width")
         return record_like(x, "rms_norm", weight, float(eps))
 
     def add_rms_norm(
@@ -86,14 +86,14 @@ class RecordingOps(RecordingPrimitives, RecordingExperts, RecordingLora):
 
     def take_rows(self, x: Value | Parameter | Slots, rows: Index | Axis) -> Value | Slots:
         if isinstance(x, Slots):
-            require(rows is Axis.logit_rows, "take_rows of LoRA slots at other than the logit rows")
+            require(rows is Axis.logit_rows, "take_rows of LoRA slots except at the logit rows")
             return Slots(Axis.logit_rows)
         if isinstance(x, Parameter):
             require(isinstance(rows, Index), "take_rows of a table at the logit rows")
             return record("table_rows", x.weight.shape[1], rows, x)
         require(
             rows is Axis.logit_rows and x.node.axis is Axis.tokens,
-            "take_rows of an activation at other than the logit rows",
+            "take_rows of an activation except at the logit rows",
         )
         return replace(record_on(Axis.logit_rows, "logit_rows", x.width, x), head_size=x.head_size)
 

@@ -1,4 +1,4 @@
-"""Reads the weights one at a time, and writes them as the kernels want them."""
+"""Reads the weights one at a time, and writes them in the kernels' layout."""
 
 from typing import IO, Any
 
@@ -7,10 +7,10 @@ import torch
 from tqdm.auto import tqdm
 
 from engine.contract import EngineError, WorkerConfig
-from engine_native import _kernels, _stored
+from engine_native import _kernels, _quantized
 from engine_native._estimate import INT4_GROUP
 from engine_native._graph import Parameter, Role
-from engine_native._layouts import Layout, described, kernel_layout
+from engine_native._layouts import Layout, describe_matrices, kernel_layout
 
 # Activations share a scale for 64 columns where the weights' groups allow it.
 _INT8_PADDING = 64
@@ -25,7 +25,7 @@ class Packer:
         self._config, self._backend = config, backend
 
     def write(self, parameters: list[Parameter], file: IO[bytes]) -> list[dict[str, Any]]:
-        """Returns each one's place in the file, and its layout."""
+        """Returns each one's offsets in the file, and its layout."""
         return [
             self._write(parameter, file)
             for parameter in tqdm(parameters, desc="Packing", unit="tensor", delay=1, disable=None)
@@ -42,16 +42,16 @@ class Packer:
         if weight.packed and as_stored:
             rows, columns = weight.shape[-2:]
             matrices = [
-                [_stored.write_part(part, columns, self._backend, file) for part in parts]
-                for parts in _stored.parts_of_matrices(weight.packed, rows)
+                [_quantized.write_part(part, columns, self._backend, file) for part in parts]
+                for parts in _quantized.parts_of_matrices(weight.packed, rows)
             ]
         else:
             matrices = self._write_floats(parameter, file)
         kind = {"is_stack": len(weight.shape) == 3, "as_stored": as_stored}
-        return {"start": start, "end": file.tell(), **kind, **described(matrices)}
+        return {"start": start, "end": file.tell(), **kind, **describe_matrices(matrices)}
 
     def _keeps_stored_form(self, parameter: Parameter) -> bool:
-        """Quantized weights are rounded again only where that is asked for, and saves bits."""
+        """Weights are requantized only if --quantization asks for fewer bits than they have."""
         codes = {run.format.codes for run in parameter.weight.packed or ()}
         if self._config.quantization == "int4" and parameter.role is not Role.SENSITIVE_MATRIX:
             return bool(codes) and codes <= {"uint4", "e2m1"}

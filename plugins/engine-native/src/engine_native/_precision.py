@@ -1,4 +1,4 @@
-"""Whether the kernels may round activations, and the log's words for what they round."""
+"""Whether the kernels may round activations, and the log line that says what they round."""
 
 from engine.contract import WorkerConfig
 from engine_native import _kernels
@@ -13,14 +13,14 @@ def rounds_activations(config: WorkerConfig, plan: Plan) -> bool:
 
 
 def bounds_sums(config: WorkerConfig) -> bool:
-    """A pooling model only prefills, so it gains the most from coarser activations."""
+    """Whether to use InputType::int8_bounded. A pooling model only prefills, so it gains most."""
     return config.quantization == "int8" and config.model.output_size is not None
 
 
 def describe(config: WorkerConfig, plan: Plan, backend: _kernels.Backend) -> str:
     cache = config.kv_cache_dtype or config.dtype
     weights = config.quantization or ("as stored" if config.dtype == "float32" else "16-bit")
-    if any(place.get("as_stored") for place in plan["parameters"]):
+    if any(entry.get("as_stored") for entry in plan["parameters"]):
         others = f", and the others {config.quantization}" if config.quantization else ""
         weights = f"quantized as stored{others}"
 
@@ -40,7 +40,7 @@ def describe(config: WorkerConfig, plan: Plan, backend: _kernels.Backend) -> str
 
 
 def _layouts(plan: Plan) -> list[Layout]:
-    return [layout for place in plan["parameters"] for layout in place.get("layouts", ())]
+    return [layout for entry in plan["parameters"] for layout in entry.get("layouts", ())]
 
 
 def _multiplies_integers(layout: Layout) -> bool:

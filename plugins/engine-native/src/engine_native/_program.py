@@ -26,7 +26,7 @@ class CompiledStep:
         plan: Plan,
         weights: NDArray[np.uint8],
     ) -> None:
-        # The program has only the addresses of the weights, the caches and the slots.
+        # The program holds raw pointers, so the weights, caches and slots are kept alive here.
         self._weights = weights
         self.file_bytes = 0 if plan.get("is_in_memory") else weights.nbytes
         self._memory: object = None
@@ -34,7 +34,7 @@ class CompiledStep:
             backend, config.max_logit_rows, plan["max_top_k"], max_span(config)
         )
         self.adapters = adapters = Adapters(config, backend)
-        parameters = [_parameter(place, weights) for place in plan["parameters"]]
+        parameters = [_parameter(entry, weights) for entry in plan["parameters"]]
         for width, axis in plan["buffers"]:
             program.add_buffer(width, _kernels.Axis[axis])
         for layer in config.model.layers:
@@ -42,8 +42,8 @@ class CompiledStep:
         for state in config.model.states:
             program.add_state(kernel_state(state))
         for op, arguments in plan["calls"]:
-            getattr(program, op)(*(_decoded(x, parameters, adapters) for x in arguments))
-        self._logits = program.result(_decoded(plan["result"], (), adapters), config.max_logit_rows)
+            getattr(program, op)(*(_decode(x, parameters, adapters) for x in arguments))
+        self._logits = program.result(_decode(plan["result"], (), adapters), config.max_logit_rows)
 
     def attach(
         self, caches: Sequence[NDArray[np.uint8]], slots: Sequence[NDArray[np.float32]]
@@ -75,15 +75,15 @@ class CompiledStep:
         return self._logits[: len(batch.logit_rows)]
 
 
-def _parameter(place: Mapping[str, Any], weights: NDArray[np.uint8]) -> object:
-    data = weights[place["start"] : place["end"]]
-    if "layouts" not in place:
+def _parameter(entry: Mapping[str, Any], weights: NDArray[np.uint8]) -> object:
+    data = weights[entry["start"] : entry["end"]]
+    if "layouts" not in entry:
         return data.view(np.float32)
-    matrices = kernel_matrices(place, data)
-    return matrices if place["is_stack"] else matrices[0]
+    matrices = kernel_matrices(entry, data)
+    return matrices if entry["is_stack"] else matrices[0]
 
 
-def _decoded(argument: Argument, parameters: Sequence[object], adapters: Adapters) -> Any:
+def _decode(argument: Argument, parameters: Sequence[object], adapters: Adapters) -> Any:
     match argument:
         case ["view", buffer, offset, width]:
             return _kernels.View(buffer, offset, width)

@@ -25,7 +25,7 @@ class RecordingRecur:
             self._states[state] == ConvSpec(channels=channels, kernel_size=kernel_size)
             and (x.node.axis, x.width) == (_kernels.Axis.tokens, channels)
             and (bias is None or bias.weight.shape == (channels,)),
-            "a convolution with other shapes than its layer's",
+            "a convolution whose shapes do not match its layer",
         )
         taps = Weight(name=stored.name, shape=(kernel_size, channels), read=lambda: stored.read().T)
         return record("causal_conv", channels, x, Parameter(taps, Role.FLOATS), bias, state)
@@ -52,7 +52,7 @@ class RecordingRecur:
             and q.row_shape == k.row_shape == (spec.key_heads, spec.key_size)
             and v.row_shape == (spec.heads, spec.value_size)
             and log_decay.width == rate.width == spec.heads,
-            f"a {kind} with other shapes than its layer's",
+            f"a {kind} whose shapes do not match its layer",
         )
         result = record("recurrence", v.width, q, k, v, log_decay, rate, state)
         return replace(result, head_size=v.head_size)

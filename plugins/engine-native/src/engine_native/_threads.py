@@ -13,8 +13,10 @@ def thread_count(host: Host, cpus: Collection[int]) -> int:
     """
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     limits = [len({host.read(siblings.format(cpu)) or cpu for cpu in cpus}), *_quotas(host)]
-    if (asked := host.environ.get("OMP_NUM_THREADS", "").strip()).isdecimal() and int(asked):
-        limits.append(int(asked))
+    if (requested := host.environ.get("OMP_NUM_THREADS", "").strip()).isdecimal() and int(
+        requested
+    ):
+        limits.append(int(requested))
     return max(1, min(limits))
 
 

@@ -62,7 +62,7 @@ class NativeWorker(Worker):
             config,
             block_bytes,
             # Neither the file nor the adapters to come count as used yet.
-            mapped_bytes=step.file_bytes + step.adapters.most_bytes,
+            mapped_bytes=step.file_bytes + step.adapters.max_bytes,
             group_block_bytes=group_block_bytes,
             slot_bytes=slot_bytes,
         )

@@ -55,7 +55,7 @@ std::vector<Row> random_rows(int count, std::size_t size, float deviation) {
 
 int random_below(int limit) { return static_cast<int>(generator()() % limit); }
 
-Batch LoneSequence::batch() const {
+Batch SingleSequence::batch() const {
   std::vector<Indices> groups;
   if (!block_table.empty()) groups.emplace_back(block_table);
   return {.token_ids = ids,
@@ -69,7 +69,7 @@ Batch LoneSequence::batch() const {
           .write_slots = {&write_slot, 1}};
 }
 
-std::vector<std::int32_t> counted(int count) {
+std::vector<std::int32_t> arange(int count) {
   std::vector<std::int32_t> numbers(count);
   std::iota(numbers.begin(), numbers.end(), 0);
   return numbers;

@@ -41,19 +41,19 @@ Row attended(Backend& backend, const AttentionLayer& layer, const Text& text,
   Scratch partials;
   std::int32_t past = 0;
   for (const int end : ends) {
-    LoneSequence sequence{.ids = counted(end - past), .past = past, .block_table = table};
+    SingleSequence sequence{.ids = arange(end - past), .past = past, .block_table = table};
     // Blocks before the window are freed. This one is far outside the cache.
     const int freed = layer.window != 0 ? (past + 1 - layer.window) / kBlockTokens : 0;
     std::fill_n(sequence.block_table.begin(), std::max(0, freed), 1 << 30);
     Batch batch = sequence.batch();
     if (!text.attention_ends.empty())
       batch.attention_ends = Indices(text.attention_ends).subspan(past, end - past);
-    const Step step(batch, 0, end - past);
+    const MicroBatch ubatch(batch, 0, end - past);
     // Backwards, since threads write tokens in any order.
     for (int at = end - 1; at >= past; --at) {
-      write_kv(backend.kernels, paged, step, at - past, text.k[at].data(), text.v[at].data());
+      write_kv(backend.kernels, paged, ubatch, at - past, text.k[at].data(), text.v[at].data());
     }
-    attend(backend, paged, step, {.data = &queries[past * width], .stride = width},
+    attend(backend, paged, ubatch, {.data = &queries[past * width], .stride = width},
            text.sinks.empty() ? nullptr : text.sinks.data(),
            {.data = &out[past * out_width], .stride = out_width}, partials);
     past = end;
@@ -128,18 +128,18 @@ void test_attention(const Kernels& kernels) {
 }
 
 void test_bidirectional_attention(const Kernels& kernels) {
-  // Text with pictures, one of them across two segments.
-  std::vector<std::int32_t> pictures(kLength);
-  std::iota(pictures.begin(), pictures.end(), 1);
+  // Text with images, one of them across two segments.
+  std::vector<std::int32_t> images(kLength);
+  std::iota(images.begin(), images.end(), 1);
   for (const auto& [first, end] : {std::pair{3, 70}, {70, 73}, {251, 262}}) {
-    std::fill(pictures.begin() + first, pictures.begin() + end, end);
+    std::fill(images.begin() + first, images.begin() + end, end);
   }
   for (const AttentionLayer& layer : std::initializer_list<AttentionLayer>{
            {.heads = 2, .kv_heads = 2, .head_size = 32, .scale = 0.3F, .bidirectional = true},
            {.heads = 3, .kv_heads = 1, .head_size = 7, .window = 37, .bidirectional = true},
            {.heads = 1, .kv_heads = 1, .head_size = 9, .latent_size = 5, .bidirectional = true},
            {.heads = 1, .kv_heads = 1, .head_size = 5}}) {
-    check(kernels, layer, {1, 3, 70, 73, 251, 262, kLength}, pictures);
+    check(kernels, layer, {1, 3, 70, 73, 251, 262, kLength}, images);
     check(kernels, layer, {kLength}, std::vector<std::int32_t>(kLength, kLength));
   }
 }

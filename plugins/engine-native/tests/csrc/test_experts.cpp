@@ -14,11 +14,11 @@ constexpr int kInner = 19;
 constexpr int kTokens = 29;
 
 struct Stacked {
-  Stacked(Backend& backend, int rows, int columns, bool spoil_unchosen)
+  Stacked(Backend& backend, int rows, int columns, bool unchosen_is_nan)
       : layout{.rows = rows, .columns = columns, .panel_rows = backend.kernels.panel_rows} {
     for (int i = 0; i < kMatrices; ++i) matrices.push_back(random_rows(rows, columns, 0.2F));
-    // It would spoil the result if it were multiplied, even by a weight of zero.
-    if (spoil_unchosen) std::ranges::fill(matrices[kUnchosen], Row(columns, NAN));
+    // Multiplying by it would give NaN, even with a weight of zero.
+    if (unchosen_is_nan) std::ranges::fill(matrices[kUnchosen], Row(columns, NAN));
     std::vector<Row> all;
     all.reserve(matrices.size());
     for (const auto& matrix : matrices) all.push_back(flattened(matrix));
@@ -54,7 +54,7 @@ struct Builder {
     return rows;
   }
 
-  void run(int tokens) { program.run(LoneSequence{.ids = counted(tokens)}.batch()); }
+  void run(int tokens) { program.run(SingleSequence{.ids = arange(tokens)}.batch()); }
   Values row(View of, int token) const { return std::span(program.all_rows(of)[token], of.width); }
 };
 
@@ -141,7 +141,7 @@ void test_experts_on_logit_rows(const Kernels& kernels) {
   built.program.expert_linear(results, rows, experts.stack(), nullptr);
   built.program.combine(out, results, chosen);
 
-  LoneSequence sequence{.ids = counted(kBatch)};
+  SingleSequence sequence{.ids = arange(kBatch)};
   for (std::int32_t& id : sequence.ids) id %= kTokens;
   for (const std::int32_t row : {3, kBatch - 1}) {
     Batch batch = sequence.batch();

@@ -9,7 +9,7 @@
 
 namespace native::testing {
 
-// Two sequences, with more tokens than run at a time, and logit rows in each part.
+// Two sequences, with more tokens than run at a time, and logit rows in each micro-batch.
 void test_program(const Kernels& kernels) {
   constexpr int kVocabulary = 21;
   constexpr int kWidth = 10;
@@ -36,7 +36,7 @@ void test_program(const Kernels& kernels) {
   const View logits{.buffer = 3, .width = kVocabulary};
   const View delayed{.buffer = 4, .width = kWidth};
   program.embedding(x, Index::token_ids, matrix);
-  // It gives each token the one before it, also across the parts of a batch.
+  // It gives each token the one before it, also across micro-batches.
   Row taps(2 * kWidth);
   std::fill_n(taps.begin(), kWidth, 1.0F);
   program.causal_conv(delayed, x, taps.data(), nullptr, 0);
@@ -96,7 +96,7 @@ void test_program(const Kernels& kernels) {
 }
 
 // Input embeddings under bidirectional attention. The second sequence lies across the place where
-// a causal batch would be cut, and is longer than such a step.
+// a causal batch would be cut, and is longer than a micro-batch.
 void test_encoder_program(const Kernels& kernels) {
   constexpr int kWidth = 10;
   constexpr int kSequences = 3;
@@ -135,9 +135,9 @@ void test_encoder_program(const Kernels& kernels) {
     given.push_back(token);
     embeddings.insert(embeddings.end(), inputs[token].begin(), inputs[token].end());
   }
-  const std::vector<std::int32_t> all = counted(kTokens);
+  const std::vector<std::int32_t> all = arange(kTokens);
   const std::vector<std::int32_t> past(kSequences);
-  const std::vector<std::int32_t> blocks = counted(kSequences * kBlocks);
+  const std::vector<std::int32_t> blocks = arange(kSequences * kBlocks);
   const Batch batch{.token_ids = all,
                     .positions = all,
                     .rope_positions = all,
@@ -177,16 +177,16 @@ void test_thread_pool(const Kernels& /*kernels*/) {
   bool once_each = true;
   for (int loop = 0; loop < 400; ++loop) {
     // Long enough for the threads, or the caller, to fall asleep.
-    const auto nap = [&](int every) {
+    const auto sleep = [&](int every) {
       if (loop % every == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     };
     std::vector<std::atomic<int>> calls(loop % 23);
     pool.run(static_cast<int>(calls.size()), [&](int index, int /*thread*/) {
-      if (index == 3) nap(17);
+      if (index == 3) sleep(17);
       ++calls[index];
     });
     once_each = once_each && std::ranges::all_of(calls, [](const auto& n) { return n == 1; });
-    nap(29);
+    sleep(29);
   }
   expect(once_each, "each task runs once");
 

@@ -12,9 +12,9 @@ constexpr int kLength = 23;
 constexpr int kSlots = 3;
 
 // Runs a step of a sequence. Its tokens' rows start at `first`.
-using Layer = std::function<void(Backend&, float* slots, const Step&, int first, Rows out)>;
+using Layer = std::function<void(Backend&, float* slots, const MicroBatch&, int first, Rows out)>;
 
-// In steps that end at `ends`, on slots that start out full of NaN. Every other step moves on.
+// In steps that end at `ends`, on slots that start out full of NaN. Every other step changes slot.
 Row in_steps(Backend& backend, const Layer& layer, std::size_t slot_floats, int width,
              const std::vector<int>& ends) {
   Row slots((kSlots * slot_floats) + 1, NAN);
@@ -24,11 +24,11 @@ Row in_steps(Backend& backend, const Layer& layer, std::size_t slot_floats, int 
   bool moves = true;
   for (const int end : ends) {
     const int next = moves ? (slot + 1) % kSlots : slot;
-    const LoneSequence sequence{
-        .ids = counted(end - past), .past = past, .read_slot = slot, .write_slot = next};
+    const SingleSequence sequence{
+        .ids = arange(end - past), .past = past, .read_slot = slot, .write_slot = next};
     const Batch batch = sequence.batch();
     const Row before = slots;
-    layer(backend, slots.data(), Step(batch, 0, end - past), past,
+    layer(backend, slots.data(), MicroBatch(batch, 0, end - past), past,
           {.data = &out[past * width], .stride = width});
     for (int other = 0; other < kSlots; ++other) {
       const std::size_t at = other * slot_floats;
@@ -73,8 +73,9 @@ void test_causal_conv(const Kernels& kernels) {
 
     Row all_x = flattened(x);
     const Row weight = flattened(taps);
-    const Layer layer = [&](Backend& backend, float* slots, const Step& step, int first, Rows out) {
-      causal_conv(backend, conv, slots, step, rows_from(all_x, first), weight.data(),
+    const Layer layer = [&](Backend& backend, float* slots, const MicroBatch& ubatch, int first,
+                            Rows out) {
+      causal_conv(backend, conv, slots, ubatch, rows_from(all_x, first), weight.data(),
                   bias.empty() ? nullptr : bias.data(), out);
     };
     check(kernels, layer, conv.slot_floats(), flattened(wanted), "causal_conv");
@@ -105,14 +106,14 @@ void test_recurrence(const Kernels& kernels) {
             Values(k).subspan(key, spec.key_size),
             Values(v).subspan(at * spec.value_size, spec.value_size), log_decay[at], rate[at]);
       }
-      const Layer layer = [&](Backend& backend, float* slots, const Step& step, int first,
+      const Layer layer = [&](Backend& backend, float* slots, const MicroBatch& ubatch, int first,
                               Rows out) {
         const RecurrenceInputs inputs{.q = rows_from(q, first),
                                       .k = rows_from(k, first),
                                       .v = rows_from(v, first),
                                       .log_decay = rows_from(log_decay, first),
                                       .rate = rows_from(rate, first)};
-        recur(backend, spec, slots, step, inputs, out);
+        recur(backend, spec, slots, ubatch, inputs, out);
       };
       check(kernels, layer, spec.slot_floats(), flattened(wanted), "recurrence");
     }

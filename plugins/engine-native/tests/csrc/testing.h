@@ -8,7 +8,7 @@
 
 #include "backend.h"
 #include "kernels/reference.h"
-#include "step.h"
+#include "micro_batch.h"
 
 namespace native::testing {
 
@@ -46,10 +46,10 @@ std::vector<Row> random_rows(int count, std::size_t size, float deviation = 1);
 int random_below(int limit);
 
 // Some tokens of one sequence.
-struct LoneSequence {
+struct SingleSequence {
   std::vector<std::int32_t> ids;
   std::int32_t past = 0;
-  std::vector<std::int32_t> block_table = {};  // NOLINT(*-member-init): GCC wants it.
+  std::vector<std::int32_t> block_table = {};  // NOLINT(*-member-init): GCC warns.
   std::int32_t read_slot = 0;
   std::int32_t write_slot = 0;
   std::int32_t query_start[2] = {0, static_cast<std::int32_t>(ids.size())};
@@ -59,7 +59,7 @@ struct LoneSequence {
 };
 
 // 0, 1, 2 and so on.
-std::vector<std::int32_t> counted(int count);
+std::vector<std::int32_t> arange(int count);
 Row flattened(const std::vector<Row>& rows);
 // `values` are float32 matrices of that layout's shape, end to end.
 std::vector<std::byte> packed(Backend& backend, const Row& values, const Layout& layout);

@@ -1,6 +1,5 @@
-// Products with matrices that have several parts. Each part may want its input in another form or
-// order, so the matrices of a stack are multiplied in bands: all their first parts, then all their
-// second ones. Most stacks are one band.
+// The n-th part of every FusedMatrix in a stack. Each part may need its input in another type or
+// column order, so a stack is multiplied part by part. Most stacks have one part.
 #pragma once
 
 #include <vector>
@@ -16,9 +15,9 @@ struct TokenRange {
   int count = 0;
 };
 
-class Band {
+class StackPart {
  public:
-  static std::vector<Band> of(const Backend& backend, const Stack& stack);
+  static std::vector<StackPart> of(const Backend& backend, const Stack& stack);
 
   // The memory that a token needs, whichever matrix it is for.
   std::size_t token_bytes() const { return token_bytes_; }
@@ -34,12 +33,12 @@ class Band {
  private:
   struct Part {
     Matrix matrix;
-    PackedInput unplaced;
+    PackedInput input_template;
     int first_row;
   };
 
   PackedInput input(int matrix, const TokenRange& tokens) const {
-    PackedInput placed = parts_[matrix].unplaced;
+    PackedInput placed = parts_[matrix].input_template;
     placed.tokens = tokens.count;
     placed.data = tokens.memory + (tokens.first * token_bytes_);
     return placed;

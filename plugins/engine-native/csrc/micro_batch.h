@@ -1,4 +1,4 @@
-// The tokens that run together.
+// A batch, and the micro-batches that it is cut into (llama.cpp's ubatch).
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ struct Batch {
   Indices read_slots;
   Indices write_slots;
   // Each of these is empty where the contract's is None.
-  // NOLINTBEGIN(*-member-init): GCC wants them.
+  // NOLINTBEGIN(*-member-init): GCC warns without the initializers.
   Indices attention_ends = {};
   std::span<const float> input_embeddings = {};
   Indices embedding_rows = {};
@@ -31,9 +31,9 @@ struct Batch {
   // NOLINTEND(*-member-init)
 };
 
-// Where to end each step of a batch, so that it has about `wanted` tokens. A step is longer only
-// where tokens see later ones, since those must run with them.
-std::vector<int> step_ends(const Batch& batch, int wanted, int multiple, bool is_causal);
+// Where each micro-batch ends. It has about `wanted` tokens, and more only where a bidirectional
+// span would otherwise be cut.
+std::vector<int> micro_batch_ends(const Batch& batch, int wanted, int multiple, bool is_causal);
 
 // A few rows, in ascending order, that have the same adapter.
 struct LoraGroup {
@@ -50,9 +50,9 @@ struct Sequence {
   int write_slot = 0;
 };
 
-// A run of a batch's tokens. Tokens are counted from its start. The batch must outlive it.
-struct Step {
-  Step(const Batch& batch, int first, int end);
+// Consecutive tokens of a batch, indexed from the first of them. The batch must outlive it.
+struct MicroBatch {
+  MicroBatch(const Batch& batch, int first, int end);
 
   Indices block_table(const Sequence& sequence, int cache_group) const;
 
@@ -63,8 +63,8 @@ struct Step {
   std::vector<int> sequence_of_token;
   std::vector<int> logit_tokens;
   int earlier_logit_rows = 0;
-  std::vector<LoraGroup> adapted_tokens;
-  std::vector<LoraGroup> adapted_logit_rows;
+  std::vector<LoraGroup> lora_token_groups;
+  std::vector<LoraGroup> lora_logit_groups;
 };
 
 }  // namespace native

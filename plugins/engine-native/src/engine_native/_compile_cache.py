@@ -1,4 +1,4 @@
-"""A plan and its packed weights, as one file: whole or absent, checked before use, and few.
+"""The compile cache: a file for each model, with atomic writes, a checksum and LRU eviction.
 
 The file holds the weights, the plan as JSON, and then two 64-bit words: where the plan starts, and
 a checksum of all before it.
@@ -31,7 +31,7 @@ _FILE = "model.native"
 # What is kept beside a new entry.
 _OLDER_ENTRIES, _OLDER_BYTES = 3, 64 << 30
 _WORD = 8
-_WORDS_IN_A_SUM = 512
+_WORDS_PER_PAGE = 512
 
 
 def load_or_create(cache_dir: Path, write: Writer) -> Entry:
@@ -65,7 +65,7 @@ def load(path: Path, quiet: bool = False) -> Entry | None:
         if not quiet:
             _log.warning("Packing the weights again, since %s is unusable: %s", path, error)
         return None
-    # Notes the use, for pruning. A read-only cache serves all the same.
+    # Marks it as recently used. A read-only cache still works.
     with suppress(OSError):
         os.utime(path)
     return _entry(content)
@@ -86,17 +86,17 @@ def _locked(root: Path) -> Iterator[None]:
 def _create(path: Path, write: Writer) -> Entry:
     root = path.parents[1]
     _prune(root)
-    # It has one name, so that the draft of a process that was killed is replaced by the next.
-    draft = root / "draft"
-    draft.unlink(missing_ok=True)
+    # A fixed name, so that the next start replaces what a killed process left.
+    partial = root / "partial"
+    partial.unlink(missing_ok=True)
     try:
-        with draft.open("w+b") as file:
+        with partial.open("w+b") as file:
             entry = _fill(file, write)
         path.parent.mkdir(exist_ok=True)
-        draft.replace(path)
+        partial.replace(path)
         return entry
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
 def _fill(file: IO[bytes], write: Writer) -> Entry:
@@ -120,7 +120,7 @@ def _entry(content: NDArray[np.uint8]) -> Entry:
 
 def _checksum(words: NDArray[np.uint64]) -> int:
     """A CRC of each page's sum, which takes no longer than reading the file."""
-    return zlib.crc32(np.add.reduceat(words, np.arange(0, len(words), _WORDS_IN_A_SUM)).data)
+    return zlib.crc32(np.add.reduceat(words, np.arange(0, len(words), _WORDS_PER_PAGE)).data)
 
 
 def _prune(root: Path) -> None:

@@ -1,4 +1,4 @@
-#include "step.h"
+#include "micro_batch.h"
 
 #include <algorithm>
 #include <utility>
@@ -28,7 +28,7 @@ std::vector<LoraGroup> grouped(int rows, SlotOf slot_of) {
   return groups;
 }
 
-// Whether the token before `end` sees none from there on. Then no earlier one does.
+// Whether no token before `end` attends to one from `end` on. The last of them decides.
 bool can_end_at(const Batch& batch, int end) {
   if (batch.attention_ends.empty()) return true;
   const auto index = std::ranges::lower_bound(batch.query_start, end) - batch.query_start.begin();
@@ -38,7 +38,7 @@ bool can_end_at(const Batch& batch, int end) {
 
 }  // namespace
 
-std::vector<int> step_ends(const Batch& batch, int wanted, int multiple, bool is_causal) {
+std::vector<int> micro_batch_ends(const Batch& batch, int wanted, int multiple, bool is_causal) {
   const int tokens = static_cast<int>(batch.token_ids.size());
   // Equal parts: a short last one would read all the weights for a few tokens.
   const int part = round_up(ceil_div(tokens, ceil_div(tokens, wanted)), multiple);
@@ -51,20 +51,20 @@ std::vector<int> step_ends(const Batch& batch, int wanted, int multiple, bool is
   return ends;
 }
 
-Step::Step(const Batch& batch, int first, int end)
+MicroBatch::MicroBatch(const Batch& batch, int first, int end)
     : batch(batch), first_token(first), tokens(end - first) {
   for (int index = 0; index < std::ssize(batch.past_lens); ++index) {
     const int start = std::max(first, batch.query_start[index]);
     const int count = std::min(end, batch.query_start[index + 1]) - start;
     if (count <= 0) continue;
-    const int in_earlier_steps = start - batch.query_start[index];
+    const int earlier_tokens = start - batch.query_start[index];
     Sequence sequence{.index = index,
                       .first_token = start - first,
                       .tokens = count,
-                      .past = batch.past_lens[index] + in_earlier_steps};
+                      .past = batch.past_lens[index] + earlier_tokens};
     if (!batch.write_slots.empty()) {
       sequence.write_slot = batch.write_slots[index];
-      sequence.read_slot = in_earlier_steps == 0 ? batch.read_slots[index] : sequence.write_slot;
+      sequence.read_slot = earlier_tokens == 0 ? batch.read_slots[index] : sequence.write_slot;
     }
     sequence_of_token.insert(sequence_of_token.end(), count, static_cast<int>(sequences.size()));
     sequences.push_back(sequence);
@@ -80,12 +80,12 @@ Step::Step(const Batch& batch, int first, int end)
   const auto slot_of = [&](int token) {
     return batch.lora_slots[sequences[sequence_of_token[token]].index];
   };
-  adapted_tokens = grouped(tokens, slot_of);
-  adapted_logit_rows = grouped(static_cast<int>(logit_tokens.size()),
-                               [&](int row) { return slot_of(logit_tokens[row]); });
+  lora_token_groups = grouped(tokens, slot_of);
+  lora_logit_groups = grouped(static_cast<int>(logit_tokens.size()),
+                              [&](int row) { return slot_of(logit_tokens[row]); });
 }
 
-Indices Step::block_table(const Sequence& sequence, int cache_group) const {
+Indices MicroBatch::block_table(const Sequence& sequence, int cache_group) const {
   const Indices tables = batch.block_tables[cache_group];
   const std::size_t width = tables.size() / batch.past_lens.size();
   return tables.subspan(sequence.index * width, width);

@@ -17,7 +17,7 @@ _SLICE_CODES = 4 << 20
 
 @dataclass(frozen=True)
 class Part:
-    """Those rows of a run that belong to one matrix."""
+    """The rows of a `PackedRows` that belong to one matrix."""
 
     run: PackedRows
     start: int
@@ -25,7 +25,7 @@ class Part:
 
 
 def parts_of_matrices(runs: Sequence[PackedRows], rows: int) -> Iterator[list[Part]]:
-    """Cuts a stack's runs where one matrix of so many rows ends and the next begins."""
+    """Cuts a stack's runs where one matrix of `rows` rows ends and the next begins."""
     parts, missing = [], rows
     for run in runs:
         start = 0
@@ -82,9 +82,9 @@ def _arrays(values: PackedValues) -> tuple[Any, Any, Any, Any, Any]:
 
 
 def _checked_order(order: NDArray[np.int32] | None, columns: int) -> NDArray[np.int32]:
-    """The kernels read and write where it points."""
+    """The kernels use it as indices, without bounds checks."""
     if order is None or not np.array_equal(np.sort(order), np.arange(columns)):
         raise EngineError(
-            "A quantized matrix does not take each of its inputs once. Download the model again."
+            "The column order of a quantized matrix is not a permutation. Download the model again."
         )
     return order.astype(np.int32)
