@@ -1,4 +1,4 @@
-"""The Ascend probe, on described hosts."""
+"""The Ascend probe, on mock hosts."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The CUDA probe, on described hosts."""
+"""The CUDA probe, on mock hosts."""
 
 from dataclasses import replace
 

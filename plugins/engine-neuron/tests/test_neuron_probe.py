@@ -1,4 +1,4 @@
-"""The Neuron probe, on described hosts."""
+"""The Neuron probe, on mock hosts."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The ROCm probe, on described hosts."""
+"""The ROCm probe, on mock hosts."""
 
 from dataclasses import replace
 

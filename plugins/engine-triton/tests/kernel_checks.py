@@ -34,7 +34,6 @@ from engine_triton._ops import TritonOps
 
 SIMULATED = os.environ.get("TRITON_INTERPRET") == "1"
 BLOCK = 16
-# The interpreter rounds to bfloat16 by cutting off, which doubles the error.
 TOLERANCES = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 3e-2}
 FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -408,6 +407,13 @@ def test_norms(ops, width):
     x, residual, weight = (random(ops.device, *shape, width) for shape in ([3], [3], []))
     assert_as_reference(ops, "rms_norm", x * 300, weight, 1e-5)
     assert_as_reference(ops, "add_rms_norm", x, residual, weight, 0.5)
+
+
+def test_bfloat16_is_rounded_to_nearest_even():
+    ops = TritonOps(device_of("bfloat16"))
+    x, residual = random(ops.device, 2, 3, 48)
+    _, total = ops.add_rms_norm(x, residual, x[0], 1e-5)
+    assert total.equal((x.float() + residual.float()).bfloat16())
 
 
 def test_a_norm_of_each_head(ops):

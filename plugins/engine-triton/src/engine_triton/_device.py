@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from functools import cached_property
 from subprocess import CalledProcessError
 from typing import Any, TypeVar
@@ -138,10 +137,9 @@ class SimulatedGpu(sdk.TorchDevice):
                 "A simulated GPU needs Triton's interpreter. Set TRITON_INTERPRET=1 before the "
                 "worker's process starts, as `Capabilities.environments` asks."
             )
-        from triton.runtime.interpreter import interpreter_builder as builder
+        from engine_triton._interpreter import configure_interpreter
 
-        # Its checks for integer overflow take a quarter of its time, and it ignores their results.
-        builder.options = replace(builder.options, sanitize_overflow=False)
+        configure_interpreter()
 
 
 def _start_triton() -> None:
