@@ -123,7 +123,7 @@ def clients(session: nox.Session) -> None:
         *("--no-deps", "--requirement=core/tests/clients/requirements.txt"),
     )
     session.run(
-        *("python", "-m", "support.parrot"),
+        *("python", "-m", "support.mock_model"),
         *(python, "-m", "pytest", "core/tests/clients/tool_loops.py", "--disable-warnings"),
         *session.posargs,
         env={"PYTHONPATH": "core/tests", "OMP_NUM_THREADS": "1"},

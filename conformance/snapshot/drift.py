@@ -14,6 +14,7 @@ from typing import Any
 
 from interfaces import interfaces
 from literals import added_values
+from observed import observed
 from python_names import Api, python_names
 
 SNAPSHOT = Path(__file__).with_name("v1.json")
@@ -32,13 +33,14 @@ def describe(core: Path = CORE) -> Api:
         **python_names(core, "engine", "engine.contract", "engine.sdk"),
         **python_names(KIT, "engine_conformance"),
         **interfaces(core),
+        **observed(),
     }
 
 
 def breaking_changes(old: Api, new: Api) -> list[str]:
     changes = []
     for path in sorted(old.keys() | new.keys()):
-        owner = re.sub(r"[. ][^. ]*$", "", path)
+        owner = re.sub(r"([. ][^. \[]*|\[])$", "", path)
         if path not in new:
             if owner in new or owner not in old:
                 changes.append(f"{path} was removed")

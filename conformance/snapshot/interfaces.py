@@ -19,10 +19,10 @@ from engine.server.settings import ServerSettings
 from engine.server.state import ServerState
 from engine_conformance import _cli as kit_cli
 from engine_conformance._families import _listing
-from engine_conformance._report import Check, ModelReport, Report, Tier, as_json
+from engine_conformance._report import CheckResult, ModelReport, Report, Tier, as_json
 from engine_conformance._results import Finding
 from engine_conformance._running import CHECKS as RUNNING_CHECKS
-from engine_conformance._running._model_catalog import MODEL_CHECKS
+from engine_conformance._running import MODEL_CHECKS
 from engine_conformance._static._tier import CHECKS as STATIC_CHECKS
 
 Entries = Iterator[tuple[str, dict[str, Any]]]
@@ -139,7 +139,7 @@ def _metrics() -> Entries:
 def _checks() -> Entries:
     for id in [*STATIC_CHECKS, *RUNNING_CHECKS, *MODEL_CHECKS]:
         yield f"check {id}", {}
-    check = Check(id="", findings=(Finding(check="", expected="", found="", fix=""),))
+    check = CheckResult(id="", findings=(Finding(check="", expected="", found="", fix=""),))
     model = ModelReport(name="", real_weights=False, notes=())
     report = Report(target="", tiers=(Tier(name="", checks=(check,)),), model=model)
     yield from _keys("kit report ", json.loads(as_json(report)))

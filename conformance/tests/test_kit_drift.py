@@ -100,7 +100,7 @@ BREAKING = [
     ("engine.contract.Compiler.fingerprint changed its returns from str to bytes",
      "contract/_worker.py", "fingerprint(self) -> str", "fingerprint(self) -> bytes"),
     ("engine.sdk.token_slots was removed",
-     "sdk/__init__.py", "import token_slots as token_slots", "import token_slots as _slots"),
+     "sdk/__init__.pyi", "import token_slots as token_slots", "import token_slots as _slots"),
     ("engine.sdk.TorchDevice.synchronize was removed",
      "sdk/_device.py", "def synchronize(", "def wait("),
     ("engine.sdk.TorchDevice.__init__ has a new parameter, which callers do not pass: n: int",
@@ -161,6 +161,19 @@ def test_compatible_edits_only_need_recording(today, tmp_path):
     api = edited(tmp_path, HARMLESS)
     assert api != today
     assert drift.breaking_changes(today, api) == []
+
+
+def test_each_breaking_change_of_a_response_or_an_exit_status_is_named(today):
+    changed = {path: entry for path, entry in today.items() if "chunk.usage" not in path}
+    changed["response /tokenize 200.count"] = {"types": ["string"]}
+    changed["response /tokenize 200.harmless"] = {"types": ["string"]}
+    changed["exit status of engine generate with a bad line"] = {"status": 0}
+    assert drift.breaking_changes(today, changed) == [
+        "exit status of engine generate with a bad line changed its status from 1 to 0",
+        "response /tokenize 200.count changed its types from ['number'] to ['string']",
+        "response /v1/chat/completions 200 stream chunk.usage was removed",
+        "response /v1/completions 200 stream chunk.usage was removed",
+    ]
 
 
 def test_each_breaking_change_of_an_interface_is_named(today, monkeypatch):

@@ -1,4 +1,4 @@
-"""Plugins as they were written for contract 1.0, against today's core."""
+"""Plugins as they were written for each release, against today's core."""
 
 import hashlib
 import os
@@ -33,8 +33,9 @@ def test_nothing_frozen_is_edited():
 
 
 @pytest.mark.slow
-def test_its_own_tests_pass_and_with_them_the_static_and_simulated_tiers(tmp_path):
-    copy = shutil.copytree(PLUGIN, tmp_path / "plugin")
+@pytest.mark.parametrize("name", ["engine-frozen", "engine-frozen11", "engine-frozen11-numpy"])
+def test_a_template_passes_its_own_tests_and_so_the_static_and_simulated_tiers(tmp_path, name):
+    copy = shutil.copytree(FROZEN / name, tmp_path / "plugin")
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q"],
         cwd=copy,
@@ -46,7 +47,7 @@ def test_its_own_tests_pass_and_with_them_the_static_and_simulated_tiers(tmp_pat
 
 
 @pytest.mark.slow
-def test_it_runs_on_its_pretend_device(monkeypatch):
+def test_the_first_template_runs_on_its_pretend_device(monkeypatch):
     monkeypatch.setenv("FROZEN_PRETEND", "1")
     report = check(str(PLUGIN), tiers=["device"])
     assert report.passed, as_text(report)
