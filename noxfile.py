@@ -101,15 +101,15 @@ def neuron_xla(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def formats(session: nox.Session) -> None:
-    """Quantized checkpoints, each written by its makers' own tool. Needs micromamba."""
+    """Quantized checkpoints, each written by its format's own tool. Needs micromamba."""
     root = Path(".nox/formats").absolute()
-    python, source, programs = _tools(session, root, "makers"), *_llama_cpp(session, root)
+    python, source, programs = _tools(session, root, "format_tools"), *_llama_cpp(session, root)
     path = f"{os.environ['PATH']}{os.pathsep}{programs}"
     env = {"PYTHONPATH": "core/tests", "PATH": path, "OMP_NUM_THREADS": "1"}
-    session.run(python, "-m", "makers", root / "written", source, env=env, silent=True)
+    session.run(python, "-m", "format_tools", root / "written", source, env=env, silent=True)
     session.run(
-        *("pytest", "--numprocesses=2", "core/tests/by_makers.py", *session.posargs),
-        env={"MAKERS_OUTPUT": str(root / "written"), "OMP_NUM_THREADS": "1"},
+        *("pytest", "--numprocesses=2", "core/tests/against_format_tools.py", *session.posargs),
+        env={"FORMAT_TOOLS_OUTPUT": str(root / "written"), "OMP_NUM_THREADS": "1"},
     )
 
 

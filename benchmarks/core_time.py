@@ -15,13 +15,13 @@ import numpy as np
 
 from engine import LLM, SamplingParams
 from engine.contract import Batch, CachePlan, Capabilities, Sampling, StepResult
-from engine.runtime.blocking import updates
+from engine.runtime.clients.blocking import updates
 from engine.runtime.executors.executor import Executor
 from engine.runtime.executors.thread import RankThread
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
 from engine.scheduling.budget import Limits
-from engine.scheduling.cache import Cache
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.scheduler import Scheduler
 
 BLOCK_SIZE = 16
@@ -60,7 +60,7 @@ def step_seconds(intake: Intake, count: int, context: int, steps: int, **given: 
     scheduler = Scheduler(
         Limits(max_num_seqs=count, max_num_batched_tokens=1 << 30, max_logit_rows=count),
         Capabilities(dtypes=("float32",), block_size=BLOCK_SIZE),
-        Cache(plan, BLOCK_SIZE, prefix_caching=True),
+        CacheManager(plan, BLOCK_SIZE, prefix_caching=True),
         vocab_size=USUAL_TOKENS[1],
     )
     intake.max_model_len = context + steps

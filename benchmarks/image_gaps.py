@@ -15,7 +15,7 @@ import numpy as np
 
 from engine import SamplingParams
 from engine._settings import Settings
-from engine.runtime.blocking import updates
+from engine.runtime.clients.blocking import updates
 from engine.runtime.start import start_engine
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -12,7 +12,7 @@ from unittest.mock import MagicMock
 
 from engine import cli
 from engine._settings import Settings
-from engine._speculation import Speculation
+from engine._speculation import SpeculativeConfig
 from engine.server.app import create_app
 from engine.server.metrics import Metrics
 from engine.server.settings import ServerSettings
@@ -47,7 +47,7 @@ def _keywords() -> Entries:
         if item.name != "model":
             choices = item.metadata.get("choices")
             yield f"LLM keyword {item.name}", {"default": item.default, **_accepts(choices)}
-    for item in fields(Speculation):
+    for item in fields(SpeculativeConfig):
         yield f"LLM keyword speculative_config.{item.name}", {"default": item.default}
 
 

@@ -17,9 +17,9 @@ from engine._outputs import RequestOutput
 from engine._params import RequestOutputKind, SamplingParams
 from engine._prompts import Prompt
 from engine._settings import Settings
-from engine.runtime.embedded import EmbeddedEngine
-from engine.runtime.relay import UpdateStream
-from engine.runtime.results import Results
+from engine.runtime.clients.library import LibraryEngine
+from engine.runtime.clients.results import Results
+from engine.runtime.clients.streaming import UpdateStream
 from engine.runtime.router import checked_replica
 
 
@@ -40,7 +40,7 @@ class AsyncLLM:
         given = Settings.from_keywords(model=model, **settings)
         # In its own process, the worker does not share the GIL with the event loop.
         backend = given.distributed_executor_backend or "mp"
-        self._engine = EmbeddedEngine(replace(given, distributed_executor_backend=backend))
+        self._engine = LibraryEngine(replace(given, distributed_executor_backend=backend))
         self._streams: dict[str, set[UpdateStream]] = {}
         # Requests with images block on the image process, and would fill asyncio's default pool.
         self._image_threads = ThreadPoolExecutor(4, "engine-image-intake")

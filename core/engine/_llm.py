@@ -21,13 +21,13 @@ from engine._pooling import (
 )
 from engine._prompts import Prompt, content_and_salt
 from engine._settings import Settings
-from engine.runtime.blocking import updates
-from engine.runtime.embedded import EmbeddedEngine
+from engine.runtime.clients.blocking import updates
+from engine.runtime.clients.library import LibraryEngine
 from engine.text.chat import Message, read_chat_template, render_chat_with_images
 from engine.text.output import OutputFormat
 
 if TYPE_CHECKING:
-    from engine.runtime.embedded_pooling import PoolingCall
+    from engine.runtime.clients.library_pooling import PoolingCall
     from engine.runtime.request import Request
     from engine.scheduling.prompt import Adapter
 
@@ -46,7 +46,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._engine = EmbeddedEngine(Settings.from_keywords(model=model, **settings))
+        self._engine = LibraryEngine(Settings.from_keywords(model=model, **settings))
 
     def generate(
         self,
@@ -209,7 +209,7 @@ class LLM:
         return list(zip(all_params, priorities, adapters, strict=True))
 
     def _pooling_call(self, truncate: int | None, given: Mapping[str, Any] | None) -> PoolingCall:
-        from engine.runtime.embedded_pooling import PoolingCall  # Slow to import.
+        from engine.runtime.clients.library_pooling import PoolingCall  # Slow to import.
 
         self._engine.check_process()
         tokenization = {"truncate_prompt_tokens": truncate, **(given or {})}

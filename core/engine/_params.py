@@ -12,7 +12,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from engine._errors import RequestError
-from engine._structured import StructuredOutputsParams, structure_from
+from engine._structured import StructuredOutputsParams, parse_structured_outputs
 
 _MAX_CHOICES = 128
 _MAX_STOP_LENGTH = 1024
@@ -112,7 +112,7 @@ class SamplingParams:
         if not isinstance(self.allowed_token_ids, tuple | None):
             self.allowed_token_ids = tuple(_as_list("allowed_token_ids", self.allowed_token_ids))
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
-            self.structured_outputs = structure_from(self.structured_outputs)
+            self.structured_outputs = parse_structured_outputs(self.structured_outputs)
         if not isinstance(self.logit_bias, Mapping | None):
             raise RequestError("logit_bias must map token ids to numbers.")
         for name, limit in _MAX_ENTRIES.items():

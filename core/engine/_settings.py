@@ -10,11 +10,11 @@ from math import inf
 from typing import Any, Self, cast
 
 from engine._errors import ConfigError
-from engine._speculation import Speculation
+from engine._speculation import SpeculativeConfig
 from engine._vllm_flags import VLLM_LOAD_FORMATS, without_vllm_flags
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-STORED_FORMATS = {
+CHECKPOINT_FORMATS = {
     **{n: n for n in ("awq", "compressed-tensors", "fp8", "gguf", "gptq", "modelopt", "mxfp4")},
     "awq_marlin": "awq",
     "fbgemm_fp8": "fp8",
@@ -46,7 +46,7 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def unknown_name(name: str, known: Collection[str]) -> str:
+def unknown_name_message(name: str, known: Collection[str]) -> str:
     """The message for an unknown flag or keyword, with the closest known one if any is close."""
     from difflib import get_close_matches
 
@@ -60,7 +60,7 @@ def unknown_name(name: str, known: Collection[str]) -> str:
     return f"{name} is not implemented. Remove it"
 
 
-def size_in_units(text: str) -> int:
+def parse_size(text: str) -> int:
     """An integer, or a number with a suffix: k, m, g, t for powers of 1000, capitals of 1024."""
     try:
         for power, suffix in enumerate("kmgt", start=1):
@@ -87,7 +87,7 @@ def json_object(name: str, value: object) -> dict[str, Any]:
 
 
 def _context_length(text: str) -> int:
-    return LONGEST_THAT_FITS if text.strip().lower() == "auto" else size_in_units(text)
+    return LONGEST_THAT_FITS if text.strip().lower() == "auto" else parse_size(text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +110,7 @@ class Settings:
     quantization: str | None = setting(
         None,
         "int8 or int4 quantizes the weights at load; other values name the checkpoint's format",
-        choices=("int8", "int4", *STORED_FORMATS),
+        choices=("int8", "int4", *CHECKPOINT_FORMATS),
     )
     kv_cache_dtype: str = setting(
         "auto",
@@ -163,7 +163,7 @@ class Settings:
     )
     max_num_seqs: int = setting(256, "the most sequences that run at once", type=int, minimum=1)
     max_num_batched_tokens: int = setting(
-        2048, "the token budget of a step", type=size_in_units, minimum=1
+        2048, "the token budget of a step", type=parse_size, minimum=1
     )
     scheduling_policy: str = setting(
         "fcfs",
@@ -176,7 +176,7 @@ class Settings:
     kv_cache_memory_bytes: int | None = setting(
         None,
         "the KV cache's size, such as 2G (default: from free memory)",
-        type=size_in_units,
+        type=parse_size,
         minimum=1,
     )
     enable_prefix_caching: bool = setting(True, "reuse the KV cache of shared prompt prefixes")
@@ -228,11 +228,9 @@ class Settings:
     allowed_local_media_path: str | None = setting(
         None, "the folder from which file: URLs are read (default: none)"
     )
-    max_image_bytes: int = setting(
-        32 * 2**20, "the largest image file", type=size_in_units, minimum=1
-    )
+    max_image_bytes: int = setting(32 * 2**20, "the largest image file", type=parse_size, minimum=1)
     max_image_pixels: int = setting(
-        100_000_000, "the most pixels in an image", type=size_in_units, minimum=1
+        100_000_000, "the most pixels in an image", type=parse_size, minimum=1
     )
 
     @classmethod
@@ -241,7 +239,7 @@ class Settings:
         if warning:
             warnings.warn(warning, stacklevel=3)
         if unknown := sorted(keywords.keys() - {item.name for item in fields(cls)}):
-            problem = unknown_name(unknown[0], [item.name for item in fields(cls)])
+            problem = unknown_name_message(unknown[0], [item.name for item in fields(cls)])
             raise ConfigError(
                 f"The setting {problem}; `engine generate --help` lists the settings, under engine."
             )
@@ -262,13 +260,13 @@ class Settings:
         """--max-model-len if it was given as a number. The engine never shortens that."""
         return None if self.max_model_len == LONGEST_THAT_FITS else self.max_model_len
 
-    def rounding(self) -> str | None:
+    def load_time_quantization(self) -> str | None:
         """The format to which the platform quantizes the weights at load, if any."""
-        return None if self.quantization in STORED_FORMATS else self.quantization
+        return None if self.quantization in CHECKPOINT_FORMATS else self.quantization
 
-    def speculation(self) -> Speculation | None:
+    def speculation(self) -> SpeculativeConfig | None:
         config = self.speculative_config
-        return None if config is None else Speculation.parse(config)
+        return None if config is None else SpeculativeConfig.parse(config)
 
     def _check_field(self, item: Field[Any]) -> None:
         if item.type is bool and not isinstance(getattr(self, item.name), bool):

@@ -11,7 +11,7 @@ _MAX_TOKENS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speculation:
+class SpeculativeConfig:
     """The keys of `--speculative-config`, as vLLM names them."""
 
     num_speculative_tokens: int = 8

@@ -47,7 +47,7 @@ class StructuredOutputsParams:
             )
 
 
-def structure_from(given: object) -> StructuredOutputsParams:
+def parse_structured_outputs(given: object) -> StructuredOutputsParams:
     """From the `structured_outputs` object of a JSON request."""
     if not isinstance(given, Mapping):
         raise RequestError(f"structured_outputs must have one of: {', '.join(_KINDS)}.")

@@ -153,7 +153,7 @@ def test_a_reader_who_leaves_frees_the_request(llm, way):
     [({"distributed_executor_backend": None}, "mp"), ({"data_parallel_backend": "ray"}, "ray")],
 )
 def test_the_default_backend_yields_to_a_given_one(monkeypatch, keywords, backend):
-    monkeypatch.setattr("engine._async_llm.EmbeddedEngine", lambda settings: settings)
+    monkeypatch.setattr("engine._async_llm.LibraryEngine", lambda settings: settings)
     assert AsyncLLM("m", **keywords)._engine.distributed_executor_backend == backend
 
 

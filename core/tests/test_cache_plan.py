@@ -18,8 +18,8 @@ from engine.contract import (
     ModelSpec,
     WorkerConfig,
 )
-from engine.runtime.cache_plan import plan_cache
-from engine.sdk._host_memory import least_cache_bytes
+from engine.runtime.memory.cache_plan import plan_cache
+from engine.sdk._host_memory import min_cache_bytes
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -156,7 +156,7 @@ def test_each_remedy_works_and_the_hosts_estimate_is_enough():
             slot_bytes=rng.randint(1, 150 * MIB) * len(config.model.states),
         )
         least = needed(refusal(budget, config))
-        assert least <= least_cache_bytes(config, sizes, budget.slot_bytes)
+        assert least <= min_cache_bytes(config, sizes, budget.slot_bytes)
         assert bytes_of(plan_cache([budget], config, least), budget) == least
 
         ample = replace(budget, free_bytes=rng.randint(least, 9 * least))

@@ -8,7 +8,7 @@ import pytest
 from engine import SamplingParams
 from engine.contract import CachePlan, Capabilities, Feature
 from engine.scheduling.budget import Limits
-from engine.scheduling.cache import Cache
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.prompt import Prompt
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
@@ -29,7 +29,7 @@ class Chat:
         limits = Limits(max_num_seqs=16, max_num_batched_tokens=TOKEN_BUDGET, max_logit_rows=16)
         features = frozenset([Feature.OVERLAP] if overlap else [])
         capabilities = Capabilities(dtypes=("float32",), block_size=BLOCK, features=features)
-        cache = Cache(plan, BLOCK, windows, prefix_caching=True)
+        cache = CacheManager(plan, BLOCK, windows, prefix_caching=True)
         self.scheduler = Scheduler(limits, capabilities, cache, vocab_size=VOCAB)
         self.device = Device(limits, capabilities, plan, windows, context=1000)
         self.most_running, self._rng = 0, random.Random(0)

@@ -1,4 +1,4 @@
-"""`engine doctor MODEL`, and a start's own estimate, at real sizes on described hosts."""
+"""`engine doctor MODEL`, and a start's own estimate, at real sizes on mock hosts."""
 
 import json
 import shlex
@@ -10,7 +10,7 @@ import pytest
 from engine import LLM, ConfigError
 from engine.cli import _parser, main, serve
 from engine.platforms.selection import select_platform
-from engine.runtime.planning import plan_worker
+from engine.runtime.startup.planning import plan_worker
 
 from support import hosts
 from support.families import definition_of

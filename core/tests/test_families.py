@@ -16,7 +16,7 @@ from engine.contract import Feature, SupportsSimulation
 from engine.models import registry
 from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
-from engine.models.ladder.forms import rung
+from engine.models.ladder.lowering import rung
 from engine.platforms.discovery import installed_plugins
 
 from support import families

@@ -15,7 +15,7 @@ from engine.models.registry import define
 from engine.models.source import model_source
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform
-from engine.runtime.planning import plan_worker
+from engine.runtime.startup.planning import plan_worker
 from engine.sdk import _compile_cache
 
 

@@ -7,7 +7,7 @@ import pytest
 from engine import LLM, ModelError, SamplingParams
 from engine._settings import Settings
 from engine.models.checkpoints.repository import Repository
-from engine.runtime.model_reader import ModelReader
+from engine.runtime.startup.model_reader import ModelReader
 
 from support.hub import NEW, OLD
 

@@ -19,7 +19,7 @@ from transformers import AutoProcessor
 from engine import LLM, AsyncLLM, ConfigError, EngineError, RequestError, SamplingParams
 from engine.models.towers.tower import Tower
 from engine.runtime.images import setup
-from engine.runtime.images.child import Work
+from engine.runtime.images.child import ImageWorker
 
 from support.in_process import serving
 from support.models import load_reference
@@ -204,7 +204,7 @@ def test_text_goes_on_while_images_are_read(post, route, count, padding):
         field = "input" if route == "/v1/responses" else "messages"
         return post(route, **{field: [user(*content)]}, max_tokens=1, user="x" * padding)
 
-    with patch.object(Work, "layout", layout), ThreadPoolExecutor(count) as pool:
+    with patch.object(ImageWorker, "layout", layout), ThreadPoolExecutor(count) as pool:
         seeing = [pool.submit(ask, part(7)) for _ in range(count)]
         assert began.wait(60)
         texts = {ask({"type": "text", "text": "Hi"}).status_code for _ in range(min(count, 5))}
@@ -214,7 +214,7 @@ def test_text_goes_on_while_images_are_read(post, route, count, padding):
 
 
 def test_async_text_goes_on_while_images_are_read(model):
-    release, layout = threading.Event(), Work.layout
+    release, layout = threading.Event(), ImageWorker.layout
     with without_image_process():
         llm = AsyncLLM(
             model, platform="cpu", kv_cache_memory_bytes=2**20, distributed_executor_backend="uni"
@@ -232,7 +232,7 @@ def test_async_text_goes_on_while_images_are_read(model):
             release.set()
         assert all(await asyncio.gather(*seeing))
 
-    with patch.object(Work, "layout", lambda *given: release.wait(60) and layout(*given)):
+    with patch.object(ImageWorker, "layout", lambda *given: release.wait(60) and layout(*given)):
         asyncio.run(run())
     llm.shutdown()
 

@@ -8,7 +8,7 @@ import pytest
 
 from engine import LLM, EngineError
 from engine.contract import Feature, Unsupported
-from engine.models.ladder.forms import Rung, rung
+from engine.models.ladder.lowering import Rung, rung
 
 from support.families import PROMPT, SCORED, definition_of, plan, published, save_family
 from support.models import assert_matches, load_reference

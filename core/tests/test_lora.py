@@ -17,7 +17,7 @@ from engine.models.checkpoints.repository import Repository
 from engine.models.lora.adapter import find_adapter
 from engine.models.lora.matching import changes_by_key
 from engine.models.source import model_source
-from engine.runtime.model_reader import ModelReader
+from engine.runtime.startup.model_reader import ModelReader
 
 from support.adapters import CONFIG, WEIGHTS, change_adapter, every_linear, save_adapter
 from support.families import PROMPT, SCORED, definition_of, save_family

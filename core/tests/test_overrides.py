@@ -13,7 +13,7 @@ from engine.models.checkpoints.repository import Repository
 from engine.models.config import parse_config
 from engine.models.generation import generation_defaults
 from engine.models.source import model_source
-from engine.runtime.model_reader import ModelReader
+from engine.runtime.startup.model_reader import ModelReader
 
 from support.families import PROMPT, SCORED
 from support.gguf_files import save_llama

@@ -17,7 +17,7 @@ from engine.platforms.selection import select_platform
 from engine.runtime.executors.devices import rank_configs, visibility_variables
 from engine.runtime.executors.rank import Job
 from engine.runtime.executors.replica import PlacedRank, load
-from engine.runtime.planning import plan_worker
+from engine.runtime.startup.planning import plan_worker
 from engine.sdk import _host_memory
 
 from support import hosts

@@ -24,8 +24,8 @@ from engine.contract import Bucket, Feature, Unsupported
 from engine.cpu import CpuPlatform
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform
-from engine.runtime.model_reader import ModelReader
-from engine.runtime.platform_choice import first_that_runs
+from engine.runtime.startup.model_reader import ModelReader
+from engine.runtime.startup.platform_choice import first_that_runs
 
 from support.adapters import save_adapter
 from support.models import load_reference

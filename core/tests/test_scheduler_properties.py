@@ -6,15 +6,15 @@ from collections import Counter, deque
 import pytest
 
 from engine import SamplingParams
-from engine._speculation import Speculation
+from engine._speculation import SpeculativeConfig
 from engine.contract import SCRATCH_BLOCK, Bucket, CachePlan, Capabilities, Feature
 from engine.models.pooling.pooler import Pooler
-from engine.runtime.pooling_inputs import PoolingInput
-from engine.runtime.pooling_loop import pooling_request
+from engine.runtime.pooling.inputs import PoolingInput
+from engine.runtime.pooling.loop import pooling_request
 from engine.scheduling.adapters import AdapterSlots
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.budget import Limits
-from engine.scheduling.cache import Cache
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.image_embeddings import ImageEmbeddings
 from engine.scheduling.pooling import PoolingScheduler
 from engine.scheduling.prerequisites import Prerequisites
@@ -204,7 +204,7 @@ def run_traffic(seed, kind):
     )
     size = capabilities.block_size
     plan, windows = random_cache(rng, kind, size, limits.max_num_batched_tokens)
-    cache = Cache(plan, size, windows, prefix_caching=seed % 4 > 0)
+    cache = CacheManager(plan, size, windows, prefix_caching=seed % 4 > 0)
     speculates = seed % 3 == 0 and not plan.num_slots
     long_rope_after = rng.randint(4, 30) if "longrope" in kind else None
     device = Device(limits, capabilities, plan, windows, CONTEXT)
@@ -214,7 +214,7 @@ def run_traffic(seed, kind):
         capabilities,
         cache,
         vocab_size=VOCAB,
-        speculation=Speculation(prompt_lookup_min=1) if speculates else None,
+        speculation=SpeculativeConfig(prompt_lookup_min=1) if speculates else None,
         long_rope_after=long_rope_after,
         prerequisites=extras.prerequisites,
     )
@@ -305,7 +305,7 @@ def run_pooling(seed, kind):
     most = limits.longest_chunk(capabilities, CONTEXT, None if "mean" in kind else 2)
     size = capabilities.block_size
     plan, windows = random_cache(rng, kind, size, limits.max_num_batched_tokens)
-    cache = Cache(plan, size, windows, prefix_caching=not whole)
+    cache = CacheManager(plan, size, windows, prefix_caching=not whole)
     device = Device(limits, capabilities, plan, windows, CONTEXT)
     extras, device.is_encoder = Extras(seed, kind, limits, capabilities, device), whole
     scheduler = PoolingScheduler(
@@ -390,7 +390,9 @@ def test_requests_that_arrive_together_compute_their_prefix_once(salts, cached):
     limits = Limits(max_num_seqs=8, max_num_batched_tokens=512, max_logit_rows=8)
     capabilities = Capabilities(dtypes=("float32",), block_size=4)
     plan = CachePlan(num_blocks=64)
-    scheduler = Scheduler(limits, capabilities, Cache(plan, 4, prefix_caching=True), vocab_size=6)
+    scheduler = Scheduler(
+        limits, capabilities, CacheManager(plan, 4, prefix_caching=True), vocab_size=6
+    )
     common = {"params": SamplingParams(), "max_tokens": 2, "stop_ids": set(), "seed": 0}
     sequences = [
         Sequence(prompt=Prompt([1] * 16 + [last], salt), **common)

@@ -14,8 +14,8 @@ import pytest
 
 from engine import LLM, ModelError, SamplingParams
 from engine._settings import Settings
-from engine.runtime import model_reader, start_cache
-from engine.runtime.model_reader import ModelReader
+from engine.runtime.startup import model_reader, start_cache
+from engine.runtime.startup.model_reader import ModelReader
 from engine.text.chat import render_chat
 
 from support.families import save_family
@@ -184,7 +184,7 @@ def test_remote_code_is_not_cached(folder, records, tmp_path, monkeypatch):
     assert len(list(records.iterdir())) == 1  # The definition.
 
 
-@pytest.mark.parametrize(("limit", "value"), [("_MOST_RECORDS", 2), ("_MOST_BYTES", 2500)])
+@pytest.mark.parametrize(("limit", "value"), [("_MAX_RECORDS", 2), ("_MAX_BYTES", 2500)])
 def test_the_least_recently_used_records_go(records, monkeypatch, limit, value):
     monkeypatch.setattr(start_cache, limit, value)
     for age, key in enumerate("ab"):

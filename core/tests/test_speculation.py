@@ -1,7 +1,7 @@
 import pytest
 
 from engine import LLM, ConfigError, SamplingParams
-from engine._speculation import Speculation
+from engine._speculation import SpeculativeConfig
 from engine.scheduling.drafts import Drafter
 from engine.scheduling.scheduler import Scheduler
 
@@ -38,13 +38,13 @@ def test_speculation_changes_no_logprob_with_an_int8_cache(tiny_model, caplog):
 
 
 def test_it_drafts_what_followed_before():
-    drafter = Drafter(Speculation())
+    drafter = Drafter(SpeculativeConfig())
     assert drafter.propose([1, 2, 3, 4, 5, 6, 9, 2, 3], limit=8) == [4, 5, 6, 9, 2, 3, 4, 5]
-    assert Drafter(Speculation()).propose([1, 2, 3, 4], limit=8) == []
+    assert Drafter(SpeculativeConfig()).propose([1, 2, 3, 4], limit=8) == []
 
 
 def test_it_backs_off_while_it_is_wrong_and_grows_while_right():
-    drafter, tokens, drafted = Drafter(Speculation()), [7, 7, 7], []
+    drafter, tokens, drafted = Drafter(SpeculativeConfig()), [7, 7, 7], []
     for _ in range(200):
         if drafts := drafter.propose(tokens[drafter.seen :], limit=99):
             drafter.record(len(drafts), accepted=0)
@@ -73,7 +73,7 @@ def test_a_bad_config_is_refused(config, message):
 
 
 def test_one_miss_only_halves_the_next_draft():
-    drafter = Drafter(Speculation())
+    drafter = Drafter(SpeculativeConfig())
     assert len(drafter.propose([7] * 3, limit=99)) == 8
     drafter.record(8, accepted=1)
     assert len(drafter.propose([7] * 2, limit=99)) == 4

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 import pytest
 
 from engine import LLM, EngineDeadError, EngineError, RequestError, SamplingParams
-from engine.runtime.blocking import updates
+from engine.runtime.clients.blocking import updates
 from engine.sdk import Sampler, TorchOps
 
 PARAMS = SamplingParams(n=2, seed=1, max_tokens=12, ignore_eos=True)

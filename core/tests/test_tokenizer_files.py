@@ -15,7 +15,7 @@ from engine import ModelError
 from engine._settings import Settings
 from engine.models.checkpoints.repository import Repository
 from engine.models.config import read_config
-from engine.runtime.model_reader import ModelReader
+from engine.runtime.startup.model_reader import ModelReader
 
 ROOT = Path(__file__).parents[2]
 TEXT = "the cat sat on a mat"

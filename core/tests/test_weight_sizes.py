@@ -20,7 +20,7 @@ from engine.platforms.discovery import plugin_named
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform
 from engine.runtime.memory.counting import plain_estimate
-from engine.runtime.planning import plan_worker
+from engine.runtime.startup.planning import plan_worker
 
 from support.families import FAMILIES, definition_of, plan, save_family
 from support.gguf_files import save_llama

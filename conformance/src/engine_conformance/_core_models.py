@@ -10,9 +10,9 @@ from engine.models.checkpoints.checkpoint import Checkpoint
 from engine.models.checkpoints.checkpoint import DummyCheckpoint as DummyCheckpoint
 from engine.models.checkpoints.repository import Repository as Repository
 from engine.models.definition import Definition as Definition
-from engine.models.ladder.forms import EVERY_FEATURE
-from engine.models.ladder.forms import lowered as lowered
-from engine.models.ladder.forms import rung as rung
+from engine.models.ladder.lowering import EVERY_FEATURE
+from engine.models.ladder.lowering import lowered as lowered
+from engine.models.ladder.lowering import rung as rung
 from engine.models.layers.builder import Builder
 from engine.models.layers.decoder import Block as Block
 from engine.models.layers.decoder import Decoder as Decoder
@@ -21,8 +21,8 @@ from engine.models.sharding import Shard
 from engine.models.source import model_source as model_source
 from engine.platforms.host import this_host
 from engine.platforms.selection import Selection
-from engine.runtime.model_reader import ModelReader
-from engine.runtime.planning import plan_worker
+from engine.runtime.startup.model_reader import ModelReader
+from engine.runtime.startup.planning import plan_worker
 from engine_conformance._running._fixtures._platform import PlatformUnderTest
 
 

@@ -7,7 +7,7 @@ from engine._errors import ConfigError
 from engine._params import SamplingParams
 from engine.cli.client import Client
 from engine.contract import EngineError
-from engine.runtime.blocking import updates
+from engine.runtime.clients.blocking import updates
 
 if TYPE_CHECKING:
     from engine.runtime.engine import Engine

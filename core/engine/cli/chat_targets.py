@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from engine._errors import RequestError
 from engine.cli.client import Client, ServerError
 from engine.contract import EngineError
-from engine.runtime.blocking import updates
+from engine.runtime.clients.blocking import updates
 from engine.text.chat import Message, render_chat
 from engine.text.output import NEW_MESSAGE
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from engine._errors import ConfigError
-from engine._settings import Settings, size_in_units
+from engine._settings import Settings, parse_size
 from engine.cli import serve
 from engine.cli.flags import given_settings
 from engine.cli.serve_command import serve_command
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device-memory",
         metavar="SIZE",
-        type=size_in_units,
+        type=parse_size,
         help="with MODEL: the memory of one device, such as 24G (default: what the platform says)",
     )
     serve.add_arguments(parser)

@@ -13,7 +13,7 @@ from engine.platforms.selection import Selection
 from engine.runtime.memory.forecast import Forecast, forecast
 from engine.runtime.memory.messages import size
 from engine.runtime.memory.planner import Planner
-from engine.runtime.model_reader import ModelReader
+from engine.runtime.startup.model_reader import ModelReader
 
 
 def model_report(

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from engine._errors import ConfigError
-from engine._settings import size_in_units
+from engine._settings import parse_size
 from engine._vllm_flags import ALIASES
 
 SHORT_FLAGS = {
@@ -80,5 +80,5 @@ def _value(text: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(ArgumentTypeError):
-        return size_in_units(text)
+        return parse_size(text)
     return text

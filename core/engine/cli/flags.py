@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from engine._errors import ConfigError
-from engine._settings import Settings, flag_name, unknown_name
+from engine._settings import Settings, flag_name, unknown_name_message
 from engine._vllm_flags import VLLM_FLAGS, without_vllm_flags
 from engine.cli.flag_syntax import SHORT_FLAGS
 from engine.cli.vllm_flags import given_vllm_flags
@@ -79,7 +79,7 @@ def unknown_flag_message(flag: str, command: str, parser: argparse.ArgumentParse
     if vllm_flag and vllm_flag.is_always_refused:
         return str(vllm_flag.refusal(flag, None))
     known = re.findall(r"--[\w-]+", parser.format_usage())
-    return f"{unknown_name(flag, known)}; `engine {command} --help` lists the flags."
+    return f"{unknown_name_message(flag, known)}; `engine {command} --help` lists the flags."
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:

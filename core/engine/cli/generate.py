@@ -19,7 +19,7 @@ from engine.cli.flags import (
     refuse_lora_modules,
     sampling_keywords,
 )
-from engine.runtime.blocking import updates
+from engine.runtime.clients.blocking import updates
 from engine.runtime.start import start_engine
 
 _DEFAULT_MAX_TOKENS = 128

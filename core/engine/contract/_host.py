@@ -8,7 +8,7 @@ from pathlib import Path
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
-    """All that a probe may read, so that it can be run on a described host.
+    """All that a probe may read, so that it can be run on a mock host.
 
     Methods take and return absolute paths as the host spells them, and look beneath `root`.
     """

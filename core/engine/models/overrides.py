@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine._errors import ConfigError
-from engine._settings import unknown_name
+from engine._settings import unknown_name_message
 from engine.models.checkpoints.quantized.scheme import CONFIG_KEYS
 
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
@@ -78,7 +78,7 @@ def check_keys(config: Any, settings: Mapping[str, Any], overrides: Mapping[str,
     for key, value in overrides.items():
         if key not in known and value is not None:
             raise ConfigError(
-                f"In --hf-overrides for a {config.model_type}, {unknown_name(key, known)}."
+                f"In --hf-overrides for a {config.model_type}, {unknown_name_message(key, known)}."
             )
 
 
@@ -122,7 +122,9 @@ def _changed_rope(
     known = {*stored, *_KEPT_ROPE_KEYS, *_SCALING_KEYS, "rope_type", "type"}
     for key, value in changes.items():
         if key not in known:
-            raise ConfigError(f"In --hf-overrides for the rope, {unknown_name(key, known)}.")
+            raise ConfigError(
+                f"In --hf-overrides for the rope, {unknown_name_message(key, known)}."
+            )
         if isinstance(value, str) and key not in ("rope_type", "type"):
             raise ConfigError(f"In --hf-overrides, {key} is the text {value!r}. Drop the quotes.")
         if key in _SCALING_KEYS and (kind or stored.get("rope_type")) == "default":

@@ -79,7 +79,7 @@ def _problem_in_job(
         return None
     if grant:  # salloc leaves its shell on the login node.
         return (
-            f"this Slurm job has devices ({grant}), but none of this kind is in sight",
+            f"this Slurm job has devices ({grant}), but none of this kind is visible",
             "start the command on the job's node: srun COMMAND",
         )
     return (

@@ -26,7 +26,7 @@ os._exit(0)
 
 
 def import_error(host: Host, module: str, environ: Mapping[str, str]) -> str | None:
-    """Tries it in another process, which may crash or hang. A described host has no modules."""
+    """Tries it in another process, which may crash or hang. A mock host has no modules."""
     if not host.python_path:
         return None
     path = os.pathsep.join(map(str, host.python_path))

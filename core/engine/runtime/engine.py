@@ -4,7 +4,7 @@ import threading
 from contextlib import ExitStack
 
 from engine._settings import Settings
-from engine._speculation import Speculation
+from engine._speculation import SpeculativeConfig
 from engine.contract import Host, WorkerConfig
 from engine.models.definition import Definition
 from engine.models.generation import generation_defaults
@@ -12,7 +12,6 @@ from engine.models.memory import allocating
 from engine.platforms.host_memory import HostMemory, host_memory
 from engine.platforms.selection import Selection
 from engine.runtime.adapters import Adapters
-from engine.runtime.cache_plan import plan_cache
 from engine.runtime.executors.executor import Executor
 from engine.runtime.executors.launch import Launcher
 from engine.runtime.executors.rank import SMALLER_CACHE, Job
@@ -20,15 +19,16 @@ from engine.runtime.executors.replica import allocate, load
 from engine.runtime.images.inputs import ImageInputs
 from engine.runtime.intake import Intake
 from engine.runtime.loop import StepLoop
+from engine.runtime.memory.cache_plan import plan_cache
 from engine.runtime.memory.checks import check_before_loading, with_context_that_fits
 from engine.runtime.memory.planner import Plan, Planner
-from engine.runtime.model_reader import ModelReader
-from engine.runtime.planning import long_rope_after, plan_speculation, step_limits
-from engine.runtime.platform_choice import log_choice
-from engine.runtime.pooling_loop import PoolingLoop
+from engine.runtime.pooling.loop import PoolingLoop
 from engine.runtime.router import Loop, Router
+from engine.runtime.startup.model_reader import ModelReader
+from engine.runtime.startup.planning import long_rope_after, plan_speculation, step_limits
+from engine.runtime.startup.platform_choice import log_choice
 from engine.scheduling.adapters import AdapterSlots
-from engine.scheduling.cache import Cache
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.groups import group_windows
 from engine.scheduling.image_embeddings import ImageEmbeddings
 from engine.scheduling.pooling import PoolingScheduler
@@ -92,7 +92,8 @@ class Engine:
         block_size, windows = config.capabilities.block_size, group_windows(config.model)
         with allocating("the list of KV blocks", SMALLER_CACHE):
             caches = [
-                Cache(cache, block_size, windows, prefix_caching=prefix_caching) for _ in replicas
+                CacheManager(cache, block_size, windows, prefix_caching=prefix_caching)
+                for _ in replicas
             ]
         speculation = plan_speculation(settings, config)
         executors = [
@@ -116,9 +117,9 @@ class Engine:
 def _step_loop(
     config: WorkerConfig,
     definition: Definition,
-    cache: Cache,
+    cache: CacheManager,
     executor: Executor,
-    speculation: Speculation | None,
+    speculation: SpeculativeConfig | None,
 ) -> StepLoop:
     model, limits, capabilities = config.model, step_limits(config), config.capabilities
     needs: list[Prerequisite] = [ImageEmbeddings()] if model.input_size else []

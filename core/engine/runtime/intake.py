@@ -19,10 +19,10 @@ from engine.models.generation import GenerationDefaults
 from engine.models.pooling.pooler import Pooler
 from engine.runtime.adapters import Adapters
 from engine.runtime.images.inputs import ImageInputs
-from engine.runtime.planning import step_limits
-from engine.runtime.pooling_inputs import PoolingInput, PoolingInputs
-from engine.runtime.pooling_loop import pooling_request
+from engine.runtime.pooling.inputs import PoolingInput, PoolingInputs
+from engine.runtime.pooling.loop import pooling_request
 from engine.runtime.request import OutputProcessor, Request
+from engine.runtime.startup.planning import step_limits
 from engine.scheduling.prompt import Adapter, Prompt
 from engine.scheduling.sequence import Sequence
 from engine.text.chat import use_chat_template
@@ -30,7 +30,7 @@ from engine.text.grammar import Constraint, Grammars
 from engine.text.output import CONTINUATION, OutputFormat
 from engine.text.token_filter import TokenFilter, bad_word_tokens
 from engine.text.tokenizer import Tokenizer, prompt_too_long
-from engine.text.truncation import MOST_TOKENS_FROM_A_CUT, last_tokens
+from engine.text.truncation import MAX_BOUNDARY_TOKENS, last_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -290,7 +290,7 @@ class Intake:
             count = 0
             for start in range(0, len(text), _SLICE_CHARACTERS):
                 piece = text[start : start + _SLICE_CHARACTERS].encode(errors="replace").decode()
-                count += len(self.tokenizer.encode(piece, False)) - MOST_TOKENS_FROM_A_CUT
+                count += len(self.tokenizer.encode(piece, False)) - MAX_BOUNDARY_TOKENS
                 if count > self.max_model_len:
                     raise prompt_too_long(f"over {count} tokens", self.max_model_len)
         return self.tokenizer.encode(text, add_special_tokens) if text else []

@@ -35,7 +35,7 @@ class PrefixHit(NamedTuple):
     """This step computes some of its prefix, which it can read one step later."""
 
 
-class Cache:
+class CacheManager:
     """For each step call `begin_step`, `add_chunk` for each chunk, and `end_step` after it ran."""
 
     def __init__(

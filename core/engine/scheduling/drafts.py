@@ -4,7 +4,7 @@ The model samples after each draft token as it would have anyway, with the same 
 accepted only if it equals that sample. So drafts change the number of steps, and never the output.
 """
 
-from engine._speculation import Speculation
+from engine._speculation import SpeculativeConfig
 
 _MAX_PAUSE_TOKENS = 32
 
@@ -12,7 +12,7 @@ _MAX_PAUSE_TOKENS = 32
 class Drafter:
     """Drafts more while its drafts are accepted, and backs off exponentially while they are not."""
 
-    def __init__(self, speculation: Speculation) -> None:
+    def __init__(self, speculation: SpeculativeConfig) -> None:
         self._speculation = speculation
         # A character for each token, so that the search is `str.rfind`.
         self._text = ""

@@ -7,7 +7,7 @@ import numpy as np
 from engine.contract import Capabilities
 from engine.scheduling.batching import pack_batch
 from engine.scheduling.budget import Limits, StepBudget
-from engine.scheduling.cache import Cache
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.prerequisites import Prerequisites
 from engine.scheduling.scheduler import ScheduledStep, Scheduler
 from engine.scheduling.sequence import Sequence
@@ -20,7 +20,7 @@ class PoolingScheduler(Scheduler):
         self,
         limits: Limits,
         capabilities: Capabilities,
-        cache: Cache,
+        cache: CacheManager,
         *,
         bidirectional: bool = False,
         second_segment_at: int | None = None,

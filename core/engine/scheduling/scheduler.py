@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
-from engine._speculation import Speculation
+from engine._speculation import SpeculativeConfig
 from engine.contract import Batch, Capabilities, Feature, Sampling, StepResult
 from engine.scheduling.batching import pack_batch
 from engine.scheduling.buckets import Buckets
 from engine.scheduling.budget import Chunk, Limits, StepBudget
-from engine.scheduling.cache import Cache, PrefixHit
+from engine.scheduling.cache import CacheManager, PrefixHit
 from engine.scheduling.drafts import Drafter
 from engine.scheduling.penalties import Penalties
 from engine.scheduling.prerequisites import Prerequisites
@@ -55,10 +55,10 @@ class Scheduler:
         self,
         limits: Limits,
         capabilities: Capabilities,
-        cache: Cache,
+        cache: CacheManager,
         *,
         vocab_size: int,
-        speculation: Speculation | None = None,
+        speculation: SpeculativeConfig | None = None,
         long_rope_after: int | None = None,
         prerequisites: Prerequisites | None = None,
     ) -> None:

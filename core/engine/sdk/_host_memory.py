@@ -28,16 +28,16 @@ def host_cache_bytes(
     `mapped_bytes` are weights that each step reads from a mapped file, which the system counts as
     free. The other sizes are those of `CacheBudget`; groups and slots are since 1.1.
     """
-    wanted = usual_cache_bytes(config, [block_bytes, *group_block_bytes], slot_bytes)
+    wanted = default_cache_bytes(config, [block_bytes, *group_block_bytes], slot_bytes)
     free = _available_bytes(mapped_bytes) * config.memory_utilization / config.world_size
     return int(min(free, wanted))
 
 
-def usual_cache_bytes(config: WorkerConfig, block_bytes: Sequence[int], slot_bytes: int) -> int:
-    return max(_DEFAULT_BYTES, least_cache_bytes(config, block_bytes, slot_bytes))
+def default_cache_bytes(config: WorkerConfig, block_bytes: Sequence[int], slot_bytes: int) -> int:
+    return max(_DEFAULT_BYTES, min_cache_bytes(config, block_bytes, slot_bytes))
 
 
-def least_cache_bytes(config: WorkerConfig, block_bytes: Sequence[int], slot_bytes: int) -> int:
+def min_cache_bytes(config: WorkerConfig, block_bytes: Sequence[int], slot_bytes: int) -> int:
     """One request of full length in each cache group, and recurrent state for some sequences."""
     grouped = len(block_bytes) > 1
     windows = {layer.cache_group: layer.window for layer in config.model.layers} if grouped else {}

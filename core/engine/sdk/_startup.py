@@ -15,7 +15,7 @@ from engine.contract import (
     WorkerConfig,
 )
 from engine.sdk._batches import scratch_batch
-from engine.sdk._host_memory import least_cache_bytes, request_blocks
+from engine.sdk._host_memory import min_cache_bytes, request_blocks
 from engine.sdk._model_step import Recurrence, group_count
 
 
@@ -31,7 +31,7 @@ def cache_budget(
     for layer in spec.layers:
         block_bytes[layer.cache_group] += attention.block_bytes(layer)
     slot_bytes = sum(recurrence.slot_bytes(state) for state in spec.states)
-    min_bytes = least_cache_bytes(config, block_bytes, slot_bytes)
+    min_bytes = min_cache_bytes(config, block_bytes, slot_bytes)
     return CacheBudget(
         free_bytes=cache_bytes(-(-min_bytes // request_blocks(config, config.max_model_len))),
         block_bytes=block_bytes[0],

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from engine._errors import ConfigError, RequestError
 from engine.contract import EngineError
-from engine.runtime.relay import UpdateStream
+from engine.runtime.clients.streaming import UpdateStream
 from engine.runtime.request import Delta, Request
 from engine.runtime.router import Loop
 from engine.server.errors import ApiError

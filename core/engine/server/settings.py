@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine._errors import ConfigError
-from engine._settings import flag_name, setting, size_in_units
+from engine._settings import flag_name, parse_size, setting
 from engine.text.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
@@ -73,7 +73,7 @@ class ServerSettings:
         metavar="NAME",
     )
 
-    max_body_bytes: int = setting(16 * 2**20, "the largest request body", type=size_in_units)
+    max_body_bytes: int = setting(16 * 2**20, "the largest request body", type=parse_size)
     max_num_queued_reqs: int = setting(
         4096, "the most requests that run or wait; more get 429", type=int
     )

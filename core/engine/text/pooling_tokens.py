@@ -7,7 +7,7 @@ from tokenizers import Encoding, normalizers
 
 from engine._errors import RequestError
 from engine.text.tokenizer import Tokenizer
-from engine.text.truncation import MOST_TOKENS_FROM_A_CUT
+from engine.text.truncation import MAX_BOUNDARY_TOKENS
 
 Side = Literal["left", "right"]
 """The end that is cut off."""
@@ -16,7 +16,7 @@ _TYPICAL_CHARACTERS_PER_TOKEN, _MAX_CHARACTERS_PER_TOKEN = 6, 64
 _BATCH_CHARACTERS = 1 << 18
 
 
-class Frame:
+class SpecialTokens:
     """The special tokens that a tokenizer puts around a text, and around a pair."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -54,7 +54,7 @@ def plain_tokens(
     tokenizer: Tokenizer, texts: Iterable[str], limit: int, side: Side
 ) -> Iterator[list[int]]:
     """Without special tokens. A long text is tokenized only until it has over `limit` tokens."""
-    enough = limit + MOST_TOKENS_FROM_A_CUT
+    enough = limit + MAX_BOUNDARY_TOKENS
     size = enough * _TYPICAL_CHARACTERS_PER_TOKEN
     for batch in _batches(texts):
         parts = [_kept(text, size, side) for text in batch]
@@ -71,18 +71,18 @@ def plain_tokens(
             yield token_ids
 
 
-def cut(token_ids: list[int], length: int, side: Side) -> list[int]:
+def truncate(token_ids: list[int], length: int, side: Side) -> list[int]:
     return token_ids[:length] if side == "right" else token_ids[max(0, len(token_ids) - length) :]
 
 
-def fitted(texts: Sequence[list[int]], budget: int, side: Side) -> list[list[int]]:
+def truncate_longest_first(texts: Sequence[list[int]], budget: int, side: Side) -> list[list[int]]:
     """One text or a pair, within `budget` tokens. The longer one is truncated first."""
     if len(texts) == 1:
-        return [cut(texts[0], budget, side)]
+        return [truncate(texts[0], budget, side)]
     first, second = texts
     shorter = min(len(first), len(second), budget // 2)
     length = budget - shorter if len(first) > len(second) else shorter
-    return [cut(first, length, side), cut(second, budget - length, side)]
+    return [truncate(first, length, side), truncate(second, budget - length, side)]
 
 
 def _kept(text: str, characters: int, side: Side) -> str:

@@ -2,7 +2,7 @@
 
 from engine.text.tokenizer import Tokenizer
 
-MOST_TOKENS_FROM_A_CUT = 32
+MAX_BOUNDARY_TOKENS = 32
 """Where a text is cut, up to this many tokens differ from those of the whole."""
 _TYPICAL_CHARACTERS_PER_TOKEN = 6
 
@@ -18,7 +18,7 @@ def last_tokens(
     if len(before) + len(after) >= count:
         before = after = []
     budget = count - len(before) - len(after)
-    wanted = budget + MOST_TOKENS_FROM_A_CUT
+    wanted = budget + MAX_BOUNDARY_TOKENS
     characters = wanted * _TYPICAL_CHARACTERS_PER_TOKEN
     while len(token_ids := tokenizer.encode(tokenizer.tail(text, characters), False)) < wanted:
         if characters >= len(text):

@@ -20,7 +20,7 @@ from engine.models.registry import define
 from engine.platforms.host import this_host
 from engine.platforms.selection import select_platform
 from engine.runtime import engine
-from engine.runtime.planning import plan_worker
+from engine.runtime.startup.planning import plan_worker
 
 from support.models import (
     assert_matches,

@@ -1,4 +1,4 @@
-"""Described hosts, and the diagnoses that every accelerator's probe must give on them."""
+"""Mock hosts, and the diagnoses that every accelerator's probe must give on them."""
 
 import os
 import re

@@ -3,7 +3,7 @@
 from engine import SamplingParams
 from engine.contract import CachePlan, Capabilities, StepResult
 from engine.scheduling.budget import Limits
-from engine.scheduling.cache import Cache
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.prerequisites import Prerequisites
 from engine.scheduling.prompt import Prompt
 from engine.scheduling.scheduler import Scheduler
@@ -20,7 +20,7 @@ def make_scheduler(
             max_num_seqs=max_num_seqs, max_num_batched_tokens=budget, max_logit_rows=max_num_seqs
         ),
         Capabilities(dtypes=("float32",), block_size=16, **capabilities),
-        Cache(plan, 16, [None, 64] if hybrid else None, prefix_caching=True),
+        CacheManager(plan, 16, [None, 64] if hybrid else None, prefix_caching=True),
         vocab_size=1 << 20,
         prerequisites=needs and Prerequisites(needs),
     )

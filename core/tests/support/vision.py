@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, ProcessorMixin
 
 from engine.models.towers.processor import processor_class
 from engine.runtime.images import encoder
-from engine.runtime.images.child import Work
+from engine.runtime.images.child import ImageWorker
 
 from support.families import FAMILIES, published, save_published
 from support.models import BOS, EOS, byte_tokenizer, load_reference
@@ -147,7 +147,7 @@ def data_url(image):
     return "data:image/png;base64," + base64.b64encode(content).decode()
 
 
-class _InThisProcess(Work):
+class _InThisProcess(ImageWorker):
     def close(self):
         pass
 

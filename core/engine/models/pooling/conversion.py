@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine._errors import ConfigError, ModelError
-from engine._settings import unknown_name
+from engine._settings import unknown_name_message
 from engine.contract import Feature
 from engine.models.definition import (
     Definition,
@@ -193,7 +193,7 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     known = (*_TYPE_KEYS, *_ACTIVATION_KEYS, "dimensions")
     for key, value in options.items():
         if key not in known:
-            raise ConfigError(f"In --pooler-config, {unknown_name(key, known)}.")
+            raise ConfigError(f"In --pooler-config, {unknown_name_message(key, known)}.")
         if key in _TYPE_KEYS:
             valid, remedy = str(value) in _MODES, f"one of {', '.join(_MODES)}"
         elif key == "dimensions":

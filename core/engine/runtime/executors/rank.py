@@ -28,7 +28,7 @@ from engine.models.pooling.pooler import Vectors
 from engine.models.sharding import Shard
 from engine.models.source import model_source
 from engine.platforms.discovery import plugin_named
-from engine.runtime.remedies import smaller_model
+from engine.runtime.memory.advice import smaller_model
 
 SMALLER_CACHE = "Give a lower --kv-cache-memory-bytes or --max-num-batched-tokens."
 

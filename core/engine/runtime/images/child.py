@@ -45,7 +45,7 @@ def _as_engine_error() -> Iterator[None]:
         ) from error
 
 
-class Work:
+class ImageWorker:
     def __init__(self, config: ImageConfig) -> None:
         self._config, self._processing = config, threading.Lock()
 
@@ -88,7 +88,7 @@ def main(layouts: socket.socket, encodings: socket.socket) -> None:
     log_to_stderr()
     Image.MAX_IMAGE_PIXELS = None  # --max-image-pixels takes its place.
     with suppress(EOFError, OSError):
-        work = Work(receive(layouts))
+        work = ImageWorker(receive(layouts))
         threading.Thread(target=_serve, args=(encodings, work.encode), daemon=True).start()
         _serve(layouts, work.layout)
 

@@ -7,11 +7,10 @@ from dataclasses import replace
 from engine._errors import ConfigError
 from engine._settings import Settings
 from engine.contract import CacheBudget, WorkerConfig
-from engine.runtime import cache_plan
-from engine.runtime.memory import messages
+from engine.runtime.memory import cache_plan, messages
 from engine.runtime.memory.planner import Plan, Planner
 from engine.runtime.memory.search import find_remedy
-from engine.runtime.planning import default_context
+from engine.runtime.startup.planning import default_context
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from functools import cached_property
 
 from engine.contract import CacheBudget, CachePlan, MemoryEstimate, WorkerConfig
 from engine.platforms.host_memory import HostMemory
-from engine.runtime import cache_plan
+from engine.runtime.memory import cache_plan
 from engine.runtime.memory.counting import min_weight_bytes
 from engine.scheduling.groups import group_windows
-from engine.sdk._host_memory import usual_cache_bytes
+from engine.sdk._host_memory import default_cache_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +96,7 @@ class Estimate:
         budget = self.budget
         if self.memory.on_host:
             sizes = [budget.block_bytes, *budget.group_block_bytes]
-            usual = usual_cache_bytes(self.config, sizes, budget.slot_bytes)
+            usual = default_cache_bytes(self.config, sizes, budget.slot_bytes)
         else:
             usual = max(self._share_bytes, self.min_cache_bytes)
         budget = replace(budget, free_bytes=min(budget.free_bytes, usual))

@@ -6,13 +6,12 @@ from typing import Any
 from engine._errors import ConfigError
 from engine._settings import Settings
 from engine.contract import Unsupported
-from engine.models.ladder.forms import rung
-from engine.runtime import cache_plan
+from engine.models.ladder.lowering import rung
 from engine.runtime.images.setup import image_refusal, vision_of
-from engine.runtime.memory import messages
+from engine.runtime.memory import cache_plan, messages
 from engine.runtime.memory.planner import Plan, Planner
 from engine.runtime.memory.search import Remedy, find_remedy
-from engine.runtime.planning import default_context
+from engine.runtime.startup.planning import default_context
 
 
 @dataclass(frozen=True, kw_only=True)

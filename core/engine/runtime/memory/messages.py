@@ -1,6 +1,6 @@
 """What a start and `engine doctor MODEL` both say about memory."""
 
-from engine.runtime import cache_plan
+from engine.runtime.memory import cache_plan
 from engine.runtime.memory.estimate import Estimate
 from engine.runtime.memory.search import Remedy
 

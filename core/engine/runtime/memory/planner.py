@@ -14,9 +14,9 @@ from engine.runtime.executors.devices import rank_configs
 from engine.runtime.executors.launch import check_backend
 from engine.runtime.memory.counting import plain_estimate
 from engine.runtime.memory.estimate import Estimate
-from engine.runtime.model_reader import ModelReader
-from engine.runtime.planning import for_model, plan_worker
-from engine.runtime.platform_choice import PlatformChoice, first_that_runs
+from engine.runtime.startup.model_reader import ModelReader
+from engine.runtime.startup.planning import for_model, plan_worker
+from engine.runtime.startup.platform_choice import PlatformChoice, first_that_runs
 
 _LENGTH_STEP = 256
 

@@ -9,7 +9,7 @@ from engine._errors import ConfigError
 from engine._settings import Settings, flag_name
 from engine.contract import Unsupported
 from engine.platforms.cores import allowed_cpus
-from engine.runtime.cache_plan import bytes_of
+from engine.runtime.memory.cache_plan import bytes_of
 from engine.runtime.memory.planner import Plan, Planner
 
 Changes = dict[str, Any]

@@ -6,7 +6,7 @@ from pydantic import Field, SkipValidation, field_validator
 
 from engine._errors import RequestError
 from engine._params import SamplingParams
-from engine._structured import StructuredOutputsParams, structure_from
+from engine._structured import StructuredOutputsParams, parse_structured_outputs
 from engine.server.api.fields import (
     MAX_CHOICES,
     FailFastList,
@@ -148,7 +148,7 @@ class GenerationBody(_SamplingFields):
                 raise RequestError("response_format of type json_schema needs json_schema.schema.")
         if len(asked) > 1:
             raise RequestError("Give only one of response_format, structured_outputs and guided_*.")
-        structure = structure_from(asked[0]) if asked else None
+        structure = parse_structured_outputs(asked[0]) if asked else None
         match self.response_format:
             case ResponseFormat(type="json_schema", json_schema=JsonSchema(strict=True) as given):
                 enforceable(given.definition, strict=True)

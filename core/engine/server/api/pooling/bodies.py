@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, SkipValidation
 
 from engine._errors import RequestError
-from engine.runtime.pooling_inputs import PoolingOptions
+from engine.runtime.pooling.inputs import PoolingOptions
 from engine.server.api.fields import (
     MAX_CHOICES,
     FailFastList,

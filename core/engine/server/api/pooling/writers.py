@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from engine.models.pooling.pooler import Vectors
-from engine.runtime.pooling_inputs import PoolingJob
+from engine.runtime.pooling.inputs import PoolingJob
 from engine.runtime.request import Delta, Request
 from engine.server.api.pooling.bodies import (
     EmbeddingBody,

@@ -6,7 +6,7 @@ from typing import cast
 
 from engine._errors import ConfigError
 from engine._settings import Settings
-from engine._speculation import Speculation
+from engine._speculation import SpeculativeConfig
 from engine.contract import (
     Capabilities,
     Config,
@@ -18,13 +18,13 @@ from engine.contract import (
     WorkerConfig,
 )
 from engine.models.definition import Definition
-from engine.models.ladder.forms import CACHE_AND_ROPE_FEATURES, EVERY_FEATURE, lowered
+from engine.models.ladder.lowering import CACHE_AND_ROPE_FEATURES, EVERY_FEATURE, lowered
 from engine.models.pooling.pooler import Pooler
 from engine.models.sharding import check_divides
 from engine.platforms.cores import allowed_cpus
 from engine.platforms.selection import Selection
 from engine.runtime.executors.devices import parallel_flags
-from engine.runtime.start_cache import cache_root
+from engine.runtime.startup.start_cache import cache_root
 from engine.scheduling.budget import Limits
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def plan_worker(settings: Settings, selection: Selection, definition: Definition
         step_tokens = max(step_tokens, max_model_len)
     asked = Config(
         dtype=None if settings.dtype == "auto" else cast(DType, settings.dtype),
-        quantization=settings.rounding(),
+        quantization=settings.load_time_quantization(),
         kv_cache_dtype=_KV_CACHE_ALIASES.get(settings.kv_cache_dtype, settings.kv_cache_dtype),
         max_model_len=max_model_len,
         max_num_seqs=settings.max_num_seqs,
@@ -108,7 +108,7 @@ def long_rope_after(definition: Definition, config: WorkerConfig) -> int | None:
     return definition.long_rope_after if Feature.ROPE_POSITIONS in config.model.requires else None
 
 
-def plan_speculation(settings: Settings, config: WorkerConfig) -> Speculation | None:
+def plan_speculation(settings: Settings, config: WorkerConfig) -> SpeculativeConfig | None:
     if (speculation := settings.speculation()) and config.model.states:
         logger.warning(
             "Speculation is off: this model's recurrent state cannot take back a rejected draft. "

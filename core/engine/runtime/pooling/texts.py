@@ -6,7 +6,7 @@ from itertools import chain
 
 from engine._errors import RequestError
 from engine.models.pooling.pooler import Pooler
-from engine.text.pooling_tokens import Frame, Side, fitted, plain_tokens
+from engine.text.pooling_tokens import Side, SpecialTokens, plain_tokens, truncate_longest_first
 from engine.text.tokenizer import Tokenizer
 
 
@@ -24,7 +24,7 @@ class Texts:
 
     pooler: Pooler
     tokenizer: Tokenizer
-    frame: Frame
+    frame: SpecialTokens
     prompt: str
     limit: int
     truncates: bool
@@ -117,7 +117,7 @@ class Texts:
                 f"The model's own tokens leave no room for text within {self.limit}. "
                 "Raise truncate_prompt_tokens, or shorten the instruction."
             )
-        return fitted(texts, budget, self.side)
+        return truncate_longest_first(texts, budget, self.side)
 
     @property
     def _is_chat(self) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from makers.originals import ORIGINALS, original, record
+from format_tools.originals import ORIGINALS, original, record
 from support.models import SMOL, load_reference
 
 TYPES = (

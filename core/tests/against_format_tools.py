@@ -15,12 +15,12 @@ from engine import LLM, SamplingParams
 from engine.models.checkpoints.gguf.header import Header
 from engine.models.checkpoints.gguf.vocabulary import gguf_tokenizer
 
-from makers import llama_cpp, safetensors_formats
-from makers.originals import ORIGINALS, TOKEN_IDS
+from format_tools import llama_cpp, safetensors_formats
+from format_tools.originals import ORIGINALS, TOKEN_IDS
 from support.models import SMOL
 from support.plugins import install_frozen_numpy
 
-WRITTEN = Path(os.environ["MAKERS_OUTPUT"])
+WRITTEN = Path(os.environ["FORMAT_TOOLS_OUTPUT"])
 PLATFORMS = ["cpu", "native", "openvino"]
 RECORDED = [
     *safetensors_formats.CASES,

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 
-from makers.originals import original, record
+from format_tools.originals import original, record
 from support.models import load_reference
 
 # Left unquantized, as one part of a fused matrix.

@@ -13,7 +13,7 @@ from typing import Any
 
 import engine
 from engine._errors import ConfigError, ModelError
-from engine._settings import STORED_FORMATS, Settings
+from engine._settings import CHECKPOINT_FORMATS, Settings
 from engine.contract import Feature, WorkerConfig
 from engine.models.checkpoints.gguf.repository import (
     GgufPreview,
@@ -32,7 +32,7 @@ from engine.models.pooling.conversion import Conversion
 from engine.models.pooling.sentence_files import read_sentence_files
 from engine.models.weight_sizes import WeightSizes, weight_sizes
 from engine.runtime.images.setup import with_images
-from engine.runtime.start_cache import load_record, store_record
+from engine.runtime.startup.start_cache import load_record, store_record
 from engine.text.chat import use_chat_template
 from engine.text.tokenizer import Tokenizer
 
@@ -274,7 +274,7 @@ class ModelReader:
 
 
 def _check_format(repository: Repository, stored: str | None, quantization: str | None) -> None:
-    if quantization in STORED_FORMATS and STORED_FORMATS[quantization] != stored:
+    if quantization in CHECKPOINT_FORMATS and CHECKPOINT_FORMATS[quantization] != stored:
         found = f"stored as {stored}" if stored else "not stored quantized"
         raise ConfigError(
             f"--quantization {quantization} names the format of a checkpoint, and "

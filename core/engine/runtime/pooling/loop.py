@@ -9,7 +9,7 @@ from engine._params import SamplingParams
 from engine.contract import EngineError
 from engine.models.pooling.pooler import Pooler
 from engine.runtime.loop import StepLoop
-from engine.runtime.pooling_inputs import PoolingInput
+from engine.runtime.pooling.inputs import PoolingInput
 from engine.runtime.request import Delta, OutputProcessor, Request
 from engine.scheduling.pooling import PoolingScheduler
 from engine.scheduling.prompt import Prompt

@@ -8,9 +8,9 @@ from engine._errors import ConfigError
 from engine._settings import Settings
 from engine.contract import EngineError, Unsupported, WorkerConfig
 from engine.models.definition import Definition
-from engine.models.ladder.forms import rung
+from engine.models.ladder.lowering import rung
 from engine.platforms.selection import Selection
-from engine.runtime.planning import long_rope_after, plan_worker
+from engine.runtime.startup.planning import long_rope_after, plan_worker
 
 logger = logging.getLogger(__name__)
 

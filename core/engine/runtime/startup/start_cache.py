@@ -11,7 +11,7 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
-_MOST_RECORDS, _MOST_BYTES = 64, 256 << 20
+_MAX_RECORDS, _MAX_BYTES = 64, 256 << 20
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -61,7 +61,7 @@ def _evict(folder: Path) -> None:
     total = 0
     for count, path in enumerate(sorted(stats, key=lambda p: -stats[p].st_mtime_ns), start=1):
         total += stats[path].st_size
-        if count > _MOST_RECORDS or total > _MOST_BYTES:
+        if count > _MAX_RECORDS or total > _MAX_BYTES:
             path.unlink()
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from engine._errors import ConfigError
 from engine.contract import CacheBudget, CachePlan, EngineError, WorkerConfig
-from engine.runtime.remedies import smaller_model
+from engine.runtime.memory.advice import smaller_model
 from engine.scheduling.groups import group_windows
 
 logger = logging.getLogger(__name__)

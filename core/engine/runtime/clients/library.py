@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from engine.scheduling.prompt import Adapter
 
 
-class EmbeddedEngine:
+class LibraryEngine:
     """It closes when it is collected, or when the program ends."""
 
     def __init__(self, settings: Settings) -> None:

@@ -1,10 +1,10 @@
-"""`python -m makers OUTPUT LLAMA_CPP_SOURCE`, with llama.cpp's programs on the path."""
+"""`python -m format_tools OUTPUT LLAMA_CPP_SOURCE`, with llama.cpp's programs on the path."""
 
 import shutil
 import sys
 from pathlib import Path
 
-from makers import llama_cpp, safetensors_formats
+from format_tools import llama_cpp, safetensors_formats
 
 output, source = map(Path, sys.argv[1:])
 shutil.rmtree(output, ignore_errors=True)

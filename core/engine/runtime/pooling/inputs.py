@@ -9,9 +9,9 @@ from typing import Any
 
 from engine._errors import RequestError
 from engine.models.pooling.pooler import Pooler, Vectors, apply
-from engine.runtime.pooling_texts import PoolingInput as PoolingInput
-from engine.runtime.pooling_texts import Texts
-from engine.text.pooling_tokens import Frame, Side, cut, lower_case
+from engine.runtime.pooling.texts import PoolingInput as PoolingInput
+from engine.runtime.pooling.texts import Texts
+from engine.text.pooling_tokens import Side, SpecialTokens, lower_case, truncate
 from engine.text.tokenizer import Tokenizer
 
 
@@ -59,7 +59,7 @@ class PoolingInputs:
         if tokenizer:
             if pooler.lower_case:
                 lower_case(tokenizer)
-            self._frame = Frame(tokenizer)
+            self._frame = SpecialTokens(tokenizer)
 
     def embed(self, prompts: Sequence[Any], options: PoolingOptions) -> PoolingJob:
         if self.pooler.task != "embed":
@@ -147,7 +147,9 @@ class PoolingInputs:
             raise RequestError(f"An input is {given!r:.100}. Send a text, or a list of token ids.")
         token_ids = list(given)
         if options.truncate_prompt_tokens:
-            token_ids = cut(token_ids, self._limit(options), options.truncation_side or "right")
+            token_ids = truncate(
+                token_ids, self._limit(options), options.truncation_side or "right"
+            )
         if len(token_ids) <= self.max_model_len and set(map(type, token_ids)) != {int}:
             for item in token_ids:
                 if isinstance(item, bool) or not isinstance(item, Integral):

@@ -10,7 +10,7 @@ import numpy as np
 from engine._errors import RequestError
 from engine._pooling import PoolingParams, PoolingRequestOutput
 from engine.runtime.intake import Intake
-from engine.runtime.pooling_inputs import PoolingJob, PoolingOptions
+from engine.runtime.pooling.inputs import PoolingJob, PoolingOptions
 from engine.runtime.request import Request
 from engine.scheduling.prompt import Adapter
 

@@ -1,0 +1,1 @@
+"""Embedding, classification and scoring: their inputs, and their step loop."""

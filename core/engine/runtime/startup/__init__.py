@@ -1,0 +1,1 @@
+"""Before any worker starts: reads the model, picks a platform and plans its configuration."""
