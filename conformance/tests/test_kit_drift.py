@@ -45,6 +45,7 @@ def record(tmp_path, monkeypatch):
     """Runs the script on a surface, with these changes accepted, and gives what it recorded."""
 
     def run(api, *accepted):
+        monkeypatch.setattr(drift, "RELEASES", drift.RELEASES[-1:])
         monkeypatch.setattr(drift, "SNAPSHOT", tmp_path / "v1.json")
         monkeypatch.setattr(drift, "ACCEPTED", tmp_path / "accepted.toml")
         monkeypatch.setattr(drift, "describe", lambda: api)

@@ -127,7 +127,7 @@ def take_rows(self, x, rows):
         "< layer.window", "< layer.window % 256")),
     "block numbers in uint16": ("size.block-numbers", "66,000 blocks", in_batch(
         "block_tables=b.block_tables % 65536")),
-    "slots through float16": ("size.block-elements", "66,000 blocks", edit(
+    "slots through float16": ("size.block-numbers", "66,000 blocks", edit(
         "slots.astype(np.int64)", "slots.clip(0, 65000).astype(np.float16).astype(np.int64)")),
     "64 heads at most": ("size.heads", "128 heads", edit(
         "q.float(),", "q.float() * (torch.arange(q.shape[1]) < 64)[:, None],")),
