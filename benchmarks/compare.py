@@ -13,35 +13,40 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from engines import GGUF_TYPES, PEER_PACKAGES, EngineProcess
 from limits import Machine, matrix_weights
 from plot import bar_chart
-from sides import GGUF_TYPES, PEER_PACKAGES, Side
 from transformers import AutoConfig, AutoTokenizer
 from workloads import SHORT_WORKLOADS, WORKLOADS, Workload
 
 
-def turns(
-    sides: list[Side], workload: Workload, rounds: int, tokenizer: Any
+def measure_rounds(
+    engines: list[EngineProcess], workload: Workload, rounds: int, tokenizer: Any
 ) -> Iterator[list[float]]:
     warm_up = workload.prompts(-1, tokenizer)
-    for side in sides:
-        side.generate(warm_up if workload.cached_tokens else [p[-64:] for p in warm_up], 4)
+    for engine in engines:
+        engine.generate(warm_up if workload.cached_tokens else [p[-64:] for p in warm_up], 4)
     for seed in range(rounds):
         prompts = workload.prompts(seed, tokenizer)
-        results = [side.generate(prompts, workload.output_tokens) for side in sides]
+        results = [engine.generate(prompts, workload.output_tokens) for engine in engines]
         if workload.is_edit:
-            # On real text, a side that is set up wrongly shows at once.
+            # On real text, an engine that is set up wrongly shows at once.
             agreed = os.path.commonprefix([outputs[0] for _, outputs in results])
             assert len(agreed) >= 8, [tokenizer.decode(outputs[0][:16]) for _, outputs in results]
         yield [workload.counted_tokens / seconds for seconds, _ in results]
 
 
-def contest(
-    sides: list[Side], workload: Workload, bits: int | str, rounds: int, config: Any, tokenizer: Any
+def compare(
+    engines: list[EngineProcess],
+    workload: Workload,
+    bits: int | str,
+    rounds: int,
+    config: Any,
+    tokenizer: Any,
 ) -> tuple[dict[str, float], str]:
-    """Each side's median rate, and the cells of the table."""
+    """Each engine's median rate, and the cells of the table."""
     rates, shares = [], []
-    for turn in turns(sides, workload, rounds, tokenizer):
+    for turn in measure_rounds(engines, workload, rounds, tokenizer):
         rates.append(turn)
         if workload in (WORKLOADS["single"], SHORT_WORKLOADS["single"]):
             shares.append(turn[0] / Machine().limit(workload, config, GGUF_TYPES.get(bits, bits)))
@@ -53,7 +58,7 @@ def contest(
         f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
         f"{median(shares):.0%}" if shares else "",
     ]
-    names = [f"engine ({sides[0].name})", *(side.name for side in sides[1:])]
+    names = [f"engine ({engines[0].name})", *(engine.name for engine in engines[1:])]
     return dict(zip(names, (ours, *theirs), strict=True)), " | ".join(cells)
 
 
@@ -86,8 +91,8 @@ def main() -> None:
     offered = SHORT_WORKLOADS if sum(matrix_weights(config)) > 1e9 else WORKLOADS
     workloads = {name: offered[name] for name in arguments.workloads if name in offered}
     cpu = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())[1]
-    print(f"{cpu}: {machine.bytes_a_second / 1e9:.1f} GB/s, ", end="")
-    print(f"{machine.flops_a_second / 1e9:.0f} GFLOP/s\n")
+    print(f"{cpu}: {machine.bytes_per_second / 1e9:.1f} GB/s, ", end="")
+    print(f"{machine.flops_per_second / 1e9:.0f} GFLOP/s\n")
     print(f"| Workload | Bits | {' | '.join(names)} | To the faster peer | Of the limit |")
     print("|---" * (len(names) + 4) + "|")
 
@@ -95,33 +100,35 @@ def main() -> None:
     for bits in arguments.bits:
         for lookup in sorted({workload.is_edit for workload in workloads.values()}):
             with ExitStack() as stack:
-                sides = [
-                    stack.enter_context(closing(Side(name, model, bits, lookup, arguments.dtype)))
+                engines = [
+                    stack.enter_context(
+                        closing(EngineProcess(name, model, bits, lookup, arguments.dtype))
+                    )
                     for name in names
                 ]
                 for name, workload in workloads.items():
                     if workload.is_edit == lookup:
-                        rates, cells = contest(
-                            sides, workload, bits, arguments.rounds, config, tokenizer
+                        rates, cells = compare(
+                            engines, workload, bits, arguments.rounds, config, tokenizer
                         )
                         print(f"| {name} | {bits} | {cells} |", flush=True)
                         chart[f"{name}, {bits}-bit"] = rates
                 if not lookup:
-                    costs += _costs(sides, bits, arguments.restarts)
+                    costs += _costs(engines, bits, arguments.restarts)
 
-    print("\n| Side | Bits | First start, s | Later starts, s | Peak memory, MiB |")
+    print("\n| Engine | Bits | First start, s | Later starts, s | Peak memory, MiB |")
     print("|---|---|---|---|---|", *costs, sep="\n")
     if arguments.plot:
         arguments.plot.write_text(bar_chart(f"{model}: tokens a second", chart))
 
 
-def _costs(sides: list[Side], bits: int | str, restarts: int) -> list[str]:
-    first = [(side.seconds_to_first_token, side.peak_megabytes()) for side in sides]
-    rounds = [[side.restart() for side in sides] for _ in range(restarts)]
-    later = [f"{median(starts):.2f}" for starts in zip(*rounds, strict=True)] or [""] * len(sides)
+def _costs(engines: list[EngineProcess], bits: int | str, restarts: int) -> list[str]:
+    first = [(engine.seconds_to_first_token, engine.peak_megabytes()) for engine in engines]
+    rounds = [[engine.restart() for engine in engines] for _ in range(restarts)]
+    later = [f"{median(starts):.2f}" for starts in zip(*rounds, strict=True)] or [""] * len(engines)
     return [
-        f"| {side.name} | {bits} | {seconds:.1f} | {again} | {megabytes:.0f} |"
-        for side, (seconds, megabytes), again in zip(sides, first, later, strict=True)
+        f"| {engine.name} | {bits} | {seconds:.1f} | {again} | {megabytes:.0f} |"
+        for engine, (seconds, megabytes), again in zip(engines, first, later, strict=True)
     ]
 
 

@@ -35,8 +35,8 @@ def mixed_texts(count: int, seed: int) -> list[str]:
     return texts
 
 
-class Side:
-    """It has a process of its own, so that no side's threads or memory disturb another's."""
+class EngineProcess:
+    """It has a process of its own, so that no engine's threads or memory disturb another's."""
 
     def __init__(self, stack: ExitStack, python: str | Path, *arguments: str) -> None:
         self._result = Path(stack.enter_context(tempfile.TemporaryDirectory()), "vectors.npy")
@@ -48,7 +48,7 @@ class Side:
     def rate(self, texts: list[str], batch_size: int) -> float:
         print(json.dumps([texts, batch_size]), file=self._process.stdin, flush=True)
         if not (seconds := self._process.stdout.readline()):
-            sys.exit("A side has failed, with the error above.")
+            sys.exit("An engine has failed, with the error above.")
         return len(texts) / float(seconds)
 
     def unit_vectors(self) -> np.ndarray:
@@ -71,9 +71,9 @@ def main() -> None:
         sys.exit("The peer has no environment. Run `./dev peers` first.")
 
     with ExitStack() as stack:
-        peer = Side(stack, PEER_PYTHON, arguments.model, PEER)
+        peer = EngineProcess(stack, PEER_PYTHON, arguments.model, PEER)
         ours = {
-            name: Side(stack, sys.executable, arguments.model, arguments.platform, name)
+            name: EngineProcess(stack, sys.executable, arguments.model, arguments.platform, name)
             for name in arguments.precisions
         }
         if not (batch_size := arguments.batch_size):
@@ -87,12 +87,14 @@ def main() -> None:
         for seed in range(arguments.rounds):
             texts = mixed_texts(arguments.texts, seed)
             rates[PEER].append(peer.rate(texts, batch_size))
-            for name, side in ours.items():
-                rates[name].append(side.rate(texts, 0))
-                least = (side.unit_vectors() * peer.unit_vectors()).sum(1).min()
+            for name, engine in ours.items():
+                rates[name].append(engine.rate(texts, 0))
+                least = (engine.unit_vectors() * peer.unit_vectors()).sum(1).min()
                 cosines[name] = min(cosines[name], float(least))
 
-    print("| Side | Texts a second | To the peer | Target | Least cosine |\n|---|---|---|---|---|")
+    print(
+        "| Engine | Texts a second | To the peer | Target | Least cosine |\n|---|---|---|---|---|"
+    )
     print(f"| {PEER}, batches of {batch_size} | {median(rates[PEER]):.0f} | | | |")
     for name in ours:
         ratios = [a / b for a, b in zip(rates[name], rates[PEER], strict=True)]

@@ -95,7 +95,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder, start(config, folder) as llm:
             seconds(llm, 8, draw)
             for _ in range(ROUNDS):
-                bandwidth = Machine().bytes_a_second
+                bandwidth = Machine().bytes_per_second
                 prefill = seconds(llm, 1, draw)
                 rate = DECODED_TOKENS / (seconds(llm, 1 + DECODED_TOKENS, draw) - prefill)
                 rounds.append((PROMPT_TOKENS / prefill, rate, bandwidth, rate * size / bandwidth))

@@ -17,12 +17,14 @@ class Machine:
     def __init__(self) -> None:
         # numpy asks for huge pages, and torch reads them on every core.
         large, square = torch.from_numpy(np.ones(1 << 27, np.float32)), torch.ones(2048, 2048)
-        self.bytes_a_second = large.nbytes / _seconds(large.sum)
+        self.bytes_per_second = large.nbytes / _seconds(large.sum)
         # Which of torch's two libraries is the faster depends on the CPU's maker.
         by_onednn = partial(
             torch.ops.mkldnn._linear_pointwise, square, square, None, "none", [], ""
         )
-        self.flops_a_second = 2 * 2048**3 / min(map(_seconds, (by_onednn, lambda: square @ square)))
+        self.flops_per_second = (
+            2 * 2048**3 / min(map(_seconds, (by_onednn, lambda: square @ square)))
+        )
 
     def limit(self, workload: Workload, config: Any, bits: float) -> float:
         """Output tokens a second, if each step took only as long as its slower resource.
@@ -32,8 +34,8 @@ class Machine:
         body, head = matrix_weights(config)
 
         def step(tokens: int) -> float:
-            arithmetic = 2 * (tokens * body + workload.requests * head) / self.flops_a_second
-            return max(arithmetic, (body + head) * bits / 8 / self.bytes_a_second)
+            arithmetic = 2 * (tokens * body + workload.requests * head) / self.flops_per_second
+            return max(arithmetic, (body + head) * bits / 8 / self.bytes_per_second)
 
         prefill = step(workload.shared_tokens + workload.requests * workload.own_tokens)
         seconds = prefill + (workload.output_tokens - 1) * step(workload.requests)

@@ -39,7 +39,7 @@ def save_adapters(model: str, folder: Path, rank: int) -> list[LoRARequest]:
     return requests
 
 
-def tokens_a_second(
+def tokens_per_second(
     llm: LLM, choices: list[LoRARequest | None], arguments: argparse.Namespace, seed: int
 ) -> float:
     """Output tokens, over the time of prefill and decoding."""
@@ -76,17 +76,19 @@ def main() -> None:
         LLM(arguments.model, **settings, **lora) as adapted,
     ):
         adapters = save_adapters(arguments.model, Path(folder), arguments.rank)
-        sides: dict[str, tuple[LLM, list[LoRARequest | None]]] = {
+        engines: dict[str, tuple[LLM, list[LoRARequest | None]]] = {
             "base, without --enable-lora": (plain, [None]),
             "base, with --enable-lora": (adapted, [None]),
             "three adapters and the base": (adapted, [None, *adapters]),
         }
-        rates: dict[str, list[float]] = {name: [] for name in sides}
+        rates: dict[str, list[float]] = {name: [] for name in engines}
         for turn in range(
             arguments.rounds + 1
         ):  # The first loads the adapters, and is not counted.
-            for index, (name, side) in enumerate(sides.items()):
-                rates[name].append(tokens_a_second(*side, arguments, turn * len(sides) + index))
+            for index, (name, engine) in enumerate(engines.items()):
+                rates[name].append(
+                    tokens_per_second(*engine, arguments, turn * len(engines) + index)
+                )
     base = next(iter(rates.values()))[1:]
     for name, (_, *counted) in rates.items():
         shares = [rate / own for rate, own in zip(counted, base, strict=True)]

@@ -10,7 +10,7 @@ from contextlib import closing
 from statistics import median, quantiles
 
 import psutil
-from sides import Side
+from engines import EngineProcess
 from transformers import AutoTokenizer
 from workloads import WORKLOADS
 
@@ -28,8 +28,8 @@ def streamed(url: str) -> float:
     return json.loads(report)["output_tokens_per_second"]
 
 
-def offline(side: Side, prompts: list[list[int]]) -> float:
-    return WORKLOAD.counted_tokens / side.generate(prompts, WORKLOAD.output_tokens)[0]
+def offline(engine: EngineProcess, prompts: list[list[int]]) -> float:
+    return WORKLOAD.counted_tokens / engine.generate(prompts, WORKLOAD.output_tokens)[0]
 
 
 def wait_until_ready(server: subprocess.Popen, url: str) -> None:
@@ -48,7 +48,7 @@ def cpu_seconds(server: subprocess.Popen) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    # The gap is a few percent, and a single turn strays by twenty.
+    # The gap is a few percent, and a single round varies by twenty.
     parser.add_argument("--rounds", type=int, default=40)
     count = parser.parse_args().rounds
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -64,10 +64,10 @@ def main() -> None:
     ]
     with subprocess.Popen([*ENGINE, "serve", MODEL, *flags], stdout=sys.stderr) as server:
         try:
-            with closing(Side("native", MODEL, BITS, lookup=False)) as side:
+            with closing(EngineProcess("native", MODEL, BITS, lookup=False)) as engine:
                 wait_until_ready(server, url)
                 before = cpu_seconds(server)
-                rounds = [(streamed(url), offline(side, prompts)) for prompts in turns]
+                rounds = [(streamed(url), offline(engine, prompts)) for prompts in turns]
                 spent = (cpu_seconds(server) - before) / count
         finally:
             server.terminate()

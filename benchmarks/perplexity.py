@@ -10,7 +10,7 @@ import subprocess
 from pydoc_data.topics import topics
 from statistics import mean
 
-from sides import GGUF_TYPES, RUNNERS, prepared
+from engines import GGUF_TYPES, RUNNERS, prepared
 from transformers import AutoTokenizer
 
 from engine import LLM, SamplingParams

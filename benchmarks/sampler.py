@@ -64,11 +64,13 @@ def main():
     for rows in options.rows:
         logits = np.random.default_rng(0).standard_normal((rows, options.vocab_size), np.float32)
         logits *= 3
-        sides = {f"torch, {options.device}": (on_device, torch.tensor(logits).to(options.device))}
+        samplers = {
+            f"torch, {options.device}": (on_device, torch.tensor(logits).to(options.device))
+        }
         if options.device == "cpu":
-            sides["numpy"] = sdk.NumpySampler(), logits
-        for name, side in sides.items():
-            times = (milliseconds(*side, s, max(5, 128 // rows)) for s in SETTINGS.values())
+            samplers["numpy"] = sdk.NumpySampler(), logits
+        for name, sampler in samplers.items():
+            times = (milliseconds(*sampler, s, max(5, 128 // rows)) for s in SETTINGS.values())
             print(f"| {name} | {rows} |", " | ".join(f"{ms:.2f}" for ms in times), "|", flush=True)
 
 

@@ -29,7 +29,7 @@ from soak_heavy import CLIENTS, SILENT_CONNECTIONS, Bystander, Heavy
 
 CONTEXT = 256
 DROPPED_SHARE = 5  # One in this many.
-MOST_GROWTH = 0.03
+MAX_GROWTH = 0.03
 OPEN_FILES = 1024
 _OPENINGS = ["Once upon a time there was a soak test. ", "Größe, 大小 and size. ", "A"]
 _EXTRAS: list[dict[str, Any]] = [
@@ -156,7 +156,7 @@ async def mixed(url: str, cap: MemoryCap, arguments: argparse.Namespace) -> dict
         ),
         "No sequence is left, and all blocks are free": idle,
         f"Memory is flat: at most {early:.0f} MiB in the first half, {late:.0f} in the second": (
-            late <= early * (1 + MOST_GROWTH)
+            late <= early * (1 + MAX_GROWTH)
         ),
         f"/health was 200 all {len(probes)} times, in {slowest:.2f} s at most": (
             all(status == 200 for status, _ in probes)

@@ -38,7 +38,7 @@ class Workload:
     output_tokens: int
     shared_tokens: int = 0
     cached_tokens: int = 0
-    """A start that is the same in every turn, so that each side has it in its cache."""
+    """A start that is the same in every turn, so that each engine has it in its cache."""
     is_edit: bool = False
     """Real text, to be repeated with a small change. It alone runs with speculation."""
 

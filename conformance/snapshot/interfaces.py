@@ -23,7 +23,7 @@ from engine_conformance._report import CheckResult, ModelReport, Report, Tier, a
 from engine_conformance._results import Finding
 from engine_conformance._running import CHECKS as RUNNING_CHECKS
 from engine_conformance._running import MODEL_CHECKS
-from engine_conformance._static._tier import CHECKS as STATIC_CHECKS
+from engine_conformance._selection import STATIC_IDS
 
 Entries = Iterator[tuple[str, dict[str, Any]]]
 
@@ -137,7 +137,7 @@ def _metrics() -> Entries:
 
 
 def _checks() -> Entries:
-    for id in [*STATIC_CHECKS, *RUNNING_CHECKS, *MODEL_CHECKS]:
+    for id in [*STATIC_IDS, *RUNNING_CHECKS, *MODEL_CHECKS]:
         yield f"check {id}", {}
     check = CheckResult(id="", findings=(Finding(check="", expected="", found="", fix=""),))
     model = ModelReport(name="", real_weights=False, notes=())

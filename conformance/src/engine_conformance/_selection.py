@@ -9,6 +9,7 @@ from engine_conformance._results import UsageError
 from engine_conformance._static._tier import CHECKS as STATIC_CHECKS
 
 _BUILD, _RESOLVE = "static.build", "static.resolve"
+STATIC_IDS = (*STATIC_CHECKS, _BUILD, _RESOLVE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ def select_checks(
         [f"{tier}.{id}" for tier in ("simulated", "device") for id in catalog]
         for catalog in (CHECKS, MODEL_CHECKS)
     )
-    every = [*STATIC_CHECKS, _BUILD, _RESOLVE, *running, *model_ids]
+    every = [*STATIC_IDS, *running, *model_ids]
     lacking = {id: "--model NAME" for id in model_ids if not model}
     lacking |= {} if isolated else {_RESOLVE: "--isolated"}
     lacking |= {id: f"--tier {tier_of(id)}" for id in every if tier_of(id) not in (tiers or TIERS)}

@@ -25,7 +25,7 @@ GGUF_TYPES = {"Q8_0": 8.5, "Q4_K_M": 4.9}
 ENVIRONMENT = {**os.environ, "CI": "true"}
 
 
-class Side:
+class EngineProcess:
     """`name` is a platform of this engine, or a peer."""
 
     def __init__(
@@ -83,7 +83,7 @@ class Side:
 
 
 def prepared(name: str, model: str, bits: int | str) -> tuple[Path, str, Path]:
-    """The side's Python, its runner, and the model in its format."""
+    """The engine's Python, its runner, and the model in its format."""
     folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     if name not in PEER_PACKAGES:
         runner = "run_transformers.py" if name == "transformers" else "run_engine.py"
