@@ -4,11 +4,13 @@
 
 import functools
 import inspect
+from contextlib import closing
 
 import pytest
 
 from engine import contract
 from engine_conformance._check import check, check_wheel
+from engine_conformance._patches import CoreWatch
 from engine_conformance._static._requirements import low_floors
 from engine_conformance._static._signatures import signature_fault
 from engine_conformance._wheel import unpack
@@ -194,3 +196,12 @@ def test_a_floor_below_cores_is_a_finding(acme_wheel, tmp_path, line, admitted):
     wheel = unpack(acme_wheel(("METADATA", None, line)), tmp_path / "site")
     found = [f.found.partition(" admits ")[2].partition(",")[0] for f in low_floors(wheel)]
     assert found == ([admitted] if admitted else [])
+
+
+def test_a_function_that_torch_compile_takes_back_is_no_patch(monkeypatch):
+    monkeypatch.setattr(contract, "__compiled_fn_1", lambda: None, raising=False)
+    with closing(CoreWatch(exclude=lambda name: False)) as watch:
+        monkeypatch.undo()
+        assert watch.changes() == []
+        monkeypatch.delattr(contract.Host, "read")
+        assert [change.name for change in watch.changes()] == ["engine.contract.Host.read"]

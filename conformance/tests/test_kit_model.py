@@ -149,14 +149,19 @@ def test_a_wrong_op_is_named_with_its_layer(certify, template, llama, ops, dtype
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_fault_past_eight_sequences_is_traced_to_attention(certify, template, tmp_path, family):
     backend = importlib.import_module("engine_acme._attention").AcmeAttention
-    plan = backend.plan
+    plan, allocate = backend.plan, backend.allocate
+
+    def zeroed(self, layer, num_blocks):
+        """The fault reads unwritten blocks, and a trace needs the same result in every replay."""
+        cache = allocate(self, layer, num_blocks)
+        return cache._make(part.zero_() for part in cache)
 
     def modulo_8(self, batch, bucket):
         meta = plan(self, batch, bucket)
         tables = meta.block_tables
         return meta._replace(block_tables=tables[torch.arange(len(tables)) % 8])
 
-    backend.plan = modulo_8
+    backend.plan, backend.allocate = modulo_8, zeroed
     finding = certify(template, save_family(tmp_path / "model", family), real_weights=True)
     assert "first to diverge: layer 0, `attend`\n" in finding.found
     assert re.search("sequence (9|10) of 10", finding.found)

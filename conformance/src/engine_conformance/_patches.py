@@ -75,7 +75,8 @@ def _members(owner: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     prefix = prefix or owner.__name__
     for name, value in list(vars(owner).items()):
         # Python itself adds data such as `__annotations__` and `__slotnames__` on first use.
-        if name.startswith("__") and not callable(value):
+        # `torch.compile` adds functions such as `__compiled_fn_1`, and deletes them later.
+        if name.startswith("__") and not (name.endswith("__") and callable(value)):
             continue
         key = f"{prefix}.{name}"
         yield key, value
