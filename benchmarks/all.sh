@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Prints every figure of docs/performance.md, and draws its plot. Run nothing beside it.
+# It takes about an hour on two cores.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 large=HuggingFaceTB/SmolLM2-1.7B-Instruct
@@ -16,7 +17,13 @@ run over_http.py --rounds 12
 run hybrid_decode.py
 run neighbour.py
 run core_time.py
-run compare.py --platform openvino --peers "OpenVINO GenAI" --bits 8 --workloads single batch --restarts 0
+openvino=(--platform openvino --peers "OpenVINO GenAI" --bits 8 --workloads single batch --restarts 0)
+run compare.py "${openvino[@]}"
+run compare.py "${openvino[@]}" --model $large
+if grep -qE 'avx512_bf16|amx_bf16' /proc/cpuinfo; then
+  run compare.py "${openvino[@]}" --dtype bfloat16
+  run compare.py "${openvino[@]}" --model $large --dtype bfloat16
+fi
 run compare.py --platform cpu --peers transformers --bits 32 --workloads single batch --restarts 0
 run embedding.py --batch-size 8
 run lora.py
